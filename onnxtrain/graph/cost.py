@@ -1,0 +1,48 @@
+"""A rough cost model. It reads only shapes, so that choices made from it are reproducible."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from onnxtrain.graph.values import Op, Value, ops_behind
+
+_PER_NODE = 1e-6
+_PER_ELEMENT = 0.3e-9
+_PER_PRODUCT = 0.03e-9
+_FREE = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+
+
+def estimate_seconds(outputs: Iterable[Value]) -> float:
+    """About how long one core takes to compute `outputs`. An unknown size counts as 1."""
+    return sum(_seconds(op) for op in ops_behind(outputs))
+
+
+def size_of(value: Value) -> int:
+    return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
+
+
+def _seconds(op: Op) -> float:
+    if op.kind in _FREE:
+        return _PER_NODE
+    if op.bodies:
+        repeats = op.inputs[-1].shape[0] if op.kind == "Scan" and op.inputs[-1].shape else 1
+        once = sum(_seconds(inner) for body in op.bodies for inner in body.ops)
+        return once * (repeats if isinstance(repeats, int) else 1)
+    elements = max(size_of(value) for value in op.outputs)
+    if op.kind.startswith("Reduce"):
+        elements = size_of(op.input)
+    return _PER_NODE + _PER_ELEMENT * elements + _PER_PRODUCT * _products(op)
+
+
+def _products(op: Op) -> float:
+    if op.kind not in ("Gemm", "MatMul", "Conv", "ConvTranspose") or not op.inputs[1].shape:
+        return 0
+    a, b = op.inputs[:2]
+    if op.kind == "Gemm":
+        return math.sqrt(size_of(a) * size_of(b) * size_of(op.output))
+    if op.kind == "MatMul":
+        inner = b.dims[-min(2, b.rank)]
+        return size_of(op.output) * (inner if isinstance(inner, int) else 1)
+    filters = b.dims[0] if isinstance(b.dims[0], int) else 1
+    return size_of(op.output if op.kind == "Conv" else a) * size_of(b) / max(filters, 1)

@@ -1,0 +1,148 @@
+"""Turn built values into an ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxtrain.graph import schemas
+from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, Op, Value, ops_behind
+
+# Constants up to this size are repeated in each subgraph, where shape inference can see them.
+_SMALL = 256
+
+
+def to_model(
+    g: Builder,
+    inputs: Mapping[str, Value],
+    outputs: Mapping[str, Value],
+    *,
+    name: str = "onnxtrain",
+    external: dict[str, Array] | None = None,
+) -> onnx.ModelProto:
+    """The model that computes `outputs` from `inputs`, with only the nodes that it needs.
+
+    If `external` is given, large constants are put there, and the model only declares them.
+    """
+    # onnx's own defaults are newer than what onnxruntime loads.
+    versions = [helper.make_opsetid("", g.opsets[""])]
+    model = onnx.ModelProto(
+        ir_version=helper.find_min_ir_version_for(versions), producer_name="onnxtrain"
+    )
+    writer = _Writer(g, model.graph, {*inputs, *outputs}, external)
+    ops = ops_behind(outputs.values(), stop=set(inputs.values()))
+    writer.write(model.graph, name, list(inputs.items()), list(outputs.items()), ops, {})
+    model.opset_import.extend(helper.make_opsetid(d, g.opsets[d]) for d in sorted(writer.domains))
+    return model
+
+
+class _Writer:
+    def __init__(
+        self, g: Builder, root: onnx.GraphProto, taken: set[str], external: dict[str, Array] | None
+    ) -> None:
+        self.g, self.root, self.taken, self.external = g, root, taken, external
+        self.domains = {""}
+        self.large: dict[Value, str] = {}
+        self.node_names: set[str] = set()
+
+    def write(
+        self,
+        graph: onnx.GraphProto,
+        name: str,
+        inputs: Sequence[tuple[str, Value]],
+        outputs: Sequence[tuple[str, Value]],
+        ops: Sequence[Op],
+        outer: Mapping[Value, str],
+    ) -> None:
+        graph.name = name
+        names = {ABSENT: "", **outer, **{value: name for name, value in inputs}}
+        wanted: dict[Value, str] = {}
+        for output, value in outputs:
+            wanted.setdefault(_source(value, names), output)
+        for op in ops:
+            if op.kind != "Identity":
+                self.write_node(graph, op, names, wanted)
+        for output, value in outputs:
+            if (computed := self.name_of(graph, value, names)) != output:
+                graph.node.append(helper.make_node("Identity", [computed], [output]))
+        graph.input.extend(_describe(name, value) for name, value in inputs)
+        graph.output.extend(_describe(name, value) for name, value in outputs)
+
+    def write_node(
+        self, graph: onnx.GraphProto, op: Op, names: dict[Value, str], wanted: Mapping[Value, str]
+    ) -> None:
+        inputs = [self.name_of(graph, value, names) for value in op.inputs]
+        outputs = []
+        for value in op.outputs:
+            if value.op is op and value not in names:
+                names[value] = wanted.get(value) or self.unique(value.name or op.kind)
+                outputs.append(names[value])
+            else:  # This output was redirected, or is given as an input.
+                outputs.append(self.unique("unused"))
+        plain = {key: a for key, a in op.attributes.items() if not isinstance(a, Body)}
+        node = graph.node.add()
+        node.CopyFrom(schemas.node_proto(op.kind, inputs, outputs, plain, self.g.schema(op.kind)))
+        if op.name and op.name not in self.node_names:
+            node.name = op.name
+            self.node_names.add(op.name)
+        self.domains.add(node.domain)
+        for key, body in op.attributes.items():
+            if isinstance(body, Body):
+                self.write(
+                    node.attribute.add(name=key, type=onnx.AttributeProto.GRAPH).g,
+                    key,
+                    [(self.unique("in"), value) for value in body.inputs],
+                    [(self.unique("out"), value) for value in body.outputs],
+                    body.ops,
+                    {value: self.name_of(graph, value, names) for value in body.captures},
+                )
+
+    def name_of(self, graph: onnx.GraphProto, value: Value, names: dict[Value, str]) -> str:
+        value = _source(value, names)
+        if value in names:
+            return names[value]
+        if value.constant is None:
+            raise ValueError(f"The graph needs {value!r}, which is not among its inputs.")
+        if value.constant.size <= _SMALL:
+            names[value] = self.add_constant(graph, value.name, value.constant)
+            return names[value]
+        if value not in self.large:
+            self.large[value] = self.add_constant(self.root, value.name, value.constant)
+        return self.large[value]
+
+    def add_constant(self, graph: onnx.GraphProto, hint: str, array: Array) -> str:
+        name = self.unique(hint or "constant")
+        if self.external is None or array.nbytes < 2**20 or array.dtype.kind not in "biuf":
+            graph.initializer.append(numpy_helper.from_array(array, name))
+            return name
+        self.external[name] = array
+        tensor = graph.initializer.add(name=name, dims=array.shape)
+        tensor.data_type = schemas.to_element_type(array.dtype)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value="memory")
+        return name
+
+    def unique(self, hint: str) -> str:
+        name, suffix = hint, len(self.taken)
+        while name in self.taken:
+            name, suffix = f"{hint}_{suffix}", suffix + 1
+        self.taken.add(name)
+        return name
+
+
+def _source(value: Value, names: Mapping[Value, str]) -> Value:
+    while value not in names and (identity := value.made_by("Identity")):
+        value = identity.input
+    return value
+
+
+def _describe(name: str, value: Value) -> onnx.ValueInfoProto:
+    if value.container is not None:
+        return helper.make_value_info(name, value.container)
+    if value.dtype == UNKNOWN:
+        return onnx.ValueInfoProto(name=name)
+    shape = value.shape and [None if str(dim).startswith("?") else dim for dim in value.shape]
+    return helper.make_tensor_value_info(name, schemas.to_element_type(value.dtype), shape)

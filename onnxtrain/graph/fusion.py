@@ -1,0 +1,166 @@
+"""Rewrite a graph into one that computes the same with fewer or faster nodes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.identities import split_scale
+from onnxtrain.graph.rewrite import count_uses, rewrite
+from onnxtrain.graph.values import Op, Value
+
+
+@dataclass(frozen=True)
+class _Product:
+    """``alpha·A·B + beta·C``"""
+
+    a: Value
+    b: Value
+    transposed: tuple[int, int] = (0, 0)
+    alpha: float = 1
+    c: Value | None = None
+    beta: float = 1
+
+    def scaled(self, factor: float) -> _Product:
+        return replace(self, alpha=self.alpha * factor, beta=self.beta * factor)
+
+    def plus(self, factor: float, term: Value) -> _Product | None:
+        if self.c is None:
+            return replace(self, c=term, beta=factor)
+        # A weak decay would be lost in rounding ``1 - decay`` to float32.
+        merged = self.beta + factor
+        if self.c is term and abs(float(np.float32(merged)) - merged) <= 1e-4 * abs(self.beta):
+            return replace(self, beta=merged)
+        return None
+
+    def is_exact(self) -> bool:
+        """Gemm's factors are float32, which is too coarse for float64 tensors."""
+        return self.a.dtype == np.float32 or all(
+            float(np.float32(factor)) == factor for factor in (self.alpha, self.beta)
+        )
+
+    def build(self, g: Builder) -> Value:
+        flags = dict(zip(("transA", "transB"), self.transposed, strict=True))
+        c = self.c
+        if (
+            c is not None
+            and (op := c.made_by("Reshape"))
+            and op.input.shape == (1, *(c.shape or ()))
+        ):
+            c = op.input
+        return g.Gemm(self.a, self.b, c, alpha=self.alpha, beta=self.beta, **flags)
+
+
+def fuse_products(g: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """`outputs`, with ``W - η·(Xᵀ @ D)`` and the like each computed by one Gemm."""
+    outputs = rewrite(
+        g, outputs, replace=lambda op, inputs: inputs if op.kind == "Identity" else None
+    )
+    uses = count_uses(outputs)
+
+    def fuse(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
+        if op.kind in ("MatMul", "Gemm"):
+            product = _as_product(op, inputs)
+        elif op.kind in ("Mul", "Add", "Sub"):
+            # A product that something else reads too would be computed twice.
+            free = [
+                uses[old] == 1 and new.shape == op.output.shape
+                for old, new in zip(op.inputs, inputs, strict=True)
+            ]
+            product = _absorb(op.kind, inputs, free)
+            if product is None and op.kind != "Mul" and all(uses[old] == 1 for old in op.inputs):
+                return _factor_out(g, op.kind, inputs)
+        elif op.kind == "ReduceSum":
+            return _sum_as_product(g, op, inputs)
+        elif op.kind == "Reshape" and uses[op.input] == 1:
+            return [g.Reshape(*inputs, **op.attributes)]  # It may now undo the one before it.
+        else:
+            return None
+        return [product.build(g)] if product and product.is_exact() else None
+
+    return rewrite(g, outputs, replace=fuse)
+
+
+def _as_product(op: Op, inputs: Sequence[Value]) -> _Product | None:
+    if any(x.shape is None or x.rank != 2 or x.dtype.kind != "f" for x in inputs[:2]):
+        return None
+    matrices, flags = [], []
+    for x, key in zip(inputs, ("transA", "transB"), strict=False):
+        transpose = x.made_by("Transpose")
+        matrices.append(transpose.input if transpose else x)
+        flags.append(op.get(key, 0) ^ bool(transpose))
+    c = inputs[2] if len(inputs) > 2 else None
+    return _Product(
+        matrices[0], matrices[1], (flags[0], flags[1]), op.get("alpha", 1), c, op.get("beta", 1)
+    )
+
+
+def _absorb(kind: str, inputs: Sequence[Value], free: Sequence[bool]) -> _Product | None:
+    for side in (0, 1):
+        gemm, other = inputs[side].made_by("Gemm"), inputs[1 - side]
+        if not free[side] or gemm is None or (product := _as_product(gemm, gemm.inputs)) is None:
+            continue
+        if kind == "Mul":
+            return None if other.scalar is None else product.scaled(other.scalar)
+        signs = (1, -1 if kind == "Sub" else 1)
+        factor, term = split_scale(other)
+        if other.made_by("Gemm") is None or side == 1 or not free[1]:
+            if result := product.scaled(signs[side]).plus(signs[1 - side] * factor, term):
+                return result
+        elif product.c is None:
+            return product.plus(signs[1], other)
+    return None
+
+
+def _factor_out(g: Builder, kind: str, inputs: Sequence[Value]) -> list[Value] | None:
+    """``c·a ± c·b`` as ``c·(a ± b)``, which makes log loss's gradient ``c·(p − y)``."""
+    left, right = (value.made_by("Mul") for value in inputs)
+    if left is None or right is None or left.input.dtype.kind != "f":
+        return None
+    for (u, a), (v, b) in itertools.product(
+        *map(itertools.permutations, (left.inputs, right.inputs))
+    ):
+        (p, c), (q, other) = split_scale(u), split_scale(v)
+        if c is other and abs(p) == abs(q) == 1 and c.constant is None and a.shape == b.shape:
+            return [c * (a * p + b * (q if kind == "Add" else -q))]
+    return None
+
+
+def _sum_as_product(g: Builder, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
+    """A sum over leading axes as ``ones @ x``, which is several times faster and can be fused."""
+    x, shape, result = inputs[0], inputs[0].static_shape, op.output.static_shape
+    axes = inputs[1].constant if len(inputs) > 1 else None
+    if (
+        not shape
+        or 0 in shape
+        or not result
+        or axes is None
+        or x.dtype not in (np.float32, np.float64)
+    ):
+        return None
+    if sorted(axes % len(shape)) != list(range(axes.size)) or not 0 < axes.size < len(shape):
+        return None
+    rows = math.prod(shape[: axes.size])
+    matrix = g.reshape(x, [rows, math.prod(result)])
+    return [g.reshape(g.Gemm(np.ones((1, rows), x.dtype), matrix), result)]
+
+
+def cheapen_steps(g: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """``x > 0`` as a number in one node: a ramp so steep that no normal float32 lies on it."""
+
+    def ramp(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
+        test = inputs[0].made_by("Greater") if op.kind == "Cast" else None
+        if (
+            test
+            and test.inputs[1].scalar == 0
+            and test.input.dtype == op.output.dtype == np.float32
+        ):
+            return [g.HardSigmoid(test.input, alpha=3e38, beta=0)]
+        return None
+
+    return rewrite(g, outputs, replace=ramp)
