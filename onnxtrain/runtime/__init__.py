@@ -1,0 +1,17 @@
+"""Run graphs: devices, sessions, threads and IO binding. The only importer of onnxruntime."""
+
+from onnxtrain.runtime.devices import CPU, Device, DeviceValue
+from onnxtrain.runtime.session import ExecutionError, Session
+from onnxtrain.runtime.stateful import Buffers, Stateful
+from onnxtrain.runtime.threads import choose_threads
+
+__all__ = [
+    "CPU",
+    "Buffers",
+    "Device",
+    "DeviceValue",
+    "ExecutionError",
+    "Session",
+    "Stateful",
+    "choose_threads",
+]

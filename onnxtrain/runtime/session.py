@@ -1,0 +1,165 @@
+"""A graph, compiled for a device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as native
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array, Builder, Op, Value, ops_behind, to_model
+from onnxtrain.graph.cost import size_of
+from onnxtrain.graph.rewrite import rewrite
+from onnxtrain.graph.substitutes import SUBSTITUTES
+from onnxtrain.runtime.devices import CPU, Device, DeviceValue
+from onnxtrain.runtime.python_ops import link, raise_held_error
+
+#: onnxruntime's errors have no common base class.
+NATIVE_ERRORS: tuple[type[Exception], ...] = (
+    RuntimeError,
+    *(c for c in vars(native).values() if isinstance(c, type) and issubclass(c, Exception)),
+)
+
+
+class ExecutionError(ValueError):
+    """A graph failed on the data that it was given."""
+
+
+class Session:
+    """An onnxruntime session that never falls back from the device asked for to the CPU.
+
+    Parameters
+    ----------
+    model : bytes
+        A serialized model.
+    external : mapping
+        The content of the tensors that the model declares as external.
+    optimize : bool
+        Whether onnxruntime may rewrite the graph.
+    plan_memory : bool
+        Whether later runs get one planned block of memory, beside what the first one took. That
+        saves time on small graphs, and doubles the memory of large ones.
+    """
+
+    def __init__(
+        self,
+        model: bytes,
+        device: Device = CPU,
+        threads: int = 1,
+        *,
+        external: Mapping[str, Array] | None = None,
+        optimize: bool = True,
+        plan_memory: bool = True,
+    ) -> None:
+        self.device = device
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # Whatever matters is raised.
+        # Idle threads that go on spinning slow down whatever runs between two calls.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = plan_memory
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._external = {name: CPU.upload(array) for name, array in (external or {}).items()}
+        if self._external:
+            options.add_external_initializers(list(self._external), list(self._external.values()))
+        providers = device.configure(options)
+        linked = link(model, options)
+        try:
+            self.native = ort.InferenceSession(linked, options, providers, enable_fallback=0)
+        except native.NotImplemented as error:
+            hint = (
+                " Try dtype='float32'." if "Could not find an implementation" in str(error) else ""
+            )
+            raise UnsupportedModelError(
+                f"onnxruntime cannot run the model: {error}.{hint}"
+            ) from None
+        except NATIVE_ERRORS as error:
+            if not device.is_cpu:
+                # This raises if the model is at fault.
+                Session(model, external=external, optimize=False)
+                raise device.unusable(error) from error
+            raise UnsupportedModelError(f"onnxruntime cannot load the model: {error}") from None
+        # Without a usable GPU, onnxruntime only logs a line and runs on the CPU.
+        if device.provider not in self.native.get_providers():
+            raise device.unusable("onnxruntime could not start it")
+        self.native.disable_fallback()  # Older builds ignore the argument above.
+        self.output_names: list[str] = [output.name for output in self.native.get_outputs()]
+
+    @classmethod
+    def compile(
+        cls,
+        g: Builder,
+        inputs: Mapping[str, Value],
+        outputs: Mapping[str, Value],
+        device: Device = CPU,
+        threads: int = 1,
+        *,
+        optimize: bool = True,
+    ) -> Session:
+        """A session for built values."""
+        device.require(value.dtype for value in outputs.values())
+        results = dict(zip(outputs, for_device(g, list(outputs.values()), device), strict=True))
+        external: dict[str, Array] = {}
+        model = to_model(g, inputs, results, external=external)
+        elements = sum(size_of(y) for op in ops_behind(results.values()) for y in op.outputs)
+        options = {"optimize": optimize, "plan_memory": elements < 2**26}
+        return cls(model.SerializeToString(), device, threads, external=external, **options)
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
+        """Run on host arrays. It is safe to call from several threads."""
+        try:
+            results: list[Any] = self.native.run(outputs or self.output_names, feeds)
+        except NATIVE_ERRORS as error:
+            raise failed(error) from None
+        finally:
+            raise_held_error()
+        return results
+
+    def run_on_device(self, feeds: Mapping[str, Array | DeviceValue]) -> list[DeviceValue]:
+        """Run, and leave the results in the device's memory."""
+        binding = self.native.io_binding()
+        bind_inputs(binding, feeds)
+        for name in self.output_names:
+            binding.bind_output(name, self.device.kind, self.device.index)
+        self.run_bound(binding)
+        results: list[DeviceValue] = binding.get_outputs()
+        return results
+
+    def run_bound(self, binding: ort.IOBinding) -> None:
+        try:
+            self.native.run_with_iobinding(binding)
+        except NATIVE_ERRORS as error:
+            raise failed(error) from None
+        finally:
+            raise_held_error()
+
+
+def bind_inputs(binding: ort.IOBinding, feeds: Mapping[str, Array | DeviceValue]) -> None:
+    for name, value in feeds.items():
+        if isinstance(value, ort.OrtValue):
+            binding.bind_ortvalue_input(name, value)
+        else:
+            binding.bind_cpu_input(name, value)
+
+
+def failed(error: Exception) -> ExecutionError:
+    return ExecutionError(f"The model cannot be run on this data: {error}")
+
+
+def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Value]:
+    """`outputs`, with other formulas for the operators that `device` lacks."""
+
+    def substitute(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
+        if op.kind not in SUBSTITUTES:
+            return None
+        # ReduceLogSumExp's kernels are slow on the CPU, and overflow on some GPUs.
+        if op.kind != "ReduceLogSumExp" and device.has_kernel(
+            op.kind, op.input.dtype, g.opsets[""]
+        ):
+            return None
+        return [SUBSTITUTES[op.kind](g, op, *inputs)]
+
+    return rewrite(g, outputs, replace=substitute)

@@ -1,0 +1,83 @@
+"""Run a graph again and again on its own results, which never leave the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.graph import Array
+from onnxtrain.runtime.devices import Device, DeviceValue
+from onnxtrain.runtime.session import Session, bind_inputs
+
+
+def next_name(name: str) -> str:
+    """The output that holds the next value of the state input `name`."""
+    return f"next.{name}"
+
+
+@dataclass(eq=False)
+class Buffers:
+    """One set of tensors in a device's memory."""
+
+    values: dict[str, DeviceValue]
+    #: On the CPU, the same memory as arrays. Elsewhere, nothing.
+    views: dict[str, Array]
+
+    def read(self, names: Iterable[str]) -> dict[str, Array]:
+        """Arrays on the host. On the CPU they are the buffers themselves."""
+        return {
+            name: self.views[name] if self.views else self.values[name].numpy() for name in names
+        }
+
+    def write(self, name: str, array: Array) -> None:
+        if self.views:
+            self.views[name][...] = array
+        else:
+            self.values[name].update_inplace(array)
+
+
+class Stateful:
+    """Named tensors that each run of a session replaces by its `next_name` outputs.
+
+    Sets of buffers take turns, because onnxruntime corrupts one that is both input and output.
+    """
+
+    def __init__(self, state: Mapping[str, Array], device: Device) -> None:
+        self.device = device
+        self._types = {name: (array.shape, array.dtype) for name, array in state.items()}
+        self.current = self._allocate({name: np.array(a, order="C") for name, a in state.items()})
+        #: A set that runs leave alone, so that an earlier state can be kept without a copy.
+        self.pinned: Buffers | None = None
+        self._sets = [self.current]
+        self._bindings: dict[tuple[Session, Buffers, Buffers], Any] = {}
+
+    def _allocate(self, arrays: dict[str, Array]) -> Buffers:
+        values = {name: self.device.upload(array) for name, array in arrays.items()}
+        return Buffers(values, arrays if self.device.is_cpu else {})
+
+    def _spare(self) -> Buffers:
+        for buffers in self._sets:
+            if buffers is not self.current and buffers is not self.pinned:
+                return buffers
+        self._sets.append(self._allocate({k: np.empty(*spec) for k, spec in self._types.items()}))
+        return self._sets[-1]
+
+    def run(self, session: Session, feeds: Mapping[str, Array | DeviceValue]) -> None:
+        """Advance the state. If the run fails or is interrupted, the state stays as it was."""
+        target = self._spare()
+        key = (session, self.current, target)
+        if key not in self._bindings:
+            binding = session.native.io_binding()
+            bind_inputs(binding, self.current.values)
+            for name, value in target.values.items():
+                binding.bind_ortvalue_output(next_name(name), value)
+            self._bindings[key] = binding
+        elif not self.device.is_cpu:
+            # A tensor that a node on the host reads is copied there when bound, and goes stale.
+            bind_inputs(self._bindings[key], self.current.values)
+        bind_inputs(self._bindings[key], feeds)
+        session.run_bound(self._bindings[key])
+        self.current = target
