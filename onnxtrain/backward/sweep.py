@@ -1,0 +1,155 @@
+"""The reverse sweep. It prunes, accumulates and undoes broadcasting; rules do only calculus."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxtrain.backward.activity import may_be_float, varying
+from onnxtrain.backward.broadcasting import unbroadcast
+from onnxtrain.backward.registry import (
+    DECOMPOSITIONS,
+    NO_GRADIENT,
+    REFUSED,
+    RULES,
+    Gradient,
+    NoGradientError,
+    Zero,
+)
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Builder, Op, Value, ops_behind
+from onnxtrain.graph.trace import expand_function
+from onnxtrain.graph.values import UNKNOWN, UnknownShapeError
+
+
+class BlockedError(UnsupportedModelError):
+    """The gradient cannot pass some operators, which `blocking` maps to the reasons."""
+
+    def __init__(self, blocking: dict[str, str]) -> None:
+        super().__init__(blocking)
+        self.blocking = blocking
+
+    def __str__(self) -> str:
+        lines = "".join(f"\n  - {node}: {reason}" for node, reason in self.blocking.items())
+        return (
+            f"The gradient cannot pass through:{lines}\n"
+            "Either freeze the weights that lie before these nodes, by leaving them out of "
+            "weights_to_train, or register a rule with onnxtrain.autodiff.register_gradient."
+        )
+
+
+def gradients(
+    g: Builder, outputs: Sequence[Value], seeds: Sequence[Value], wrt: Sequence[Value]
+) -> list[Value | None]:
+    """The gradient of ``Σ sum(seed · output)`` with respect to each value of `wrt`.
+
+    Each seed has the shape of its output. An entry is None if the outputs do not vary with that
+    value. Inside a subgraph, the sweep stays within it.
+
+    Raises
+    ------
+    UnsupportedModelError
+        Lists every operator on the way that has no gradient.
+    """
+    if not g.depth and (merged := [x for x in wrt if x.op and x.op.kind != "Identity"]):
+        raise ValueError(f"Simplification may have bypassed {merged}: wrap them in g.distinct.")
+    ops, active = _expanded_path(g, outputs, wrt)
+    blocking: dict[str, str] = {}
+    totals: dict[Value, Value] = {}
+
+    def accumulate(value: Value, gradient: Value) -> None:
+        totals[value] = totals[value] + gradient if value in totals else gradient
+
+    for output, seed in zip(outputs, seeds, strict=True):
+        if output in active:
+            accumulate(output, seed)
+    for op in reversed(ops):
+        incoming = [totals.get(value) if value.op is op else None for value in op.outputs]
+        if all(dy is None for dy in incoming):
+            continue
+        try:
+            found = _apply_rule(g, op, incoming, active)
+        except (NoGradientError, UnknownShapeError, BlockedError) as error:
+            # Go on with stand-ins, so that one error can list every blocking node.
+            inner = error.blocking if isinstance(error, BlockedError) else {repr(op): str(error)}
+            blocking = inner | blocking
+            found = [(x, g.like(x)) for x in op.operands if x in active]
+        for x, gradient in found:
+            accumulate(x, gradient)
+    if blocking:
+        raise BlockedError(blocking)
+    return [totals.get(value) for value in wrt]
+
+
+def blocking_ops(g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]) -> dict[str, str]:
+    """The operators that the gradient cannot pass, each with the reason."""
+    try:
+        gradients(g, outputs, [g.like(output) for output in outputs], wrt)
+    except BlockedError as error:
+        return error.blocking
+    return {}
+
+
+def _expanded_path(
+    g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]
+) -> tuple[list[Op], set[Value]]:
+    """The operators between `wrt` and `outputs`, once those without a rule are decomposed."""
+    tried: set[Op] = set()
+    while True:
+        ops = ops_behind(outputs, depth=g.depth)
+        active = varying(ops, wrt)
+        path = [op for op in ops if any(x in active for x in op.operands)]
+        path = [op for op in path if any(y in active for y in op.outputs)]
+        if not (pending := [op for op in path if op.kind not in RULES and op not in tried]):
+            return path, active
+        tried.update(pending)
+        for op in pending:
+            _decompose(g, op)
+
+
+def _decompose(g: Builder, op: Op) -> None:
+    if op.kind in REFUSED or op.kind in NO_GRADIENT:
+        return
+    outer_name, g.node_name = g.node_name, op.name
+    try:
+        parts = DECOMPOSITIONS.get(op.kind, expand_function)(g, op)
+    except (NoGradientError, UnknownShapeError):
+        return  # The sweep meets this operator again, and reports it.
+    finally:
+        g.node_name = outer_name
+    outputs = [parts] if isinstance(parts, Value) else parts or ()
+    for old, new in zip(op.outputs, outputs, strict=False):
+        g.redirect(old, new)
+
+
+def _apply_rule(
+    g: Builder, op: Op, incoming: list[Value | None], active: set[Value]
+) -> list[tuple[Value, Value]]:
+    if (rule := RULES.get(op.kind)) is None:
+        if op.kind in NO_GRADIENT:
+            return []
+        if op.kind in DECOMPOSITIONS:
+            DECOMPOSITIONS[op.kind](g, op)  # Raises its own reason.
+        raise NoGradientError(REFUSED.get(op.kind, "no gradient rule is registered for it"))
+    if not rule.all_outputs and any(dy is not None for dy in incoming[1:]):
+        raise NoGradientError("only its first output has a gradient")
+    sources = {i: x for i, x in enumerate(op.operands) if x in active and i not in rule.ignores}
+    if not all(may_be_float(x) for x in sources.values()):
+        return [(x, g.like(x)) for x in sources.values()]  # A blocking node lies before.
+    try:
+        needed = [set(sources.values())] if rule.selective else []
+        result = rule.function(g, op, incoming if rule.all_outputs else incoming[0], *needed)
+        given: Sequence[Gradient] = result if isinstance(result, Sequence) else [result]
+        found = []
+        for index, x in sources.items():
+            gradient = given[index] if index < len(given) else None
+            if gradient is None:
+                raise NoGradientError(f"it has no gradient with respect to its input {index}")
+            if not isinstance(gradient, Zero):
+                found.append((x, unbroadcast(g, gradient() if callable(gradient) else gradient, x)))
+    except UnknownShapeError:
+        raise
+    except (ValueError, TypeError) as error:
+        if untyped := [x for x in sources.values() if x.dtype == UNKNOWN]:
+            raise NoGradientError(f"the model does not tell the type of {untyped[0]!r}") from error
+        raise ValueError(f"The gradient rule failed on {op!r}: {error}") from error
+    return found
