@@ -1,0 +1,45 @@
+"""The pluggable losses, penalties and learning rates. Each writes a piece of the step's graph."""
+
+from onnxtrain.learning.losses import (
+    AbsoluteLearningLoss,
+    BaseLearningLoss,
+    ElasticLearningLoss,
+    EpsilonInsensitiveLearningLoss,
+    HingeLearningLoss,
+    HuberLearningLoss,
+    NegLogLearningLoss,
+    PoissonLearningLoss,
+    SquareLearningLoss,
+)
+from onnxtrain.learning.penalties import (
+    BaseLearningPenalty,
+    ElasticLearningPenalty,
+    NoLearningPenalty,
+)
+from onnxtrain.learning.rates import (
+    BaseLearningRate,
+    LearningRateAdam,
+    LearningRateSGD,
+    LearningRateSGDNesterov,
+)
+from onnxtrain.learning.step import Step
+
+__all__ = [
+    "AbsoluteLearningLoss",
+    "BaseLearningLoss",
+    "BaseLearningPenalty",
+    "BaseLearningRate",
+    "ElasticLearningLoss",
+    "ElasticLearningPenalty",
+    "EpsilonInsensitiveLearningLoss",
+    "HingeLearningLoss",
+    "HuberLearningLoss",
+    "LearningRateAdam",
+    "LearningRateSGD",
+    "LearningRateSGDNesterov",
+    "NegLogLearningLoss",
+    "NoLearningPenalty",
+    "PoissonLearningLoss",
+    "SquareLearningLoss",
+    "Step",
+]

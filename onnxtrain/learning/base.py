@@ -1,0 +1,104 @@
+"""What losses, penalties and learning rates have in common."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+from sklearn.base import BaseEstimator
+
+from onnxtrain.learning.workspace import Workspace
+from onnxtrain.runtime import Device
+
+_T = TypeVar("_T")
+
+
+class LearningComponent(BaseEstimator):
+    """A small estimator, so that its parameters can be searched."""
+
+    def check(self) -> None:
+        """Raise ValueError or TypeError if a parameter is invalid. Called before training."""
+
+    def build_onnx_function(
+        self, opset: int | None = None, device: object = "cpu", n_tensors: int | None = None
+    ) -> None:
+        """Start a hand-written loop afresh: check the device, and forget any earlier steps.
+
+        Calling it is optional. Each graph is compiled on first use, when its shapes are known.
+        Neither the graphs nor a rule's memory go into a clone, a copy or a pickle.
+
+        Parameters
+        ----------
+        opset : int, optional
+            The opset of the graphs, if it is to be above 21. It need not be the model's.
+        device : str or OrtDevice, default="cpu"
+        n_tensors : int, optional
+            The number of weight tensors, against which their numbers are then checked.
+        """
+        Device.parse(device).require()
+        self._workspace().restart(opset, n_tensors)
+
+    def _workspace(self) -> Workspace:
+        """The workspace, without the sessions that were compiled for other parameters."""
+        workspace = Workspace.of(self)
+        if not workspace.is_for(vars(self)):
+            self.check()
+            workspace.parameters, workspace.sessions = dict(vars(self)), {}
+        return workspace
+
+
+def select(
+    base: type[_T], known: Mapping[str, Callable[..., _T]], name: object, kwargs: Mapping[str, Any]
+) -> _T:
+    """The instance that `name` stands for: a key of `known`, a class's name, or an instance."""
+    if isinstance(name, base):
+        if kwargs:
+            raise TypeError(f"Parameters {sorted(kwargs)} go with a name, not with an instance.")
+        return name
+    if not isinstance(name, str):
+        hint = f" Pass {name.__name__}(), not the class." if isinstance(name, type) else ""
+        raise TypeError(f"Expected a name or a {base.__name__}, not {name!r}.{hint}")
+    classes: dict[str, Callable[..., _T]] = {
+        make.__name__: make for make in known.values() if isinstance(make, type)
+    }
+    for key, make in {**known, **classes}.items():
+        if key.lower() == name.lower():
+            taken = list(inspect.signature(make).parameters) if kwargs else []
+            if unknown := [parameter for parameter in kwargs if parameter not in taken]:
+                raise TypeError(f"{name!r} takes {taken or 'no parameters'}, not {unknown}.")
+            return make(**kwargs)
+    raise ValueError(f"Unknown name {name!r}: pass one of {sorted(known)} or a {base.__name__}.")
+
+
+def check_number(
+    owner: object,
+    name: str,
+    low: float = 0,
+    high: float = math.inf,
+    *,
+    above: bool = False,
+    integer: bool = False,
+) -> None:
+    """Check that an attribute lies in ``[low, high)``, or in ``(low, high)`` with `above`."""
+    value = getattr(owner, name)
+    expected = f"{'an integer' if integer else 'a number'} in {'(' if above else '['}{low}, {high})"
+    message = f"{name} of {type(owner).__name__} must be {expected}, not {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    if integer and not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if not low <= float(value) < high or (above and value == low):
+        raise ValueError(message)
+
+
+def check_choice(owner: object, name: str, choices: Collection[object]) -> None:
+    value = getattr(owner, name)
+    if not any(
+        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+    ):
+        raise ValueError(
+            f"{name} of {type(owner).__name__} must be one of {list(choices)}, not {value!r}."
+        )

@@ -1,0 +1,305 @@
+"""Losses. Each is written once, as its formula; autodiff gives the gradient."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+from onnxtrain.graph import Array, Builder, Value
+from onnxtrain.learning.base import LearningComponent, check_choice, check_number, select
+from onnxtrain.learning.formulas import gradient_of_sum, weighted_losses
+from onnxtrain.runtime import Device, DeviceValue
+from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, shape_of
+
+Task: TypeAlias = Literal["classification", "regression"]
+
+
+class BaseLearningLoss(LearningComponent, ABC):
+    """Base class of losses. Override `loss`.
+
+    Attributes
+    ----------
+    task : {"regression", "classification"} or None
+        What the loss is for, if it is for one task only. A classifier that is given a regression
+        loss fits targets of -1 and 1, as RidgeClassifier does.
+    """
+
+    task: ClassVar[Task | None] = None
+
+    @abstractmethod
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        """Write the loss of each row, or of each of a row's outputs; those are then summed.
+
+        Parameters
+        ----------
+        g : Builder
+        predicted : Value
+            The model's output, with the rows first. For a classifier, the scores ahead of any
+            Softmax or Sigmoid, with the classes last; a binary one may have a single column.
+        expected : Value
+            The targets, in the same shape. For a classifier, 1 at the true classes, else 0.
+        """
+
+    def loss_gradient(
+        self, device: object, expected: Tensor, predicted: Tensor, weight: Tensor | None = None
+    ) -> tuple[DeviceValue, DeviceValue]:
+        """Compute a batch's loss and its gradient, in a hand-written loop.
+
+        Parameters
+        ----------
+        device : str or OrtDevice
+        expected, predicted : OrtValue or ndarray
+            As in `loss`: of one shape, but for axes of size 1. Classes are one-hot.
+        weight : OrtValue or ndarray of shape (n_rows,), optional
+
+        Returns
+        -------
+        loss : OrtValue
+            The scalar ``Σ weight·loss``: a sum over the rows, not a mean.
+        gradient : OrtValue
+            Its gradient with respect to `predicted`.
+        """
+
+        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+            losses = self._losses(g, x)
+            return [g.sum(losses), gradient_of_sum(g, losses, x["predicted"])]
+
+        feeds = self._batch(expected, predicted, weight)
+        total, gradient = self._workspace().run("gradient", Device.parse(device), formula, feeds)
+        return total, gradient
+
+    def loss_scores(
+        self, device: object, expected: Tensor, predicted: Tensor, weight: Tensor | None = None
+    ) -> DeviceValue:
+        """Compute each row's loss. The parameters are those of `loss_gradient`.
+
+        Returns
+        -------
+        OrtValue of shape (n_rows,)
+            ``weight·loss``.
+        """
+
+        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+            losses = self._losses(g, x)
+            return [g.sum(losses, range(1, losses.rank))]
+
+        feeds = self._batch(expected, predicted, weight)
+        return self._workspace().run("scores", Device.parse(device), formula, feeds)[0]
+
+    def _batch(
+        self, expected: Tensor, predicted: Tensor, weight: Tensor | None
+    ) -> dict[str, Tensor]:
+        """The checked inputs. Sizes must match, or they would broadcast."""
+        feeds = {"predicted": as_feed(predicted, "predicted")}
+        shape, dtype = shape_of(predicted), dtype_of(feeds["predicted"])
+        if dtype.kind != "f" or not shape:
+            raise TypeError(f"predicted must be rows of floats, not {dtype} of shape {shape}.")
+        for name, tensor, wanted in (("expected", expected, shape), ("weight", weight, shape[:1])):
+            if tensor is None:
+                continue
+            if [n for n in shape_of(tensor) if n != 1] != [n for n in wanted if n != 1]:
+                raise ValueError(f"{name} must have shape {wanted}, not {shape_of(tensor)}.")
+            feeds[name] = as_feed(tensor, name, dtype)
+        # An OrtValue is not checked, since that would read it back from its device at every step.
+        if self.task == "classification" and isinstance(hot := feeds["expected"], np.ndarray):
+            _check_one_hot(hot)
+        return feeds
+
+    def _losses(self, g: Builder, x: Mapping[str, Value]) -> Value:
+        # A vector is one column. As it stands, a softmax would run over its rows.
+        predicted = x["predicted"]
+        predicted = g.reshape(predicted, [-1, 1]) if predicted.rank == 1 else predicted
+        expected = g.reshape_like(x["expected"], predicted)
+        return weighted_losses(g, self, predicted, expected, x.get("weight"))
+
+    @staticmethod
+    def select(class_name: str | BaseLearningLoss, **kwargs: Any) -> BaseLearningLoss:
+        """The loss with this name, built with `kwargs`. An instance is passed through."""
+        return select(BaseLearningLoss, _NAMES, class_name, kwargs)  # type: ignore[type-abstract]
+
+
+def _check_one_hot(expected: Array) -> None:
+    if (outside := expected[(expected < 0) | (expected > 1)]).size:
+        raise ValueError(
+            f"expected must be 1 at the true classes and 0 elsewhere, but holds {outside[0]}."
+        )
+
+
+class SquareLearningLoss(BaseLearningLoss):
+    """Half the squared residual: ``d²/2``."""
+
+    task = "regression"
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        return 0.5 * (predicted - expected) ** 2
+
+
+class AbsoluteLearningLoss(BaseLearningLoss):
+    """The absolute residual: ``|d|``."""
+
+    task = "regression"
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        return abs(predicted - expected)
+
+
+class ElasticLearningLoss(BaseLearningLoss):
+    """A mix of the absolute and the squared residual: ``l1_weight·|d| + l2_weight·d²``.
+
+    Parameters
+    ----------
+    l1_weight, l2_weight : float, default=0.5
+    """
+
+    task = "regression"
+
+    def __init__(self, l1_weight: float = 0.5, l2_weight: float = 0.5) -> None:
+        self.l1_weight = l1_weight
+        self.l2_weight = l2_weight
+
+    def check(self) -> None:
+        check_number(self, "l1_weight")
+        check_number(self, "l2_weight")
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        residual = predicted - expected
+        return self.l1_weight * abs(residual) + self.l2_weight * residual**2
+
+
+class HuberLearningLoss(BaseLearningLoss):
+    """``d²/2`` where ``|d| ≤ delta``, and ``delta·(|d| − delta/2)`` beyond.
+
+    Parameters
+    ----------
+    delta : float, default=1.0
+        The residual, in the target's units, from which a row counts as an outlier.
+    """
+
+    task = "regression"
+
+    def __init__(self, delta: float = 1.0) -> None:
+        self.delta = delta
+
+    def check(self) -> None:
+        check_number(self, "delta", above=True)
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        return _huber(g, predicted - expected, self.delta)
+
+
+def _huber(g: Builder, residual: Value, delta: float) -> Value:
+    inside = g.Clip(residual, -delta, delta)
+    return inside * (residual - 0.5 * inside)
+
+
+class EpsilonInsensitiveLearningLoss(BaseLearningLoss):
+    """The loss of support vector regression: ``max(0, |d| − epsilon)``.
+
+    Parameters
+    ----------
+    epsilon : float, default=0.1
+        Residuals up to this size cost nothing.
+    squared : bool, default=False
+        Whether to square the loss.
+    """
+
+    task = "regression"
+
+    def __init__(self, epsilon: float = 0.1, squared: bool = False) -> None:
+        self.epsilon = epsilon
+        self.squared = squared
+
+    def check(self) -> None:
+        check_number(self, "epsilon")
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        excess = g.Relu(abs(predicted - expected) - self.epsilon)
+        return excess**2 if self.squared else excess
+
+
+class PoissonLearningLoss(BaseLearningLoss):
+    """Half the Poisson deviance, ``exp(z) − y·z + y·log(y) − y``, of the log ``z`` of the mean.
+
+    The model must end in Exp, as PoissonRegressor does; the loss reads its input.
+    """
+
+    task = "regression"
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        log_expected = g.Log(g.Max(expected, 1e-30))
+        return g.Exp(predicted) - expected * (predicted + (1 - log_expected))
+
+
+class NegLogLearningLoss(BaseLearningLoss):
+    """Log loss, computed from the logits ``z`` so that it stays finite.
+
+    Parameters
+    ----------
+    multi_class : {"auto", "softmax", "ovr"}, default="auto"
+        ``"softmax"`` is ``log Σ exp(z) − Σ y·z``. ``"ovr"`` is ``log(1 + exp(z)) − y·z`` for each
+        class against the rest, and is always used for a single column. ``"auto"`` is ``"ovr"``
+        for multilabel targets and for models that end in Sigmoid, and else ``"softmax"``.
+    """
+
+    task = "classification"
+
+    def __init__(self, multi_class: str = "auto") -> None:
+        self.multi_class = multi_class
+
+    def check(self) -> None:
+        check_choice(self, "multi_class", ["auto", "softmax", "ovr"])
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        if self.multi_class == "ovr" or predicted.dims[-1] == 1:
+            return g.Softplus(predicted) - expected * predicted
+        return g.ReduceLogSumExp(predicted, [-1]) - g.sum(expected * predicted, [-1], keepdims=True)
+
+
+class HingeLearningLoss(BaseLearningLoss):
+    """A loss of the margin ``m = ±z`` of each class against the rest.
+
+    Parameters
+    ----------
+    kind : {"hinge", "squared_hinge", "perceptron", "modified_huber"}, default="hinge"
+        ``max(0, 1 − m)``; its square; ``max(0, −m)``; or the square down to ``m = −1`` and
+        ``−4m`` below.
+    """
+
+    task = "classification"
+
+    def __init__(self, kind: str = "hinge") -> None:
+        self.kind = kind
+
+    def check(self) -> None:
+        check_choice(self, "kind", _HINGES)
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        shortfall = predicted * (1 - 2 * expected)
+        if self.kind == "perceptron":
+            return g.Relu(shortfall)
+        hinge = g.Relu(shortfall + 1)
+        if self.kind == "modified_huber":
+            return 2 * _huber(g, hinge, 2)
+        return hinge**2 if self.kind == "squared_hinge" else hinge
+
+
+_HINGES = ("hinge", "squared_hinge", "perceptron", "modified_huber")
+
+_NAMES: dict[str, Callable[..., BaseLearningLoss]] = {
+    "squared_error": SquareLearningLoss,
+    "square_error": SquareLearningLoss,
+    "absolute_error": AbsoluteLearningLoss,
+    "elastic_error": ElasticLearningLoss,
+    "huber": HuberLearningLoss,
+    "epsilon_insensitive": EpsilonInsensitiveLearningLoss,
+    "squared_epsilon_insensitive": partial(EpsilonInsensitiveLearningLoss, squared=True),
+    "poisson": PoissonLearningLoss,
+    "log_loss": NegLogLearningLoss,
+    "log": NegLogLearningLoss,
+    **{kind: partial(HingeLearningLoss, kind) for kind in _HINGES},
+    "hinge": HingeLearningLoss,
+}
