@@ -1,0 +1,1 @@
+"""From the user's model to a trainable forward graph, and from trained weights back to it."""

@@ -1,0 +1,1 @@
+"""Give a model a new last layer that fits the targets."""

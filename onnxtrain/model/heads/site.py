@@ -1,0 +1,119 @@
+"""Find where in a model a new head goes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array, Op, Value, ops_behind
+from onnxtrain.graph.schemas import ELEMENTWISE
+from onnxtrain.graph.values import values_after
+from onnxtrain.model.batching import run_original
+from onnxtrain.model.endings import class_scores, regression_output
+from onnxtrain.model.prepared import PreparedModel
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_LINEAR = ("Gemm", "MatMul", "MatMulInteger", *_CONVOLUTIONS)
+_CHANNELS_FIRST = (
+    *_CONVOLUTIONS, "AveragePool", "MaxPool", "BatchNormalization", "InstanceNormalization",
+)  # fmt: skip
+_REQUANTIZE = ("DynamicQuantizeLinear", "Cast")
+
+
+@dataclass
+class Site:
+    """The model ahead of a new head, with the shape of its features for one row."""
+
+    model: PreparedModel
+    features: str
+    shape: tuple[int, ...]
+    #: Whether the features lie ahead of the positions, as a convolution's do, or after them.
+    channels_first: bool
+    #: Some rows of each input.
+    sample: Mapping[str, Array]
+    #: A convolution to replace where it stands, then what leads from it to the features.
+    replaced: Sequence[Op] = ()
+
+    @classmethod
+    def find(
+        cls, model: PreparedModel, kind: str, output: str | None, sample: Mapping[str, Array]
+    ) -> Site:
+        chosen = None if output is None else model.tensor(output)
+        replaced: list[Op] = []
+        if kind == "append":
+            features = regression_output(model.outputs, chosen, log=False).scores
+            channels_first = _has_channels_first(features)
+        else:
+            ops = ops_behind([class_scores(model.outputs, chosen).scores])
+            layer = _last_linear_layer(model, ops)
+            if channels_first := layer.kind in _CONVOLUTIONS:
+                replaced = _with_followers(layer, ops)
+            features = replaced[-1].output if replaced else layer.input
+            while op := features.made_by(*_REQUANTIZE):
+                features = op.input
+        name = model.name_of(features)
+        chunks, size = run_original(model, name, sample)
+        if chunks[0].ndim < 2 or len(chunks[0]) != size:
+            raise UnsupportedModelError(
+                f"A head cannot read {name!r}: {size} rows give it shape {list(chunks[0].shape)}."
+                " Name a tensor with the rows on its first axis with output=, and head='append'."
+            )
+        if channels_first is None:
+            channels_first = chunks[0].ndim > 3
+        return cls(model, name, chunks[0].shape[1:], channels_first, sample, replaced)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.shape[1:] if self.channels_first else self.shape[:-1]
+
+
+def _has_channels_first(features: Value) -> bool | None:
+    """Whether axis 1 holds the features, if the layer that made them shows it."""
+    axis, value = 1, features
+    while (op := value.op) is not None and value.shape is not None:
+        if op.kind in _CHANNELS_FIRST:
+            return axis == 1
+        if op.kind in ("MatMul", "LayerNormalization"):
+            return axis == value.rank - 1
+        if op.kind == "Transpose":
+            axis = op.get("perm", range(value.rank)[::-1])[axis]
+        elif op.kind not in ELEMENTWISE:
+            break
+        computed = [x for x in op.inputs if x.op and len(x.shape or ()) == value.rank]
+        if not computed:
+            break
+        value = computed[0]
+    return None
+
+
+def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:
+    """A convolution, and after it any bias, normalization and upsampling of its channels."""
+    chain = [convolution]
+    for op in ops[ops.index(convolution) :]:
+        last = chain[-1].output
+        bias = op.kind == "Add" and last in op.inputs and any(map(_is_stored, op.inputs))
+        if bias or (op.kind in ("BatchNormalization", "Resize") and op.input is last):
+            chain.append(op)
+    return chain
+
+
+def _is_stored(value: Value) -> bool:
+    while op := value.made_by("Reshape", "Unsqueeze", "Cast"):
+        value = op.input
+    return value.constant is not None
+
+
+def _last_linear_layer(model: PreparedModel, ops: Sequence[Op]) -> Op:
+    from_data = values_after(map(model.tensor, model.inputs), ops)
+    products = (op for op in ops if op.kind in _LINEAR and op.input in from_data)
+    if not (layers := [op for op in products if op.inputs[1] not in from_data]):
+        raise UnsupportedModelError("The model has no linear layer to replace. Use head='append'.")
+    last = layers[-1]
+    stop = {last.output, *(op.output for op in ops if op.kind == "Shape")}
+    if beside := [op for op in ops_behind(ops[-1].outputs, stop) if op in layers]:
+        raise UnsupportedModelError(
+            f"The model ends in parallel layers, {beside[-1]!r} and {last!r}, so none is the last. "
+            "Name the features with output=, and use head='append'."
+        )
+    return last

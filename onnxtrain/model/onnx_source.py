@@ -1,0 +1,97 @@
+"""An ONNX model as a network, and the way back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxtrain.graph import Array
+from onnxtrain.model.batching import Batching, find_batching
+from onnxtrain.model.endings import Ending
+from onnxtrain.model.network import Link, Network
+from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.roles import Role
+from onnxtrain.model.selection import Selection
+from onnxtrain.model.source import Source
+from onnxtrain.model.storage import write_tensors
+
+
+@dataclass
+class OnnxSource(Source):
+    """Training works on a prepared copy; weights go back into a copy of the original."""
+
+    model: PreparedModel
+    batching: Batching
+    link: Link
+    classes: Array | None
+    class_axis: int | None
+
+    def __post_init__(self) -> None:
+        self.inputs, self.dtype, self.arrays = (
+            self.model.inputs,
+            self.model.dtype,
+            self.model.arrays,
+        )
+        self.allows_nan = self.model.allows_nan
+
+    @classmethod
+    def open(cls, model: PreparedModel, ending: Ending, sample: Mapping[str, Array]) -> OnnxSource:
+        """Check the prepared model against the file on `sample`, a few rows of each input."""
+        scores = model.name_of(ending.scores, last=True)
+        roles = model.roles(scores)
+        batching = find_batching(model, scores, sample)
+        axis = ending.class_axis
+        if axis is not None and (batching.flattened or len(batching.row_shape) == 1):
+            axis = -1
+        source = cls(model, batching, ending.link, ending.classes, axis)
+        vars(source)["roles"] = roles
+        return source
+
+    @cached_property
+    def roles(self) -> Mapping[str, Role]:  # type: ignore[override]
+        return self.model.roles(self.batching.scores)
+
+    def network(self, selection: Selection, train_mode: bool = False) -> Network:
+        network = Network(self.inputs, self.forward, self.dtype, *self.starting_weights(selection))
+        if not train_mode:
+            return network
+        statistics = {
+            name: np.asarray(self.arrays[name], self.dtype)
+            for name, role in self.roles.items()
+            if role.kind == "statistic" and name not in network.weights
+        }
+        return replace(network, statistics=statistics, train_mode=True)
+
+    @property
+    def forward(self) -> Any:
+        return partial(self.batching.forward, self.model)
+
+    def with_weights(self, weights: Mapping[str, Array]) -> OnnxSource:
+        return replace(self, model=PreparedModel(self.to_onnx(weights), self.model.requested_dtype))
+
+    def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
+        return write_tensors(self.model.original, self.changed(weights), self.model.slots)
+
+    def save(self) -> dict[str, Any]:
+        dtype = self.model.requested_dtype
+        return {
+            "kind": "onnx",
+            "model": self.model.original.SerializeToString(),
+            "dtype": dtype and dtype.name,
+            "batching": asdict(self.batching),
+            "link": self.link,
+            "classes": self.classes,
+            "class_axis": self.class_axis,
+        }
+
+    @classmethod
+    def load(cls, state: Mapping[str, Any]) -> OnnxSource:
+        dtype = state["dtype"] and np.dtype(state["dtype"])
+        model = PreparedModel(onnx.ModelProto.FromString(state["model"]), dtype)
+        batching = Batching(**state["batching"])
+        return cls(model, batching, state["link"], state["classes"], state["class_axis"])

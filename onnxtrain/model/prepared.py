@@ -1,0 +1,186 @@
+"""An ONNX model made ready to be traced, beside the untouched original."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Builder, DType, Value, trace
+from onnxtrain.graph.limits import MAX_DECLARED_ROWS
+from onnxtrain.graph.schemas import to_dtype
+from onnxtrain.graph.trace import Hook, declared_inputs, read_model
+from onnxtrain.graph.values import UNKNOWN, is_float
+from onnxtrain.model import ml_operators
+from onnxtrain.model.network import Input, TrainMode
+from onnxtrain.model.pytorch import Provenance
+from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
+from onnxtrain.model.storage import read_tensors
+from onnxtrain.model.train_mode import build_in_mode
+
+_HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+class PreparedModel:
+    """`original` must be a private copy. `dtype` is the precision to compute in, or the file's."""
+
+    def __init__(self, original: onnx.ModelProto, dtype: DType | None = None) -> None:
+        self.original = original
+        self.model = read_model(original)
+        self.slots = ml_operators.lower_linear_models(self.model)
+        self.arrays, self._in_nodes = read_tensors(self.model)
+        self.op_types = {node.op_type for node in self.model.graph.all_nodes()}
+        self.allows_nan = bool(self.op_types & {"Imputer"})
+        self.declared = declared_inputs(Builder(), self.model)
+        self.requested_dtype = dtype
+        largest = max(self.arrays.values(), key=lambda array: array.size, default=np.float32(0))
+        self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
+        replaced = (*_HALVES, _FLOAT32, _FLOAT64) if dtype else _HALVES
+        self.precision = {old: self.dtype for old in replaced if old != self.dtype}
+        if not self.declared:
+            raise UnsupportedModelError("The model has no inputs, so it cannot be given data.")
+        for name, value in self.declared.items():
+            if value.dtype == UNKNOWN or value.shape == ():
+                raise UnsupportedModelError(
+                    f"The model's input {name!r} is not a tensor with the rows on its first axis."
+                )
+        if (rows := self.declared_batch or 0) > MAX_DECLARED_ROWS:
+            raise UnsupportedModelError(
+                f"The model is declared to take {rows:,} rows at a time, and the limit is "
+                f"{MAX_DECLARED_ROWS:,}. Export it with a dynamic first axis."
+            )
+
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        return {
+            name: Input(self.precision.get(x.dtype, x.dtype), x.shape and x.shape[1:])
+            for name, x in self.declared.items()
+        }
+
+    @property
+    def declared_batch(self) -> int | None:
+        """The number of rows that the inputs are declared with, if it is fixed."""
+        sizes = (value.shape[0] for value in self.declared.values() if value.shape)
+        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+    def trace(
+        self,
+        g: Builder,
+        given: Mapping[str, Value],
+        outputs: Iterable[str] | None = None,
+        mode: TrainMode | None = None,
+        hook: Hook | None = None,
+    ) -> dict[str, Value]:
+        """The model's tensors by name. `given` holds the inputs, and stand-ins for any others."""
+
+        def build(
+            node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
+        ) -> Sequence[Value] | None:
+            return (
+                (hook and hook(node, inputs, attributes))
+                or build_in_mode(g, node, inputs, attributes, mode)
+                or ml_operators.build_preprocessing(g, node, inputs, attributes)
+            )
+
+        # A weight trains in one precision, but is read in whichever its part of the model uses.
+        stored = {name: self.arrays[name].dtype for name in given if name in self.arrays}
+        cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
+        return trace(
+            g, self.model, {**given, **cast}, outputs=outputs, hook=build, precision=self.precision
+        )
+
+    def trace_as_declared(
+        self, g: Builder, given: Mapping[str, Value], outputs: Iterable[str] | None = None
+    ) -> dict[str, Value]:
+        rows = self.declared_batch or "rows"
+        inputs = {name: spec.value(g, name, rows) for name, spec in self.inputs.items()}
+        try:
+            return self.trace(g, {**inputs, **given}, outputs)
+        except ValueError as error:
+            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+
+    @cached_property
+    def tensors(self) -> dict[str, Value]:
+        """Every tensor of the main graph, for inputs of the declared shapes."""
+        return self.trace_as_declared(Builder(bounded=True), {})
+
+    @property
+    def outputs(self) -> dict[str, Value]:
+        return {output.name: self.tensor(output.name) for output in self.original.graph.output}
+
+    def tensor(self, name: str) -> Value:
+        if name not in self.tensors:
+            outputs = [output.name for output in self.original.graph.output]
+            close = difflib.get_close_matches(str(name), self.tensors, 3)
+            hint = f", and similar names are {close}" if close else ""
+            raise ValueError(f"The model has no tensor {name!r}. Its outputs are {outputs}{hint}.")
+        return self.tensors[name]
+
+    def name_of(self, value: Value, last: bool = False) -> str:
+        """The name of a value of `tensors`, or of the nearest one that it was made from.
+
+        Behind an Identity or a Dropout a value has several: this is the first, or the `last`.
+        """
+        items = self.tensors.items()
+        names = {tensor: name for name, tensor in (items if last else reversed(items))}
+        while value not in names and value.op is not None:
+            value = value.op.input
+        return names[value]
+
+    def roles(self, scores: str) -> dict[str, Role]:
+        """What each stored float tensor does for the tensor named `scores`."""
+        g = Builder()
+        stored = {
+            name: g.input(name, self.precision.get(array.dtype, array.dtype), array.shape)
+            for name, array in self.arrays.items()
+            if is_float(array.dtype)
+        }
+        roles = find_roles(self.trace_as_declared(g, stored, [scores])[scores], stored, self.arrays)
+        kernels = {
+            name for name, role in roles.items() if role.kind == "kernel" and not role.reason
+        }
+        provenance = Provenance(self.original)
+        for name, reason in self._exporters_constants(roles, kernels, provenance).items():
+            if not roles[name].reason and name not in self.slots:
+                roles[name] = replace(roles[name], reason=reason)
+        for name, aliases in provenance.parameter_names().items():
+            if name in roles:
+                roles[name] = replace(roles[name], aliases=(*roles[name].aliases, *aliases))
+        if all(role.reason for role in roles.values()):
+            self.refuse_weightless()
+            if not kernels and self.model.producer_name != "skl2onnx":
+                # With no layer for them to prepare the data for, they are the model.
+                only = {
+                    n: replace(r, reason="") for n, r in roles.items() if r.reason == PREPROCESSING
+                }
+                roles |= only
+        return roles
+
+    def _exporters_constants(
+        self, roles: Mapping[str, Role], kernels: set[str], provenance: Provenance
+    ) -> dict[str, str]:
+        """Tensors that are read as weights are, and why their exporter's habits say otherwise."""
+        if self.model.producer_name == "skl2onnx":
+            # Each of its predictors has a bias. PCA and the like do not.
+            biased = {role.op for role in roles.values() if role.kind == "bias" and not role.loose}
+            return {n: PREPROCESSING for n, r in roles.items() if r.loose or r.op not in biased}
+        constants = provenance.non_parameters()
+        reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
+        # Paddle keeps all its weights in Constant nodes, and PyTorch none.
+        if len(kernels & self._in_nodes) < len(kernels - self._in_nodes):
+            for name in self._in_nodes & roles.keys():
+                if roles[name].loose or provenance.from_pytorch:
+                    reasons[name] = "it is a constant of the model's formulas"
+        return reasons
+
+    def refuse_weightless(self) -> None:
+        for node in self.model.graph:
+            ml_operators.refuse_weightless(node)

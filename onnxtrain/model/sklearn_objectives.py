@@ -1,0 +1,172 @@
+"""Which scikit-learn models can be trained, and the objective that each of them minimizes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn import linear_model as lm
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import Pipeline
+from sklearn.svm import LinearSVC, LinearSVR
+
+from onnxtrain import learning
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array
+from onnxtrain.model.network import Link
+from onnxtrain.model.source import Outputs
+
+MLPS = (MLPClassifier, MLPRegressor)
+_SGDS = (lm.SGDClassifier, lm.SGDRegressor, lm.Perceptron)
+_SUPPORTED = (
+    lm.LinearRegression, lm.Ridge, lm.Lasso, lm.ElasticNet, lm.HuberRegressor, lm.PoissonRegressor,
+    LinearSVR, lm.LogisticRegression, lm.RidgeClassifier, LinearSVC, *_SGDS, *MLPS,
+)  # fmt: skip
+# Subclasses of supported models that minimize something else.
+_IMPOSTORS = (lm.LogisticRegressionCV, lm.MultiTaskElasticNet)
+_WHY_NOT = {
+    "tree": "a tree's output is piecewise constant, so it has no gradient",
+    "ensemble": "an ensemble of trees or other models has no weights with a gradient",
+    "neighbors": "it predicts from stored rows, and has no weights",
+    **dict.fromkeys(
+        ["svm", "kernel_ridge", "gaussian_process"],
+        "a kernel model predicts from stored rows (put Nystroem ahead of a linear model instead)",
+    ),
+}
+
+
+def split_pipeline(model: Any) -> tuple[list[tuple[str, Any]], str | None, Any]:
+    """The steps ahead of the predictor, the predictor's name in the pipeline, and the predictor."""
+    while isinstance(model, FrozenEstimator):
+        model = model.estimator
+    if not isinstance(model, Pipeline):
+        return [], None, model
+    *steps, (name, last) = model.steps
+    inner_steps, inner_name, predictor = split_pipeline(last)
+    steps += [(f"{name}-{inner}", step) for inner, step in inner_steps]
+    return steps, f"{name}-{inner_name}" if inner_name else name, predictor
+
+
+def working_steps(steps: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The transformers themselves: none that is frozen, nested in a pipeline, or "passthrough"."""
+    found = []
+    for name, step in steps:
+        while isinstance(step, FrozenEstimator):
+            step = step.estimator
+        if isinstance(step, Pipeline):
+            found += [(f"{name}-{key}", inner) for key, inner in working_steps(step.steps)]
+        elif step is not None and not isinstance(step, str):
+            found.append((name, step))
+    return found
+
+
+def check_supported(predictor: Any) -> None:
+    name = type(predictor).__name__
+    if not isinstance(predictor, _SUPPORTED) or isinstance(predictor, _IMPOSTORS):
+        family = [*type(predictor).__module__.split("."), ""][1]
+        why = _WHY_NOT.get(family, "onnxtrain does not know its objective")
+        raise UnsupportedModelError(
+            f"{name} cannot be trained by gradient descent: {why}. The supported models are "
+            f"{', '.join(model.__name__ for model in _SUPPORTED)}, alone or in a Pipeline."
+        )
+    params = predictor.get_params()
+    for key, value in (("positive", True), ("multi_class", "crammer_singer")):
+        if params.get(key) == value:
+            raise UnsupportedModelError(f"{name}({key}={value!r}) cannot be honoured in training.")
+    if isinstance(predictor, lm.Ridge | lm.RidgeClassifier) and np.unique(predictor.alpha).size > 1:
+        raise UnsupportedModelError(f"{name} with an alpha for each target is not supported.")
+    predictor._validate_params()
+
+
+def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -> BaseEstimator:
+    """The unpenalized model that ``model=None`` stands for."""
+    if outputs.classes is None:
+        poisson = isinstance(loss, learning.PoissonLearningLoss)
+        return lm.PoissonRegressor(alpha=0) if poisson else lm.LinearRegression()
+    if outputs.multilabel:
+        return MLPClassifier(hidden_layer_sizes=(), alpha=0)
+    if isinstance(loss, learning.HingeLearningLoss):
+        return lm.SGDClassifier(loss=loss.kind, penalty=None)
+    if isinstance(loss, learning.NegLogLearningLoss) and loss.multi_class == "ovr":
+        return lm.SGDClassifier(loss="log_loss", penalty=None)
+    return lm.LogisticRegression(C=np.inf)
+
+
+def link_of(predictor: Any, outputs: Outputs) -> Link:
+    loss = getattr(predictor, "loss", None)
+    if isinstance(predictor, lm.PoissonRegressor) or loss == "poisson":
+        return "exp"
+    if isinstance(predictor, MLPClassifier | lm.LogisticRegression):
+        return "logistic" if outputs.multilabel or outputs.width == 1 else "softmax"
+    return (
+        "logistic" if loss == "log_loss" else "clipped" if loss == "modified_huber" else "identity"
+    )
+
+
+@dataclass(frozen=True)
+class DataScale:
+    """The facts about the data of the first fit that scikit-learn's objectives depend on."""
+
+    n_rows: int
+    batch_size: int
+    #: The mean of sample weight times class weight.
+    mean_weight: float
+    #: HuberRegressor's estimate of the size of the residuals.
+    residual: float = 1.0
+
+
+def residual_scale(predictor: Any, sample: Callable[[], tuple[Array, Array]]) -> float:
+    """HuberRegressor fits a scale beside its weights. We fix it, from a sample if need be."""
+    if not isinstance(predictor, lm.HuberRegressor):
+        return 1.0
+    X, y = sample()
+    if not hasattr(predictor, "scale_"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            predictor = lm.HuberRegressor(epsilon=predictor.epsilon).fit(X, y.ravel())
+    return max(float(predictor.scale_), 1e-3 * float(np.std(y)), 1e-12)
+
+
+def loss_of(predictor: Any, scale: DataScale) -> learning.BaseLearningLoss:
+    if isinstance(predictor, lm.HuberRegressor):
+        return learning.HuberLearningLoss(predictor.epsilon * scale.residual)
+    if isinstance(predictor, lm.PoissonRegressor):
+        return learning.PoissonLearningLoss()
+    if isinstance(predictor, lm.RidgeClassifier):
+        return learning.SquareLearningLoss()
+    name = getattr(predictor, "loss", "log_loss" if is_classifier(predictor) else "squared_error")
+    if name == "huber":
+        return learning.HuberLearningLoss(predictor.epsilon)
+    options = {"epsilon": predictor.epsilon} if "epsilon" in name else {}
+    return learning.BaseLearningLoss.select(name, **options)
+
+
+def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty:
+    """Every model's penalty is ``strength·(ratio·Σ|w| + (1 − ratio)·Σw²/2)`` on our scale."""
+    total_weight = scale.n_rows * scale.mean_weight
+    named = getattr(predictor, "penalty", "l2")
+    ratio = {"l1": 1, "l2": 0}.get(named, getattr(predictor, "l1_ratio", None) or 0)
+    if named is None or isinstance(predictor, lm.LinearRegression):
+        strength = 0.0
+    elif isinstance(predictor, lm.ElasticNet):
+        strength, ratio = predictor.alpha, predictor.l1_ratio
+    elif isinstance(predictor, lm.LogisticRegression | LinearSVC | LinearSVR):
+        strength = 1 / (predictor.C * total_weight)
+    elif isinstance(predictor, lm.Ridge | lm.RidgeClassifier | lm.HuberRegressor):
+        strength = np.ravel(predictor.alpha)[0] * scale.residual / total_weight
+    elif isinstance(predictor, MLPS):
+        strength = predictor.alpha / (scale.batch_size * scale.mean_weight)
+    elif isinstance(predictor, _SGDS):
+        strength = predictor.alpha / scale.mean_weight
+    else:
+        strength = predictor.alpha
+    if not strength:
+        return learning.NoLearningPenalty()
+    return learning.ElasticLearningPenalty(
+        float(strength * ratio), float(strength * (1 - ratio) / 2)
+    )

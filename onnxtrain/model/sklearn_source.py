@@ -1,0 +1,292 @@
+"""A scikit-learn linear model or MLP as a network, and the way back."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from sklearn.base import clone, is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
+
+from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.model.network import Input, Network, Tensors, TrainMode
+from onnxtrain.model.roles import Role, find_roles
+from onnxtrain.model.selection import Selection, draw_weights
+from onnxtrain.model.sklearn_export import Columns, convert
+from onnxtrain.model.sklearn_objectives import MLPS, link_of
+from onnxtrain.model.source import Outputs, Source
+
+_ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
+#: The parameters that a fitted model's weights depend on.
+ARCHITECTURE = ("hidden_layer_sizes", "activation", "fit_intercept")
+
+
+def is_fitted(predictor: Any) -> bool:
+    return hasattr(predictor, "coefs_" if isinstance(predictor, MLPS) else "coef_")
+
+
+def outputs_of(predictor: Any) -> Outputs:
+    """What a fitted model predicts."""
+    if isinstance(predictor, MLPS):
+        width = predictor.n_outputs_
+    else:
+        width = predictor.coef_.shape[0] if predictor.coef_.ndim == 2 else 1
+    if not is_classifier(predictor):
+        return Outputs(width)
+    binarizer = getattr(predictor, "_label_binarizer", None)
+    multilabel = binarizer is not None and binarizer.y_type_.startswith("multilabel")
+    return Outputs(width, predictor.classes_, multilabel, rank=1 + multilabel)
+
+
+@dataclass
+class SklearnSource(Source):
+    """The graph is written from the model's attributes, so the weights keep their names.
+
+    The steps of a pipeline ahead of the predictor are not part of it: scikit-learn runs them.
+    """
+
+    predictor: Any
+    #: The fitted steps ahead of the predictor, and its own name, if it ends a pipeline.
+    steps: list[tuple[str, Any]]
+    name: str | None
+    #: The data that the whole pipeline takes.
+    columns: Columns
+    outputs: Outputs
+    arrays: Mapping[str, Array]
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        self.link = link_of(self.predictor, self.outputs)
+        self.classes = self.outputs.classes
+        first = self.arrays[self._layers[0][0]]
+        self.n_features = first.shape[0 if isinstance(self.predictor, MLPS) else 1]
+        self.inputs = {"X": Input(self.dtype, (self.n_features,))}
+
+    @classmethod
+    def open(
+        cls,
+        predictor: Any,
+        steps: list[tuple[str, Any]],
+        name: str | None,
+        columns: Columns,
+        *,
+        n_features: int,
+        outputs: Outputs,
+        dtype: DType,
+        rng: np.random.Generator,
+    ) -> SklearnSource:
+        """Take the weights of a fitted predictor, or draw those of an unfitted one."""
+        if is_fitted(predictor):
+            return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
+        _check_outputs(predictor, outputs)
+        blank = _blank_weights(predictor, n_features, outputs.width)
+        source = cls(predictor, steps, name, columns, outputs, blank, dtype)
+        fresh = {key: array for key, array in blank.items() if key in source.roles}
+        source.arrays = blank | draw_weights(fresh, source.roles, rng)
+        return source
+
+    @cached_property
+    def _layers(self) -> list[tuple[str, str]]:
+        if isinstance(self.predictor, MLPS):
+            return [(f"coefs_[{i}]", f"intercepts_[{i}]") for i in range(len(self.arrays) // 2)]
+        return [("coef_", "intercept_")]
+
+    @cached_property
+    def roles(self) -> Mapping[str, Role]:  # type: ignore[override]
+        g = Builder()
+        tensors = {name: g.input(name, self.dtype, a.shape) for name, a in self.arrays.items()}
+        if not getattr(self.predictor, "fit_intercept", True):
+            del tensors["intercept_"]
+        scores = self._forward(g, {"X": self.inputs["X"].value(g, "X", "rows")}, tensors, None)
+        return find_roles(scores, tensors, self.arrays)
+
+    def _forward(
+        self, g: Builder, inputs: Tensors, weights: Tensors, mode: TrainMode | None
+    ) -> Value:
+        x = inputs["X"]
+        is_mlp = isinstance(self.predictor, MLPS)
+        for index, layer in enumerate(self._layers):
+            if index:
+                x = g.op(_ACTIVATIONS[self.predictor.activation], x)
+            kernel, bias = (
+                weights[name] if name in weights else g.constant(self.arrays[name], self.dtype)
+                for name in layer
+            )
+            x = g.Gemm(x, kernel, bias, transB=int(not is_mlp))
+        return x
+
+    def network(self, selection: Selection, train_mode: bool = False) -> Network:
+        return Network(self.inputs, self._forward, self.dtype, *self.starting_weights(selection))
+
+    def with_weights(self, weights: Mapping[str, Array]) -> SklearnSource:
+        return replace(self, arrays={**self.arrays, **self.changed(weights)})
+
+    def present(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+        if isinstance(self.predictor, MLPS) or self.outputs.width > 1:
+            return dict(weights)
+        # A single output's weights are a vector and a number for some models, and not for others.
+        return {
+            name: array.reshape(np.shape(getattr(self._template, name)))
+            for name, array in weights.items()
+        }
+
+    @cached_property
+    def _template(self) -> Any:
+        """A fitted predictor of the right shape.
+
+        scikit-learn keeps private state beside the weights, so the one sure way to get it right is
+        to let it fit a few made-up rows.
+        """
+        if is_fitted(self.predictor):
+            return self.predictor
+        y = _made_up_targets(self.outputs)
+        params = self.predictor.get_params()
+        # Its solver's settings are not used in training, so they may not even be valid together.
+        defaults = inspect.signature(type(self.predictor)).parameters
+        shaping = (*ARCHITECTURE, "loss") if isinstance(self.predictor, MLPS) else ARCHITECTURE
+        quick = {
+            k: p.default
+            for k, p in defaults.items()
+            if k not in shaping and p.default is not p.empty
+        }
+        quick |= {key: 1 for key in ("max_iter", "random_state") if key in params}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            template = clone(self.predictor).set_params(**quick)
+            template.fit(np.eye(len(y), self.n_features), y)
+        for made_up in ("scale_", "rank_", "singular_", "solver_"):
+            vars(template).pop(made_up, None)
+        return template.set_params(**params)
+
+    def with_parameters(self, params: Mapping[str, Any]) -> SklearnSource:
+        """The same weights in a predictor with other settings, such as its loss or its alpha."""
+        if repr(params) == repr(self.predictor.get_params()):
+            return self
+        return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
+
+    def to_sklearn(self, weights: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+        """A new fitted model, or pipeline, with these weights and this curve of training losses."""
+        arrays = {name: array.copy() for name, array in self.with_weights(weights).arrays.items()}
+        predictor = copy.deepcopy(self._template)
+        if isinstance(predictor, MLPS):
+            predictor.coefs_ = [arrays[kernel] for kernel, _ in self._layers]
+            predictor.intercepts_ = [arrays[bias] for _, bias in self._layers]
+        else:
+            if not predictor.fit_intercept and np.ndim(predictor.intercept_) == 0:
+                del arrays["intercept_"]
+            for name, array in self.present(arrays).items():
+                setattr(predictor, name, array[()])
+        _reset_solver(predictor, list(losses))
+        if not self.steps and self.columns.names is not None:
+            predictor.feature_names_in_ = np.array(self.columns.names, object)
+        if self.name is None:
+            return predictor
+        return Pipeline([*copy.deepcopy(self.steps), (self.name, predictor)])
+
+    def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
+        return convert(self.to_sklearn(weights), self.columns, self.dtype)
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "kind": "sklearn",
+            "predictor": self.predictor,
+            "steps": self.steps,
+            "name": self.name,
+            "columns": asdict(self.columns),
+            "outputs": asdict(self.outputs),
+            "arrays": dict(self.arrays),
+            "dtype": self.dtype.name,
+        }
+
+    @classmethod
+    def load(cls, state: Mapping[str, Any]) -> SklearnSource:
+        return cls(
+            state["predictor"],
+            state["steps"],
+            state["name"],
+            Columns(**state["columns"]),
+            Outputs(**state["outputs"]),
+            state["arrays"],
+            np.dtype(state["dtype"]),
+        )
+
+
+def _reset_solver(predictor: Any, losses: list[float]) -> None:
+    """Make what scikit-learn's solver reports, and would go on from, fit the new weights."""
+    state = vars(predictor)
+    for stale in ("_optimizer", "outliers_", "dual_gap_"):
+        state.pop(stale, None)
+    if state.get("n_iter_") is not None:
+        state["n_iter_"] = np.full(np.shape(state["n_iter_"]), len(losses))[()]
+    if isinstance(predictor, MLPS) and losses:
+        watched = predictor.early_stopping
+        state.update(loss_=losses[-1], loss_curve_=losses, _no_improvement_count=0)
+        state["best_loss_"] = None if watched else min(losses)
+        state["validation_scores_"] = [] if watched else None
+        state["best_validation_score_"] = -np.inf if watched else None
+    if state.get("average"):
+        for name in ("coef", "intercept"):
+            state[f"_standard_{name}"] = np.array(state[f"{name}_"])
+            state[f"_average_{name}"] = np.array(state[f"{name}_"])
+
+
+def _hidden_sizes(predictor: Any) -> list[int]:
+    return [int(size) for size in np.ravel(predictor.hidden_layer_sizes)]
+
+
+def read_weights(predictor: Any) -> dict[str, Array]:
+    if not isinstance(predictor, MLPS):
+        coef = predictor.coef_
+        coef = np.atleast_2d(coef.toarray() if hasattr(coef, "toarray") else coef)
+        intercept = np.broadcast_to(predictor.intercept_, len(coef)).astype(coef.dtype)
+        return {"coef_": coef, "intercept_": intercept}
+    if (sizes := [len(bias) for bias in predictor.intercepts_[:-1]]) != _hidden_sizes(predictor):
+        raise ValueError(
+            f"The model was fitted with hidden layers {sizes}, but hidden_layer_sizes is now "
+            f"{predictor.hidden_layer_sizes}. Pass an unfitted model to change the architecture."
+        )
+    return {
+        f"{name}[{index}]": array
+        for name in ("coefs_", "intercepts_")
+        for index, array in enumerate(getattr(predictor, name))
+    }
+
+
+def _blank_weights(predictor: Any, n_features: int, width: int) -> dict[str, Array]:
+    if not isinstance(predictor, MLPS):
+        return {"coef_": np.zeros((width, n_features)), "intercept_": np.zeros(width)}
+    sizes = [n_features, *_hidden_sizes(predictor), width]
+    if min(sizes) < 1:
+        raise ValueError(f"hidden_layer_sizes must be positive, not {sizes[1:-1]}.")
+    weights: dict[str, Array] = {}
+    for index, shape in enumerate(itertools.pairwise(sizes)):
+        weights[f"coefs_[{index}]"] = np.zeros(shape)
+        weights[f"intercepts_[{index}]"] = np.zeros(shape[1])
+    return weights
+
+
+def _check_outputs(predictor: Any, outputs: Outputs) -> None:
+    tags: Any = get_tags(predictor)
+    if outputs.classes is None:
+        allowed = outputs.width == 1 or tags.target_tags.multi_output or isinstance(predictor, MLPS)
+    else:
+        allowed = outputs.rank == 1 or (outputs.multilabel and tags.classifier_tags.multi_label)
+    if not allowed or outputs.rank > 2:
+        raise ValueError(f"{type(predictor).__name__} predicts one target, but y has several.")
+
+
+def _made_up_targets(outputs: Outputs) -> Array:
+    if outputs.multilabel:
+        return np.eye(outputs.width + 1, outputs.width, dtype=int)
+    if outputs.classes is not None:
+        return np.tile(outputs.classes, 2)
+    return np.arange(1.0, 4) if outputs.width == 1 else np.eye(3, outputs.width) + 1

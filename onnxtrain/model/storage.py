@@ -1,0 +1,99 @@
+"""Where an ONNX model keeps its float tensors, and writing new values there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+from onnxtrain.graph import Array
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a weight is kept, if not simply in the tensor of its name."""
+
+    #: The first output of the node that holds it, and the attribute. Or the tensor, and None.
+    owner: str
+    attribute: str | None = None
+    #: A binary classifier's weight is stored twice, as ``-w`` and ``w`` along this axis.
+    mirror_axis: int | None = None
+
+
+def read_tensors(model: ir.Model) -> tuple[dict[str, Array], set[str]]:
+    """Every float initializer and Constant, in subgraphs too, and the names of the latter."""
+    arrays: dict[str, Array] = {}
+    in_nodes: set[str] = set()
+    repeated: set[str] = set()
+    for name, tensor, in_node in _tensors(model):
+        if tensor.dtype.is_floating_point() and tensor.dtype.itemsize >= 2 and tensor.size:
+            if name in arrays:
+                repeated.add(name)
+            arrays[name] = np.asarray(tensor.numpy())
+            if in_node:
+                in_nodes.add(name)
+    for name, value in model.graph.initializers.items():
+        if name in arrays and name not in repeated:  # Or each trace would make its own copy.
+            value.const_value = ir.Tensor(arrays[name])
+    # Sibling subgraphs may use one name for two tensors, and then it tells neither.
+    return {name: array for name, array in arrays.items() if name not in repeated}, in_nodes
+
+
+def _tensors(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol, bool]]:
+    for graph in model.graphs():
+        for name, value in graph.initializers.items():
+            if value.const_value is not None:
+                yield name, value.const_value, False
+        for node in graph:
+            if (
+                node.op_type == "Constant"
+                and not node.domain
+                and "sparse_value" not in node.attributes
+            ):
+                tensor = ir.convenience.get_const_tensor(node.outputs[0])
+                if tensor is not None:
+                    yield node.outputs[0].name or "", tensor, True
+
+
+def write_tensors(
+    proto: onnx.ModelProto, weights: Mapping[str, Array], slots: Mapping[str, Slot]
+) -> onnx.ModelProto:
+    """A copy of `proto` that differs from it only in these weights."""
+    result = onnx.ModelProto()
+    result.CopyFrom(proto)
+    graphs = list(all_graphs(result.graph))
+    initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    nodes = {node.output[0]: node for graph in graphs for node in graph.node if node.output}
+    for name, array in weights.items():
+        slot = slots.get(name, Slot(name))
+        if slot.mirror_axis is not None:
+            array = np.concatenate([-array, array], slot.mirror_axis)
+        if slot.owner in initializers:
+            _overwrite(initializers[slot.owner], array)
+            continue
+        attribute = next(a for a in nodes[slot.owner].attribute if slot.attribute in (None, a.name))
+        if attribute.type == onnx.AttributeProto.TENSOR:
+            _overwrite(attribute.t, array)
+        elif attribute.type == onnx.AttributeProto.FLOAT:
+            attribute.f = array.item()
+        else:
+            attribute.floats[:] = array.ravel().tolist()
+    return result
+
+
+def _overwrite(tensor: onnx.TensorProto, array: Array) -> None:
+    for field in ("float_data", "double_data", "int32_data"):
+        tensor.ClearField(field)
+    tensor.raw_data = numpy_helper.from_array(array).raw_data
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from all_graphs(attribute.g)

@@ -1,0 +1,79 @@
+"""Dropout and BatchNormalization, which behave differently in training.
+
+Both are written in primitive operators: onnxruntime's Dropout repeats patterns from one step to
+the next, and its training BatchNormalization overwrites its inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import ABSENT, Builder, Value
+from onnxtrain.model.network import TrainMode
+
+
+def build_in_mode(
+    g: Builder,
+    node: ir.Node,
+    inputs: list[Value],
+    attributes: dict[str, Any],
+    mode: TrainMode | None,
+) -> Sequence[Value] | None:
+    """The node's outputs in training mode, or in inference mode if `mode` is None."""
+    if node.domain or node.op_type not in ("Dropout", "BatchNormalization"):
+        return None
+    x = inputs[0]
+    if mode is not None and (g.depth or x.static_shape is None):
+        raise UnsupportedModelError(
+            f"train_mode=True cannot be used with {node.op_type} node {node.name!r}, which lies in "
+            "a subgraph or has sizes known only at run time."
+        )
+    if node.op_type == "Dropout":
+        if mode is None:
+            return x, g.Expand(g.constant(True), g.Shape(x))
+        given = len(inputs) > 1 and inputs[1] is not ABSENT
+        ratio = inputs[1] if given else g.constant(attributes.get("ratio", 0.5))
+        return _dropout(g, x, ratio, mode)
+    if not attributes.get("spatial", 1):
+        return None
+    if mode is None:
+        mean, variance = inputs[3:]
+        return g.BatchNormalization(*inputs, epsilon=attributes.get("epsilon")), mean, variance
+    return _batch_normalization(g, inputs, attributes, mode)
+
+
+def _dropout(g: Builder, x: Value, ratio: Value, mode: TrainMode) -> Sequence[Value]:
+    mode.noise.append(g.input("noise", np.float32, x.shape))
+    kept = mode.noise[-1] >= g.cast(ratio, np.float32)
+    return x * (g.cast(kept, x.dtype) * (1 / (1 - g.cast(ratio, x.dtype)))), kept
+
+
+def _batch_normalization(
+    g: Builder, inputs: list[Value], attributes: dict[str, Any], mode: TrainMode
+) -> Sequence[Value]:
+    x, scale, bias, running_mean, running_variance = inputs
+    axes = [0, *range(2, x.rank)]
+    count = math.prod(int(x.dims[axis]) for axis in axes)
+
+    def average(value: Value) -> Value:
+        # Trailing axes first: onnxruntime reduces those much faster.
+        return g.sum(g.sum(value, axes[1:], keepdims=True), [0], keepdims=True) * (1 / count)
+
+    mean = average(x)
+    centred = x - mean
+    variance = average(centred**2)
+    gain = g.reshape_like(scale, mean) / g.Sqrt(variance + attributes.get("epsilon", 1e-5))
+    momentum = attributes.get("momentum", 0.9)
+    # As in PyTorch, the running variance is the unbiased one. One number alone has none.
+    observed = {running_mean: mean, running_variance: variance * (count / max(count - 1, 1))}
+    for running, batch in observed.items() if count > 1 else ():
+        previous = mode.statistics.get(running.name, running)
+        update = g.reshape_like(batch, running)
+        mode.statistics[running.name] = momentum * previous + (1 - momentum) * update
+    return centred * gain + g.reshape_like(bias, mean), running_mean, running_variance

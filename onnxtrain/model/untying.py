@@ -1,0 +1,128 @@
+"""Separate the weights that an exporter merged only because their values were equal.
+
+PyTorch's exporters keep one copy of equal tensors. In a model that is not yet trained, that ties
+all zero biases of a size together, a normalization's scale to its running variance, and each layer
+of an nn.TransformerEncoder to the first.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TypeAlias
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxtrain.model.editing import claim
+from onnxtrain.model.pytorch import FILLER, Provenance, module_of
+
+_FLOATS = tuple(getattr(onnx.TensorProto, t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
+# How the TorchScript exporter names a parameter that it has transposed or otherwise rearranged.
+_REARRANGED = "onnx::"
+#: The name of a parameter, or else what `_layer` gives.
+_Owner: TypeAlias = str | tuple[str, int] | None
+
+
+def untie(proto: onnx.ModelProto) -> None:
+    """Give each layer its own copy of such a tensor, in place. The model computes the same."""
+    provenance = Provenance(proto)
+    if provenance.from_pytorch:
+        _copy_aliases(proto.graph)
+        _copy_for_each_reader(proto.graph, provenance)
+
+
+def _copy_aliases(graph: onnx.GraphProto) -> None:
+    """The TorchScript exporter leaves an Identity under the name of each tensor that it merges."""
+    tensors, outputs = _weights(graph), {output.name for output in graph.output}
+    aliases = [
+        node
+        for node in graph.node
+        if node.op_type == "Identity" and node.input[0] in tensors and node.output[0] not in outputs
+    ]
+    modules = {
+        name: module_of(node)
+        for node in reversed(graph.node)
+        if node.op_type != "Identity"
+        for name in node.input
+    }
+    # Training makes separate parameters differ, so in a trained model equal ones are shared.
+    untrained = any(
+        not node.output[0].startswith(_REARRANGED) or _is_uniform(tensors[node.input[0]])
+        for node in aliases
+    )
+    by_module = {name: {modules.get(name, ""): name} for name in tensors}
+    for node in aliases if untrained else ():
+        source, alias = node.input[0], node.output[0]
+        module = modules.get(alias, "")
+        # A module that is called again has a number added to its name.
+        first_call = re.sub(r"_\d+(?=\.|$)", "", module)
+        if module and alias.startswith(_REARRANGED):
+            earlier = by_module[source]
+            if shared := earlier.get(module) or earlier.get(first_call):
+                node.input[0] = shared
+                continue
+            earlier[module] = alias
+        elif alias.startswith(_REARRANGED) and not _is_uniform(tensors[source]):
+            continue
+        _copy(graph, tensors[source], alias)
+        graph.node.remove(node)
+
+
+def _copy_for_each_reader(graph: onnx.GraphProto, provenance: Provenance) -> None:
+    """The dynamo exporter has all the layers read one tensor."""
+    tensors = _weights(graph)
+    producers = {name: node for node in graph.node for name in node.output}
+    readers: dict[str, dict[_Owner, list[tuple[onnx.NodeProto, int]]]] = defaultdict(dict)
+    for node, index, name in provenance.uses():
+        if name in tensors:
+            owner: _Owner = provenance.argument(node, index)
+            if owner is None and (layer := _layer(node, index, producers)):
+                owner = layer if _is_uniform(tensors[name]) else None
+            readers[name].setdefault(owner, []).append((node, index))
+    taken = {*producers, *(t.name for t in graph.initializer), *(x.name for x in graph.input)}
+    for name, by_owner in readers.items():
+        by_owner.pop(None, None)  # Readers of no known layer keep the original.
+        keeper = name if name in by_owner else next(iter(by_owner), None)
+        for owner in (owner for owner in by_owner if owner != keeper):
+            wanted = owner if isinstance(owner, str) and owner != FILLER else name
+            copy = claim(wanted, taken)
+            _copy(graph, tensors[name], copy)
+            for node, index in by_owner[owner]:
+                node.input[index] = copy
+
+
+def _layer(
+    node: onnx.NodeProto, index: int, producers: Mapping[str, onnx.NodeProto]
+) -> tuple[str, int] | None:
+    """What tells one layer's bias or scale from another's, in a file that has lost its notes.
+
+    A layer that is applied twice has one kernel.
+    """
+    if module_of(node):
+        return None  # The TorchScript exporter has a tensor read twice only if it is shared.
+    if node.op_type.endswith("Normalization"):
+        return node.output[0], index
+    if node.op_type in ("Gemm", "Conv", "ConvTranspose") and index == 2:
+        return node.input[1], 2
+    if node.op_type == "Add":
+        product = producers.get(node.input[1 - index])
+        return (product.input[1], 2) if product and product.op_type == "MatMul" else None
+    return None
+
+
+def _weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    return {t.name: t for t in graph.initializer if t.dims and t.data_type in _FLOATS}
+
+
+def _is_uniform(tensor: onnx.TensorProto) -> bool:
+    array = numpy_helper.to_array(tensor).ravel()
+    return bool(np.all(array == array[:1]))
+
+
+def _copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
+    copy = graph.initializer.add()
+    copy.CopyFrom(tensor)
+    copy.name = name
