@@ -1,0 +1,1 @@
+"""Assemble the step graph and run it: batches, epochs, stopping and checkpoints."""

@@ -1,0 +1,111 @@
+"""Save a fit's progress, so that a run that is killed can go on to the same result.
+
+An entry is one ``.npz`` file, named after the fit's fingerprint. Its member ``header`` is JSON
+with the format version, the fingerprint, the counters, and the names of the arrays, which are the
+other members. Nothing in it is pickled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import time
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.errors import warn
+from onnxtrain.graph import Array
+from onnxtrain.training.progress import Progress
+
+#: The version of the format. A change needs a migration in `read_progress`.
+FORMAT = 1
+_ARRAYS = ("weights", "memory", "best_weights")
+# Training goes on for this many times as long as a save took, before the next.
+_WORK_PER_SAVE = 40
+
+
+class Checkpoint:
+    """One fit's entry in a folder that many fits may share."""
+
+    def __init__(self, folder: str | os.PathLike[str], fingerprint: str) -> None:
+        self.fingerprint = fingerprint
+        self.path = Path(folder) / f"{fingerprint}.npz"
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._next_save = 0.0
+
+    def load(self) -> Progress | None:
+        try:
+            return read_progress(self.path, self.fingerprint)
+        except FileNotFoundError:
+            return None
+
+    def __call__(self, progress: Progress, whole: Callable[[], Progress]) -> None:
+        """Observe an epoch: save the first, and later ones as often as is cheap."""
+        if (started := time.monotonic()) >= self._next_save:
+            self.save(whole())
+            self._next_save = started + (1 + _WORK_PER_SAVE) * (time.monotonic() - started)
+
+    def save(self, progress: Progress) -> None:
+        """A save that fails leaves the previous one whole, and does not stop the fit."""
+        draft = self.path.with_suffix(f".{os.urandom(4).hex()}.part")
+        try:
+            with draft.open("wb") as file:
+                np.savez(file, allow_pickle=False, **_members(progress, self.fingerprint))
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path)
+        except OSError as error:
+            warn(f"The checkpoint {self.path} could not be saved: {error}")
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def remove(self) -> None:
+        """Remove the entry, with any drafts that killed runs left."""
+        for path in self.path.parent.glob(f"{self.fingerprint}.*"):
+            path.unlink(missing_ok=True)
+
+
+def _members(progress: Progress, fingerprint: str) -> dict[str, Array]:
+    state = {item.name: getattr(progress, item.name) for item in fields(progress)}
+    members: dict[str, Array] = {}
+    for group in _ARRAYS:
+        if state[group] is not None:
+            members |= {f"{group}.{i}": array for i, array in enumerate(state[group].values())}
+            state[group] = list(state[group])
+    header = {"format": FORMAT, "fingerprint": fingerprint, "progress": state}
+    return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **members}
+
+
+def read_progress(path: Path, fingerprint: str) -> Progress:
+    """Raises ValueError if the file is damaged, which the checksums of its members show."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as members:
+            header = json.loads(members["header"].tobytes())
+            if header["format"] > FORMAT:
+                raise ValueError(f"its format {header['format']} needs a newer onnxtrain")
+            if header["fingerprint"] != fingerprint:
+                raise ValueError("it belongs to another fit")
+            state: dict[str, Any] = header["progress"]
+            for group in _ARRAYS:
+                if state[group] is not None:
+                    state[group] = {n: members[f"{group}.{i}"] for i, n in enumerate(state[group])}
+            for curve in ("train_losses", "validation_losses"):
+                state[curve] = tuple(state[curve])
+            return Progress(**state)
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (
+        ValueError, KeyError, TypeError, EOFError, OSError, RuntimeError, SyntaxError,
+        zipfile.BadZipFile, zlib.error,
+    ) as error:  # fmt: skip
+        raise ValueError(
+            f"The checkpoint {path} cannot be used: {error}. Delete it to start this fit again."
+        ) from error

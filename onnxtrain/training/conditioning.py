@@ -1,0 +1,186 @@
+"""Let automatic step sizes work on unscaled features and targets.
+
+The first layer moves as it would on standardized features, and the last as it would on
+standardized targets. Only the path changes: the model and the objective stay as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
+from onnxtrain.graph.cost import size_of
+from onnxtrain.graph.values import values_after
+from onnxtrain.model.network import Tensors
+from onnxtrain.model.roles import producer
+from onnxtrain.runtime import Session
+from onnxtrain.training.data import Dataset, row_bytes
+from onnxtrain.training.objective import Objective
+
+# Spreads within this factor of 1 are left alone, which spares the step some nodes.
+_TOLERATED = 5.0
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    #: Factors on the step size, which broadcast to each weight.
+    gains: Mapping[str, Array] = field(default_factory=dict)
+    #: The first layer's kernel and bias, and the axis of the features in the kernel.
+    kernel: str = ""
+    bias: str = ""
+    axis: int = 0
+    #: The features' means, shaped to broadcast to the kernel, if they are centred.
+    means: Array | None = None
+
+    def centre_gradients(self, g: Builder, slopes: Tensors) -> Tensors:
+        """The gradients if the layer were ``(x − means)·W + b′``."""
+        if self.means is None:
+            return slopes
+        per_unit = g.reshape(slopes[self.bias], [-1, 1] if self.axis else [1, -1])
+        return {**slopes, self.kernel: slopes[self.kernel] - per_unit * self.means}
+
+    def uncentre(self, g: Builder, before: Tensors, after: dict[str, Value]) -> dict[str, Value]:
+        """Back from ``b′`` to ``b = b′ − means·W``."""
+        if self.means is None:
+            return after
+        drift = g.sum((after[self.kernel] - before[self.kernel]) * self.means, [self.axis])
+        return {**after, self.bias: after[self.bias] - g.reshape_like(drift, before[self.bias])}
+
+
+@dataclass(frozen=True)
+class _Dense:
+    features: Value
+    kernel: str
+    axis: int
+    bias: str | None
+    bias_shape: tuple[int, ...]
+    output: Value
+
+
+def condition(
+    objective: Objective, data: Dataset, fresh: bool, log: bool
+) -> tuple[Conditioning, dict[str, Array]]:
+    """How to train on `data`, and the weights to start from.
+
+    Weights that are `fresh` were drawn for standardized data, and are rescaled to suit `data`.
+    With `log`, the scores are logarithms of the targets.
+    """
+    network = objective.network
+    rows = data.spread(max(32, min(2000, 2**24 // max(row_bytes(network.inputs), 1))))
+    if data.weights is not None and data.weights[rows].any():
+        rows = rows[data.weights[rows] > 0]
+    g = Builder()
+    inputs, tensors = network.input_values(g, len(rows)), network.weight_values(g)
+    scores = network.forward(g, inputs, tensors, None)
+    first, last = _outer_layers(scores, tensors, set(network.weights))
+    weights = dict(network.weights)
+    gains: dict[str, Array] = {}
+    if fresh and first is not None and first is last:
+        weights[first.kernel] = weights[first.kernel] * 0.01  # No symmetry to break.
+    if last is not None and not objective.classifies:
+        _suit_targets(last, data.target.take(rows)["target"], log, gains, weights if fresh else {})
+    means = None
+    if first is not None:
+        sample = data.features.take(rows)
+        if first.features.op is not None:
+            (x,) = Session.compile(g, inputs, {"onnxtrain.features": first.features}).run(sample)
+        else:
+            x = sample[first.features.name]
+        means = _suit_features(first, x, gains, weights if fresh else {})
+    typed = {name: np.asarray(gain, network.dtype) for name, gain in gains.items()}
+    weights = {name: np.asarray(array, network.dtype) for name, array in weights.items()}
+    if first is None or first.bias is None or means is None:
+        return Conditioning(typed), weights
+    return Conditioning(
+        typed, first.kernel, first.bias, first.axis, means.astype(network.dtype)
+    ), weights
+
+
+def _suit_targets(
+    layer: _Dense, y: Array, log: bool, gains: dict[str, Array], fresh: dict[str, Array]
+) -> None:
+    if y[0].size != size_of(layer.output) // len(y):
+        return
+    y = y.reshape(len(y), -1).astype(np.float64)
+    mean = np.log(np.maximum(y.mean(0), 1e-10)) if log else y.mean(0)
+    scales = np.where(log | (np.ptp(y, axis=0) == 0), 1, y.std(0))
+    if scales.min() < 1 / _TOLERATED or scales.max() > _TOLERATED:
+        gains[layer.kernel] = scales.reshape((-1, 1) if layer.axis else (1, -1))
+        if layer.bias:
+            gains[layer.bias] = scales.reshape(layer.bias_shape)
+        if fresh:
+            fresh[layer.kernel] = fresh[layer.kernel] * gains[layer.kernel]
+    if fresh and layer.bias:
+        fresh[layer.bias] = mean.reshape(layer.bias_shape)
+
+
+def _suit_features(
+    layer: _Dense, x: Array, gains: dict[str, Array], fresh: dict[str, Array]
+) -> Array | None:
+    """Returns the means to centre on, if the features need it."""
+    resolution, x = 4 * np.finfo(x.dtype).eps, x.astype(np.float64)
+    means = x.mean(0) if layer.bias else np.zeros(x.shape[1])
+    # The range keeps a rare feature, whose variance is tiny, from getting huge steps.
+    scales = np.maximum(np.sqrt(((x - means) ** 2).mean(0)), np.ptp(x, axis=0) / 8)
+    varies = scales > resolution * np.abs(means)
+    if not varies.any() or not np.isfinite(scales).all():
+        return None
+    usual = np.median(scales[varies])
+    scales = np.where(varies, scales, np.maximum(usual, np.abs(means)))
+    off_centre = (np.abs(means) > 2 * scales).any()
+    if (
+        not off_centre
+        and usual > 1 / _TOLERATED
+        and scales.max() < _TOLERATED
+        and scales.min() > usual / 1e3
+    ):
+        return None
+    shape = (1, -1) if layer.axis else (-1, 1)
+    gains[layer.kernel] = gains.get(layer.kernel, 1) / scales.reshape(shape)
+    if fresh:
+        fresh[layer.kernel] = fresh[layer.kernel] / scales.reshape(shape)
+        if layer.bias:
+            offset = (fresh[layer.kernel] * means.reshape(shape)).sum(layer.axis)
+            fresh[layer.bias] = fresh[layer.bias] - offset.reshape(layer.bias_shape)
+    return np.asarray(means.reshape(shape))
+
+
+def _outer_layers(
+    scores: Value, tensors: Tensors, trained: set[str]
+) -> tuple[_Dense | None, _Dense | None]:
+    """The dense layer that reads the data and the one that gives the scores, where there are."""
+    names = {value: name for name, value in tensors.items() if name in trained}
+    ops = ops_behind([scores])
+    learned = values_after(tensors.values(), ops)
+    adds = {x: op for op in ops if op.kind == "Add" for x in op.inputs}
+    layers = [layer for op in ops if (layer := _dense(op, names, adds))]
+    first = [layer for layer in layers if layer.features not in learned]
+    last = [layer for layer in layers if layer.output.op is producer(scores)]
+    return first[0] if len(first) == 1 else None, last[0] if last else None
+
+
+def _dense(op: Op, names: Mapping[Value, str], adds: Mapping[Value, Op]) -> _Dense | None:
+    if op.kind not in ("Gemm", "MatMul") or op.get("transA") or op.get("alpha", 1) != 1:
+        return None
+    transpose = op.inputs[1].made_by("Transpose")
+    kernel = transpose.input if transpose else op.inputs[1]
+    if kernel not in names or kernel.rank != 2 or len(op.input.static_shape or ()) != 2:
+        return None
+    axis = op.get("transB", 0) ^ bool(transpose)
+    bias, output = op.optional(2) if op.get("beta", 1) == 1 else None, op.output
+    if op.optional(2) is None and (add := adds.get(output)):
+        other = add.inputs[add.input is output]
+        if other in names or other.constant is not None:
+            bias, output = other, add.output
+    name = names.get(bias) if bias is not None and size_of(bias) == kernel.dims[1 - axis] else None
+    return _Dense(
+        op.input,
+        names[kernel],
+        axis,
+        name,
+        (bias.static_shape if bias is not None else None) or (),
+        output,
+    )

@@ -1,0 +1,39 @@
+"""Recognize and check Dask collections, without importing Dask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def is_dask(value: object) -> bool:
+    """Whether it is a Dask array, frame or series."""
+    return hasattr(type(value), "to_delayed")
+
+
+def has_dask(*values: object) -> bool:
+    """Whether any is a Dask collection, or a dict with one."""
+    return any(has_dask(*v.values()) if type(v) is dict else is_dask(v) for v in values)
+
+
+def by_rows(collection: Any) -> Any:
+    """A Dask frame, or a Dask array that is cut along its first axis only."""
+    if not hasattr(collection, "rechunk"):
+        return collection
+    return collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))
+
+
+def check_order(collections: dict[str, Any]) -> None:
+    """Rows are paired by position, and ``from_pandas`` sorts a frame by its index."""
+    (first, frame), *others = collections.items()
+    if not getattr(frame, "known_divisions", False):
+        return
+    for name, value in others:
+        if (
+            hasattr(value, "iloc")
+            and not is_dask(value)
+            and not value.index.is_monotonic_increasing
+        ):
+            raise ValueError(
+                f"{first} is a Dask frame that is sorted by its index, and {name} is not, so their "
+                f"rows may not match. Pass {name}.sort_index(), or {name}.to_numpy() if they do."
+            )

@@ -1,0 +1,157 @@
+"""Training data, read a few batches at a time so that it is never copied whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from onnxtrain.graph import Array
+from onnxtrain.model.network import Input
+
+Index: TypeAlias = Array | slice
+
+# What is computed from the rows is kept if it takes no more than this many bytes.
+CACHE_BUDGET = 2**30
+
+
+class Rows(Protocol):
+    """Named arrays with the same number of rows."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, index: Index) -> dict[str, Array]: ...
+
+
+@dataclass(frozen=True)
+class Table:
+    """Arrays, memory maps or CSR matrices. Rows take their `types` as they are read."""
+
+    columns: Mapping[str, Any]
+    types: Mapping[str, Input]
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array]) -> Table:
+        return cls(arrays, types_of(arrays))
+
+    def __len__(self) -> int:
+        return int(next(iter(self.columns.values())).shape[0])
+
+    def take(self, index: Index) -> dict[str, Array]:
+        return {name: _take(self.columns[name], index, spec) for name, spec in self.types.items()}
+
+
+def _take(column: Any, index: Index, spec: Input) -> Array:
+    if not isinstance(column, np.ndarray):
+        rows = column[index].astype(spec.dtype).toarray()
+    elif isinstance(index, slice) or not column.flags.c_contiguous:
+        rows = column[index]  # `take` would first copy all of an array in another order.
+    else:
+        rows = column.take(index, axis=0)
+    shape: Any = (len(rows), *(spec.shape or ()))
+    return np.ascontiguousarray(rows, spec.dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Rows that a function computes from others, `chunk` at a time, whenever they are read."""
+
+    source: Rows
+    function: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    chunk: int
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def take(self, index: Index) -> dict[str, Array]:
+        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        results: dict[str, Array] = {}
+        for part in slices(len(rows), self.chunk):
+            for name, array in self.function(self.source.take(rows[part])).items():
+                if name not in results:
+                    results[name] = np.empty((len(rows), *array.shape[1:]), array.dtype)
+                results[name][part] = array
+        return results
+
+    def cached(self, types: Mapping[str, Input]) -> Rows:
+        """The same rows, computed once, if they fit the budget."""
+        fits = len(self) * row_bytes(types) <= CACHE_BUDGET
+        return Table.of(self.take(slice(None))) if fits else self
+
+
+class Joined:
+    """The rows of several sources, one after another."""
+
+    def __init__(self, sources: Sequence[Rows]) -> None:
+        self._sources = sources
+        self._edges = np.cumsum([0, *map(len, sources)])
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def take(self, index: Index) -> dict[str, Array]:
+        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        owners = np.searchsorted(self._edges, rows, "right") - 1
+        results: dict[str, Array] = {}
+        for owner in np.unique(owners):
+            places = np.flatnonzero(owners == owner)
+            for name, array in self._sources[owner].take(rows[places] - self._edges[owner]).items():
+                if name not in results:
+                    results[name] = np.empty((len(rows), *array.shape[1:]), array.dtype)
+                results[name][places] = array
+        return results
+
+
+@dataclass(frozen=True)
+class Dataset:
+    features: Rows
+    #: One column, named "target".
+    target: Rows
+    #: Sample weight times class weight, for each row of `features`.
+    weights: Array | None = None
+    #: The rows that belong to the dataset, if not all.
+    subset: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.features if self.subset is None else self.subset)
+
+    def only(self, rows: Array) -> Dataset:
+        """The dataset of these rows of `features`."""
+        return replace(self, subset=rows)
+
+    def order(self, rng: np.random.Generator | None = None) -> Array:
+        """Its rows of `features`, shuffled if there is a generator."""
+        if self.subset is not None:
+            rows = self.subset.copy()
+        else:
+            rows = np.arange(len(self), dtype=np.int32 if len(self) < 2**31 else np.int64)
+        if rng is not None:
+            rng.shuffle(rows)
+        return rows
+
+    def spread(self, count: int) -> Array:
+        """Up to `count` of its rows of `features`, evenly spaced."""
+        picks = spread(len(self), count)
+        return picks if self.subset is None else self.subset[picks]
+
+
+def spread(n_rows: int, count: int) -> Array:
+    return np.linspace(0, n_rows - 1, min(count, n_rows)).astype(np.int64)
+
+
+def slices(n_rows: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+
+
+def types_of(arrays: Mapping[str, Array]) -> dict[str, Input]:
+    return {name: Input(array.dtype, array.shape[1:]) for name, array in arrays.items()}
+
+
+def row_bytes(types: Mapping[str, Input]) -> int:
+    return sum(
+        spec.dtype.itemsize * math.prod(int(size) for size in spec.shape or ())
+        for spec in types.values()
+    )

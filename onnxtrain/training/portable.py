@@ -1,0 +1,175 @@
+"""One training step as a model of its own, which any ONNX runtime can run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array, Builder, Value, control, to_model
+from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
+from onnxtrain.graph.rewrite import rewrite
+from onnxtrain.runtime.stateful import next_name
+from onnxtrain.training.objective import UNLABELLED, Objective
+from onnxtrain.training.progress import Progress
+from onnxtrain.training.step import Recipe, StepGraph, build_step, input_key, weight_key
+
+#: The parts of the state besides the weights and the update rule's memory.
+STEPS, RATE = "steps", "rate"
+
+_STANDARD_DOMAINS = {"", "ai.onnx.ml"}
+
+
+class _AnyRate(Recipe):
+    @property
+    def fixed_rate(self) -> None:
+        """The step size is part of the state, so it must not be folded into the graph."""
+
+
+@dataclass(frozen=True)
+class Feeding:
+    """How the caller of a step gives its batches."""
+
+    #: None for any number.
+    rows: int | None
+    #: The shape of a row of targets.
+    target_shape: tuple[int, ...]
+    #: If the targets are class indices, the model's column for each.
+    columns: Array | None
+    #: If rows have weights, what those are divided by.
+    mean_weight: float | None
+
+
+def step_model(recipe: Recipe, start: Progress, rate: float, feeding: Feeding) -> onnx.ModelProto:
+    """The model that takes a batch and a state, and gives the next state and the loss.
+
+    Few runtimes can read a model's initializers, so it puts `start` in the place of any state
+    whose step count is 0.
+    """
+    objective = recipe.objective
+    adjustable = _AnyRate(objective, recipe.rule, recipe.conditioning)
+    step = build_step(adjustable, feeding.rows or "rows")
+    g = step.g
+    starting = _starting_state(step, start, rate)
+    given = {key: g.input(key, array.dtype, array.shape) for key, array in starting.items()}
+    chosen = control.branch(
+        g,
+        g.Equal(given[STEPS], 0),
+        lambda: [g.constant(array) for array in starting.values()],
+        lambda: list(given.values()),
+    )
+    state = dict(zip(given, chosen, strict=True))
+    steps = state[STEPS] + 1
+    count, warmup = g.cast(steps, state[RATE].dtype), recipe.rule.warmup_steps
+    batch, made = _plain_batch(step, objective, feeding)
+    made["count"] = count
+    made["rate"] = state[RATE] * g.Min(count / warmup, 1) if warmup else state[RATE]
+    substitutes = {step.state[key]: state[key] for key in step.state}
+    substitutes |= {step.batch[key]: value for key, value in made.items()}
+
+    updated = {**step.updated, STEPS: steps, RATE: state[RATE]}
+    outputs = {"loss": step.loss(objective), "scores": step.scores}
+    outputs |= {next_name(key): value for key, value in updated.items()}
+    results = rewrite(g, list(outputs.values()), substitutes)
+    model = to_model(g, batch | given, dict(zip(outputs, results, strict=True)), name="step")
+    if others := {entry.domain for entry in model.opset_import} - _STANDARD_DOMAINS:
+        raise UnsupportedModelError(
+            f"The step needs operators of {sorted(others)}, which other runtimes may not have. "
+            "Export the model with standard operators."
+        )
+    return model
+
+
+def _starting_state(step: StepGraph, start: Progress, rate: float) -> dict[str, Array]:
+    known = {**{weight_key(name): w for name, w in start.weights.items()}, **start.memory}
+    state = {
+        key: np.asarray(known[key], x.dtype)
+        if key in known
+        else np.zeros(x.static_shape or (), x.dtype)
+        for key, x in step.state.items()
+    }
+    if (size := sum(array.nbytes for array in state.values())) > MAX_MODEL_BYTES:
+        raise UnsupportedModelError(
+            f"The weights and the optimizer's memory take {gigabytes(size)}, and a file holds "
+            "2 GB. Train fewer weights, or use LearningRateSGD, which has no memory."
+        )
+    state[STEPS] = np.array(start.steps, np.int32)
+    state[RATE] = np.array(rate, step.batch["rate"].dtype)
+    return state
+
+
+def _plain_batch(
+    step: StepGraph, objective: Objective, feeding: Feeding
+) -> tuple[dict[str, Value], dict[str, Value]]:
+    """The inputs that the caller feeds, and the rest of the step's batch as made from those."""
+    g, dtype, rows = step.g, objective.network.dtype, feeding.rows or "rows"
+    batch = {key: step.batch[key] for key in map(input_key, objective.network.inputs)}
+    target = batch["target"] = g.input(
+        "target", objective.target.dtype, [rows, *feeding.target_shape]
+    )
+    n_rows = g.dim(next(iter(batch.values())), 0)
+    if feeding.columns is not None:
+        target = _columns_of(g, target, feeding.columns)
+    share = 1 / g.cast(g.sizes([n_rows]), dtype)
+    if feeding.mean_weight is not None:
+        batch["sample_weight"] = g.input("sample_weight", dtype, [rows])
+        share = _for_rows(g, batch["sample_weight"], n_rows, [1]) * share / feeding.mean_weight
+    made = {
+        "target": _for_rows(g, target, n_rows, [int(n) for n in step.batch["target"].dims[1:]]),
+        "share": g.Expand(share, g.sizes([n_rows, 1])),
+    }
+    for key, value in step.batch.items():
+        if key.startswith("noise."):
+            made[key] = g.RandomUniform(shape=value.static_shape)
+    return batch, made
+
+
+def _for_rows(g: Builder, x: Value, n_rows: int | Value, row_shape: list[int]) -> Value:
+    """`x` reshaped, so that the step fails if it has too few rows, which would else broadcast."""
+    like = g.input("", x.dtype, [x.dims[0], *row_shape])
+    return g.typed("Reshape", [x, g.sizes([n_rows, *row_shape])], {}, [like])[0]
+
+
+def _columns_of(g: Builder, indices: Value, columns: Array) -> Value:
+    """The model's column for each class index. An index that is no class makes the step fail."""
+    # Gather would count a negative index from the end. It marks a position without a label.
+    table = [*columns, UNLABELLED] if indices.rank > 1 else list(columns)
+    beyond = g.Where(indices >= len(columns), len(table), indices)
+    return g.Gather(g.constant(table, np.int32), g.Where(indices < 0, len(columns), beyond))
+
+
+def with_state(recipe: Recipe, progress: Progress, state: Mapping[str, ArrayLike]) -> Progress:
+    """`progress` with the weights of a step's `state`, and with its memory and count if given."""
+    given = {key.removeprefix(next_name("")): array for key, array in state.items()}
+    # The fit itself has no memory until it takes a step, so it cannot tell what to expect.
+    expected = _starting_state(build_step(recipe, 2), progress, rate=0)
+    if unknown := sorted(given.keys() - {*expected, "loss", "scores"}):
+        raise ValueError(f"The state has {unknown[:5]}, which this estimator's step does not have.")
+    weights = {name: _take(given, weight_key(name), w) for name, w in progress.weights.items()}
+    slots = [key for key in expected if key not in {*map(weight_key, weights), STEPS, RATE}]
+    if given.keys().isdisjoint([*slots, STEPS]):
+        return replace(progress, weights=weights, memory={}, steps=0)
+    if (steps := int(_take(given, STEPS, expected[STEPS]))) < 1:
+        raise ValueError(f"The state has {STEPS}={steps}, so it is not one that a step has given.")
+    memory = {key: _take(given, key, expected[key]) for key in slots}
+    return replace(progress, weights=weights, memory=memory, steps=steps)
+
+
+def _take(state: Mapping[str, ArrayLike], key: str, like: Array) -> Array:
+    """A copy of an entry, which may be flat, with the type and shape of `like`."""
+    if key not in state:
+        raise ValueError(f"The state lacks {key!r}. Does it come from this estimator's step?")
+    with np.errstate(over="ignore"):
+        array = np.array(state[key], like.dtype)
+    if array.shape not in (like.shape, (like.size,)):
+        raise ValueError(
+            f"The state's {key!r} has shape {list(array.shape)}, but must have shape "
+            f"{list(like.shape)} or be a flat list of {like.size} numbers."
+        )
+    if not np.isfinite(array).all():
+        raise ValueError(f"The state's {key!r} holds NaN or infinity: training has diverged.")
+    return array.reshape(like.shape)
