@@ -1,0 +1,93 @@
+"""Train scikit-learn models and ONNX files by gradient descent on onnxruntime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnxtrain.errors import ConvergenceError, DeviceError, OnnxTrainError, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from onnxtrain.estimator.display import LossCurveDisplay
+    from onnxtrain.estimator.export import to_onnx
+    from onnxtrain.estimator.optimizer import (
+        OrtClassifier,
+        OrtGradientForwardBackwardOptimizer,
+        OrtRegressor,
+    )
+    from onnxtrain.graph import Builder, Value
+    from onnxtrain.learning import (
+        AbsoluteLearningLoss,
+        BaseLearningLoss,
+        BaseLearningPenalty,
+        BaseLearningRate,
+        ElasticLearningLoss,
+        ElasticLearningPenalty,
+        EpsilonInsensitiveLearningLoss,
+        HingeLearningLoss,
+        HuberLearningLoss,
+        LearningRateAdam,
+        LearningRateSGD,
+        LearningRateSGDNesterov,
+        NegLogLearningLoss,
+        NoLearningPenalty,
+        PoissonLearningLoss,
+        SquareLearningLoss,
+        Step,
+    )
+    from onnxtrain.model.inspection import inspect_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AbsoluteLearningLoss",
+    "BaseLearningLoss",
+    "BaseLearningPenalty",
+    "BaseLearningRate",
+    "Builder",
+    "ConvergenceError",
+    "DeviceError",
+    "ElasticLearningLoss",
+    "ElasticLearningPenalty",
+    "EpsilonInsensitiveLearningLoss",
+    "HingeLearningLoss",
+    "HuberLearningLoss",
+    "LearningRateAdam",
+    "LearningRateSGD",
+    "LearningRateSGDNesterov",
+    "LossCurveDisplay",
+    "NegLogLearningLoss",
+    "NoLearningPenalty",
+    "OnnxTrainError",
+    "OrtClassifier",
+    "OrtGradientForwardBackwardOptimizer",
+    "OrtRegressor",
+    "PoissonLearningLoss",
+    "SquareLearningLoss",
+    "Step",
+    "UnsupportedModelError",
+    "Value",
+    "inspect_model",
+    "to_onnx",
+]
+
+# Importing onnx and scikit-learn takes seconds, which the command line's --help must not wait for.
+_HOMES = (
+    "graph",
+    "learning",
+    "model.inspection",
+    "estimator.optimizer",
+    "estimator.export",
+    "estimator.display",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

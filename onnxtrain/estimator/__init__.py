@@ -1,0 +1,1 @@
+"""The scikit-learn API: validation, label encoding and fitted attributes."""

@@ -1,0 +1,264 @@
+"""Check X, and match it to a model's inputs."""
+
+from __future__ import annotations
+
+import copy
+import math
+import mmap
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import check_array, validate_data
+
+from onnxtrain.graph import Array, DType
+from onnxtrain.model.network import Input
+from onnxtrain.training.data import CACHE_BUDGET, Index, Rows, Table, row_bytes, slices
+
+# `check_values` tests for NaN without a temporary array, and can say where it is.
+_NUMERIC: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
+# Checks go through an array about this many elements at a time.
+_PIECE = 2**18
+
+
+def read_matrix(estimator: BaseEstimator, X: Any, reset: bool, **options: Any) -> Any:
+    """`X` as an array or a CSR matrix, after checking its columns against those of the fit."""
+    known = vars(estimator)
+    # scikit-learn's validation takes longer than a whole prediction for one row.
+    plain = type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind == "f" and X.size > 0
+    if plain and (X.ndim == 2 or "allow_nd" not in options) and "feature_names_in_" not in known:
+        if reset:
+            known["n_features_in_"] = X.shape[1]
+        if X.shape[1] == known.get("n_features_in_"):
+            return X
+    return validate_data(estimator, X, reset=reset, **(_NUMERIC | options))
+
+
+def note_columns(estimator: BaseEstimator, X: Any, reset: bool) -> None:
+    """Record or check the names and the number of columns, and leave the rest to others."""
+    if np.ndim(X[:1] if isinstance(X, list) else X) > 1:
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+
+
+def read_inputs(
+    estimator: BaseEstimator, X: Any, inputs: Mapping[str, Input], allows_nan: bool, reset: bool
+) -> Table:
+    """The rows of each of a model's inputs."""
+    fields = _fields(X)
+    if len(inputs) == 1 and not (fields and (_is_record(X) or fields == list(inputs))):
+        ((name, spec),) = inputs.items()
+        return as_table({name: _read_only_input(estimator, X, spec, reset)}, inputs, allows_nan)
+    if fields is None:
+        raise ValueError(
+            f"The model has several inputs, {list(inputs)}. Pass X as a dict, a frame or a "
+            "structured array with those names."
+        )
+    columns = {name: _column(X, _match(name, fields), spec) for name, spec in inputs.items()}
+    if len(lengths := {column.shape[0] for column in columns.values()}) > 1 or 0 in lengths:
+        found = {name: column.shape[0] for name, column in columns.items()}
+        raise ValueError(f"The inputs must have the same, positive number of rows, not {found}.")
+    if reset:
+        vars(estimator).update(
+            n_features_in_=len(fields), feature_names_in_=np.array(fields, object)
+        )
+    return as_table(columns, inputs, allows_nan)
+
+
+def _read_only_input(estimator: BaseEstimator, X: Any, spec: Input, reset: bool) -> Any:
+    is_text = spec.dtype.kind == "O"
+    options: dict[str, Any] = {"dtype": None} if is_text else {}
+    if (is_text or spec.shape == ()) and np.ndim(X) == 1:
+        X = np.asarray(X)[:, None]
+    if not reset and spec.shape and isinstance(spec.shape[0], str) and not hasattr(X, "columns"):
+        return check_array(X, **(_NUMERIC | options))  # Such as sequences of another length.
+    return read_matrix(estimator, X, reset, **options)
+
+
+def _is_record(X: Any) -> bool:
+    return isinstance(X, Mapping) or getattr(getattr(X, "dtype", None), "names", None) is not None
+
+
+def _fields(X: Any) -> list[str] | None:
+    if isinstance(X, np.ndarray):
+        return list(X.dtype.names) if X.dtype.names else None
+    if isinstance(X, Mapping) and not hasattr(X, "tocsr"):
+        return list(X)
+    return list(X.columns) if hasattr(X, "columns") else None
+
+
+def _match(name: str, fields: list[str]) -> str:
+    """Converters turn a column's name into an identifier."""
+    if name in fields:
+        return name
+    similar = [
+        field
+        for field in fields
+        if re.sub(r"\W", "_", str(field)) in (name, name[1:] if name[:1] == "_" else name)
+    ]
+    if len(similar) != 1:
+        raise ValueError(f"X has nothing for the model's input {name!r}. It has {fields}.")
+    return similar[0]
+
+
+def _column(X: Any, field: str, spec: Input) -> Any:
+    column = X[field]
+    if hasattr(column, "tocsr"):
+        return column.tocsr()
+    array = np.asarray(column)
+    try:
+        if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list):
+            array = np.stack(list(array))
+        if spec.dtype.kind != "O" and array.dtype.kind not in "biuf":
+            array = check_array(array, ensure_2d=False, **_NUMERIC)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"X[{field!r}] does not fit an input of {spec.dtype}: {error}") from None
+    return np.atleast_1d(array)
+
+
+def as_table(columns: Mapping[str, Any], inputs: Mapping[str, Input], allows_nan: bool) -> Table:
+    types = {}
+    for name, spec in inputs.items():
+        label = "X" if len(inputs) == 1 else f"X[{name!r}]"
+        types[name] = Input(spec.dtype, row_shape(label, columns[name].shape[1:], spec))
+        check_values(label, columns[name], spec.dtype, allows_nan)
+    return Table(columns, types)
+
+
+def row_shape(label: str, given: tuple[int, ...], spec: Input) -> tuple[int, ...]:
+    """The shape to give each row. Flat rows and missing axes of size 1 are made to fit."""
+    wanted = spec.shape
+    if wanted is None or given == wanted:
+        return given
+    if len(given) == len(wanted) and all(
+        isinstance(w, str) or g == w for g, w in zip(given, wanted, strict=True)
+    ):
+        return given
+    fixed = tuple(size for size in wanted if isinstance(size, int))
+    squeezed = [[size for size in shape if size != 1] for shape in (given, fixed)]
+    if (
+        fixed == wanted
+        and math.prod(given) == math.prod(fixed)
+        and (len(given) < 2 or squeezed[0] == squeezed[1])
+    ):
+        return fixed
+    if len(given) == 1 == len(wanted):
+        raise ValueError(f"{label} has {given[0]} features, but the model expects {wanted[0]}.")
+    shown = [size if isinstance(size, int) else "any" for size in wanted]
+    raise ValueError(f"Each row of {label} has shape {list(given)}, but the model expects {shown}.")
+
+
+def pieces(array: Array) -> Iterator[tuple[slice, Array]]:
+    """A few rows at a time, with their place, so that what is computed from them stays small."""
+    size = math.ceil(len(array) / (1 + array.size // _PIECE))
+    return ((part, array[part]) for part in slices(len(array), size or 1))
+
+
+def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False) -> None:
+    """Refuse values that are not finite, or that would change when cast to `dtype`."""
+    values: Array = column if isinstance(column, np.ndarray) else column.data
+    if dtype.kind == "O":
+        if wrong := [item for item in values.flat if not isinstance(item, str)][:1]:
+            raise ValueError(f"The model expects strings in {label}, but it holds {wrong[0]!r}.")
+        return
+    if (
+        not values.size
+        or (values.dtype.kind == "b")
+        or (values.dtype.kind in "iu" and dtype.kind == "f")
+    ):
+        return
+    for part, piece in pieces(values):
+        for problem, where in _problems(piece, dtype, allows_nan).items():
+            if where.any():
+                first = np.argwhere(where)[0]
+                first[0] += part.start
+                place = f", first at {first.tolist()}" if values is column else ""
+                raise ValueError(f"Input {label} contains {problem}{place}.")
+
+
+def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]:
+    """What may be wrong with `values`, and where."""
+    low, high = (0, 1) if dtype.kind == "b" else _limits(dtype)
+    with np.errstate(invalid="ignore"):
+        whole = dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()
+        if whole and low <= float(values.min()) and float(values.max()) <= high:
+            return {}
+        return {
+            "NaN": np.isnan(values) & (not allows_nan or dtype.kind != "f"),
+            "infinity": np.isinf(values),
+            f"a value that does not fit {dtype}": (values < low)
+            | (values > high)
+            | ((values % 1 != 0) & (dtype.kind != "f")),
+        }
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return float(info.min), float(info.max)
+
+
+def is_on_disk(X: Any) -> bool:
+    """Whether `X` is a memory-mapped array, or any view of one."""
+    while isinstance(X, np.ndarray):
+        X = X.base
+    return isinstance(X, mmap.mmap)
+
+
+def steps_to_fit(steps: list[tuple[str, Any]]) -> list[str]:
+    """The names of those of an unfitted pipeline's steps that have to see the data first."""
+    return [name for name, step in steps if not isinstance(step, FrozenEstimator | str | None)]
+
+
+def transformed(steps: list[tuple[str, Any]], X: Any) -> Any:
+    for _, step in steps:
+        X = X if step is None or isinstance(step, str) else step.transform(X)
+    return check_array(X, **_NUMERIC)
+
+
+def first_row_after(steps: list[tuple[str, Any]], X: Any) -> Any:
+    return transformed(steps, copy.deepcopy(X[:1]))  # A step may work in place.
+
+
+@dataclass(frozen=True)
+class Transformed:
+    """The rows of an array or a CSR matrix, put through a pipeline's steps as they are read."""
+
+    X: Any
+    steps: list[tuple[str, Any]]
+    inputs: Mapping[str, Input]
+
+    def __len__(self) -> int:
+        return int(self.X.shape[0])
+
+    def take(self, index: Index) -> dict[str, Array]:
+        # A step that works in place must not be handed a view of the file.
+        rows = transformed(self.steps, self.X[index].copy())
+        return as_table({"X": rows}, self.inputs, allows_nan=False).take(slice(None))
+
+
+def read_through(
+    estimator: BaseEstimator,
+    X: Any,
+    steps: list[tuple[str, Any]],
+    inputs: Mapping[str, Input],
+    reset: bool,
+) -> Rows:
+    """The rows that a pipeline's fitted steps make of `X`."""
+    note_columns(estimator, X, reset)
+    if is_on_disk(X):
+        return Transformed(np.asarray(X), steps, inputs)
+    if hasattr(X, "tocsr") and X.shape[0] * row_bytes(inputs) > CACHE_BUDGET:
+        X = X.tocsr()
+        if isinstance(first_row_after(steps, X), np.ndarray):
+            return Transformed(X, steps, inputs)
+    return as_table({"X": transformed(steps, X)}, inputs, allows_nan=False)
+
+
+def check_names(fitted: Any, names: list[str] | None) -> None:
+    """Refuse columns that are not, in order, those that a scikit-learn model was fitted on."""
+    known = getattr(fitted, "feature_names_in_", None)
+    if known is not None and names is not None and list(known) != names:
+        raise ValueError(f"The model was fitted on the columns {list(known)}, but X has {names}.")

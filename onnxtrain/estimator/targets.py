@@ -1,0 +1,278 @@
+"""Turn y into what a loss compares with, and scores back into predictions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+from sklearn.exceptions import DataConversionWarning
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array
+
+from onnxtrain.errors import warn
+from onnxtrain.estimator.features import check_values, pieces
+from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.model.network import Input, Link
+from onnxtrain.model.source import Outputs
+from onnxtrain.training.data import Index, Table
+from onnxtrain.training.objective import UNLABELLED
+
+#: In per-position targets, the label of a position to leave out, as in PyTorch.
+IGNORED = -100
+
+
+def require_target(y: Any) -> None:
+    if y is None:
+        raise ValueError("Training requires y to be passed, but the target y is None.")
+
+
+def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
+    """`y` as an array. A classifier's single column becomes a vector."""
+    require_target(y)
+    options: dict[str, Any] = {"ensure_2d": False, "allow_nd": True, "input_name": name}
+    try:
+        if not _is_finite_array(y):
+            y = check_array(y.toarray() if hasattr(y, "toarray") else y, dtype=None, **options)
+    except TypeError as error:  # pandas' NA cannot even be compared.
+        raise ValueError(f"{name} has missing or unusable values: {error}") from None
+    if classifies is False and y.dtype.kind in "OUS":
+        if isinstance(y.flat[0], str | bytes):
+            raise ValueError(f"{name} holds text, but this is a regressor. Use OrtClassifier.")
+        y = check_array(y, dtype=np.float64, **options)
+    if classifies and y.shape[1:] == (1,):
+        message = "A column-vector y was passed when a 1d array was expected. Pass y.ravel()."
+        warn(message, DataConversionWarning)
+        y = y.ravel()
+    return np.asarray(y)
+
+
+def _is_finite_array(y: Any) -> bool:
+    """Whether `y` can skip scikit-learn's check, whose first call searches all packages."""
+    plain = type(y) is np.ndarray and y.ndim > 0 and y.size > 0 and y.dtype.kind in "iuf"
+    return plain and bool(np.isfinite([y.min(), y.max()]).all())
+
+
+def looks_like_labels(y: Array, n_scores: int) -> bool:
+    """Whether `y` is more likely classes than quantities, for a model that says neither."""
+    if y.dtype.kind not in "iuf":
+        return y.dtype.kind != "O" or isinstance(y.flat[0], str)
+    if y[0].size != n_scores:
+        return bool(n_scores > y[0].size and not (y % 1).any())
+    return y.dtype.kind != "f" and np.unique(y).tolist() in ([0, 1], [-1, 1])
+
+
+def _is_indicator(y: Array) -> bool:
+    if y.ndim == 1 or y.dtype.kind not in "biuf":
+        return False
+    return all(((piece == 0) | (piece == 1)).all() for _, piece in pieces(y))
+
+
+def distinct(y: Array) -> Array:
+    """The sorted values in `y`, without a sorted copy of it."""
+    try:
+        return np.unique(np.concatenate([np.unique(piece) for _, piece in pieces(y)]))
+    except TypeError:
+        raise ValueError("Unknown label type: y mixes strings with other values.") from None
+
+
+def labels_in(y: Array, classes: Any = None) -> Array:
+    """The sorted `classes`, or else those that `y` holds."""
+    given = y if classes is None else np.atleast_1d(classes)
+    if given.dtype.kind not in "iub":
+        for _, piece in pieces(given):
+            check_classification_targets(piece.ravel())
+    labels = distinct(given)
+    return labels[labels != IGNORED] if given.ndim > 1 and given.dtype.kind in "if" else labels
+
+
+def outputs_for(y: Array, classifies: bool, classes: Any, per_position: bool = False) -> Outputs:
+    """What a new last layer must give for `y`, with a score for each class."""
+    if not classifies:
+        width = 1 if per_position else math.prod(y.shape[1:])
+        return Outputs(width, rank=y.ndim)
+    if not per_position and y.ndim > 1:
+        if not _is_indicator(y) or y.ndim > 2:
+            raise ValueError(
+                f"y has shape {list(y.shape)}. Unknown label type: a classifier takes a label for "
+                "each row, or a matrix of 0 and 1 with a column for each label."
+            )
+        return Outputs(y.shape[1], np.arange(y.shape[1]), multilabel=True, rank=2)
+    labels = labels_in(y, classes)
+    if len(labels) < 2:
+        raise ValueError(
+            f"A classifier needs two classes or more, but y has only one class: {labels.tolist()}."
+        )
+    return Outputs(len(labels), labels, rank=y.ndim)
+
+
+@dataclass(frozen=True)
+class _Coded(Table):
+    """Labels that turn into their codes as they are read."""
+
+    #: The sorted labels, and the code of each.
+    labels: Array
+    codes: Array
+
+    def take(self, index: Index) -> dict[str, Array]:
+        places = np.searchsorted(self.labels, self.columns["target"][index])
+        return {"target": self.codes[places][..., None]}
+
+
+@dataclass(frozen=True)
+class Coding:
+    """How targets correspond to a model's scores."""
+
+    #: The classes in the order of the model's columns. None for a regressor.
+    labels: Array | None
+    #: The rank of y, rows included.
+    rank: int
+    #: Whether y has a 0 or a 1 for each score, in place of labels.
+    indicators: bool = False
+    #: For per-position labels, the axis of the scores that holds the classes.
+    class_axis: int = -1
+    #: Whether the model picks its label after clipping the scores to [-1, 1], which makes ties.
+    clips: bool = False
+
+    @classmethod
+    def for_classifier(
+        cls, y: Array, shape: tuple[int, ...], known: Array | None, classes: Any, axis: int | None
+    ) -> Coding:
+        """For a model with scores of this `shape` for each row, and maybe `known` labels."""
+        n_scores = math.prod(shape)
+        if y.ndim > 1 and y[0].size == n_scores:
+            return cls(np.arange(n_scores if y.ndim == 2 else 2), y.ndim, indicators=True)
+        width = n_scores
+        if y.ndim > 1:
+            usual = [-1, 1] if len(shape) == 2 else [1, -1]
+            fitting = [
+                a
+                for a in (usual if axis is None else [axis])
+                if tuple(np.delete((0, *shape), a)[1:]) == y.shape[1:]
+            ]
+            if not fitting:
+                raise ValueError(
+                    f"The model's scores for a row have shape {list(shape)}, which does not fit "
+                    f"labels of shape {list(y.shape[1:])}."
+                )
+            axis = fitting[0]
+            width = (0, *shape)[axis]
+        labels = known if known is not None else _labels_for(labels_in(y, classes), max(width, 2))
+        if len(labels) != max(width, 2):
+            raise ValueError(f"The model has {len(labels)} labels but {width} scores for each row.")
+        return cls(labels, y.ndim, class_axis=axis or -1)
+
+    def read(self, y: Any, name: str = "y") -> Array:
+        """`y` as an array, for a model whose coding is known."""
+        classifies = self.labels is not None
+        return read_target(y, None if classifies and self.rank > 1 else classifies, name)
+
+    @property
+    def order(self) -> Array:
+        """The model's columns in the order of the sorted classes."""
+        return np.argsort(self.labels if self.labels is not None else [], kind="stable")
+
+    def arrange(self, g: Builder, scores: Value) -> Value:
+        """The scores with the classes last."""
+        if self.labels is None or (self.indicators and self.rank > 2):
+            return scores
+        if self.rank == 1 or self.indicators:
+            return scores if scores.rank == 2 else g.Flatten(scores, axis=1)
+        axis = self.class_axis % scores.rank
+        return g.Transpose(scores, perm=[*(a for a in range(scores.rank) if a != axis), axis])
+
+    def encode(self, y: Array, dtype: DType) -> Table:
+        """The column "target" for an `Objective`."""
+        if self.labels is None or self.indicators:
+            if self.indicators and not _is_indicator(y):
+                raise ValueError(
+                    "The model takes multilabel targets, so y must be a matrix of 0 and 1."
+                )
+            check_values("y", y, dtype)
+            return Table({"target": y}, {"target": Input(dtype, y.shape[1:] or (1,))})
+        if y.ndim != self.rank:
+            raise ValueError(
+                f"y has shape {list(y.shape)}, but the model takes labels of rank {self.rank}."
+            )
+        codes = {label: code for code, label in enumerate(self.labels.tolist())}
+        if y.ndim > 1:
+            codes.setdefault(IGNORED, UNLABELLED)
+        present = distinct(y)
+        if unknown := [label for label in present.tolist() if label not in codes]:
+            raise ValueError(
+                f"y has labels that the model does not know: {unknown[:10]}. Its classes are "
+                f"{self.labels.tolist()[:20]}."
+            )
+        table = np.array([codes[label] for label in present.tolist()], np.int32)
+        types = {"target": Input(table.dtype, (*y.shape[1:], 1))}
+        coded = _Coded({"target": y}, types, present, table)
+        # A label for each position can take as much room as X.
+        return coded if y.ndim > 1 else Table.of(coded.take(slice(None)))
+
+    def predict(self, scores: Array, link: Link) -> Array:
+        if self.labels is None:
+            values = (
+                np.exp(scores, dtype=np.float64) if link == "exp" else scores.astype(np.float64)
+            )
+            if self.rank < 3:
+                values = values.reshape(len(values), -1)
+            return values[:, 0] if self.rank == 1 and values.shape[1] == 1 else values
+        if self.indicators:
+            chosen = scores == scores.max(-1, keepdims=True) if link == "softmax" else scores > 0
+            return np.asarray(chosen, int)
+        scores = scores.clip(-1, 1) if self.clips else scores
+        best = scores.argmax(-1) if scores.shape[-1] > 1 else (scores[..., 0] > 0).astype(int)
+        return np.asarray(self.labels[best])
+
+    def decision(self, scores: Array) -> Array:
+        """A score for each sorted class, or for two classes that of the second."""
+        if self.indicators:
+            return scores
+        scores = self._per_class(scores, np.zeros_like(scores))
+        return np.asarray(scores[..., 1] - scores[..., 0]) if scores.shape[-1] == 2 else scores
+
+    def probabilities(self, scores: Array, link: Link) -> Array:
+        scores = scores.astype(np.float64)
+        if link == "softmax" and scores.shape[-1] > 1:
+            chances = np.exp(scores - scores.max(-1, keepdims=True))
+        else:
+            chances = (np.clip(scores, -1, 1) + 1) / 2 if link == "clipped" else expit(scores)
+        if self.indicators and link != "softmax":
+            return np.asarray(chances)
+        chances = self._per_class(chances, 1 - chances) + np.finfo(np.float64).tiny
+        return np.asarray(chances / chances.sum(-1, keepdims=True))
+
+    def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:
+        """The accuracy of labels, over positions if there are any, or the R² of values."""
+        y = self.read(y)
+        if self.labels is None:
+            flat = (array.reshape(len(array), -1) for array in (y, predicted))
+            return float(r2_score(*flat, sample_weight=sample_weight))
+        if y.ndim == 1 or (y.ndim == 2 and self.indicators):
+            return float(accuracy_score(y, predicted, sample_weight=sample_weight))
+        weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
+        counted = (y != IGNORED).reshape(len(y), -1) * weights[:, None]
+        return float(
+            np.average((predicted.reshape(y.shape) == y).reshape(len(y), -1), weights=counted)
+        )
+
+    def _per_class(self, columns: Array, complement: Array) -> Array:
+        if columns.shape[-1] == 1:
+            columns = np.concatenate([complement, columns], -1)
+        return columns[..., self.order]
+
+
+def _labels_for(found: Array, count: int) -> Array:
+    """The labels of a model's `count` columns, when only y tells."""
+    if len(found) == count:
+        return found
+    if found.dtype.kind in "biuf" and np.isin(found, np.arange(count)).all():
+        return np.arange(count).astype(found.dtype if found.dtype.kind in "bf" else int)
+    raise ValueError(
+        f"The model has scores for {count} classes, but y has the {len(found)} labels "
+        f"{found.tolist()[:10]}. Give column numbers from 0 to {count - 1} as labels, or pass "
+        "head='replace' for a new last layer."
+    )

@@ -1,0 +1,86 @@
+"""Tell from an estimator's parameters whether it classifies or regresses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+import onnx
+from sklearn.base import is_classifier
+
+from onnxtrain.errors import OnnxTrainError
+from onnxtrain.graph.files import load_model
+from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
+from onnxtrain.model.endings import class_scores
+from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.sklearn_objectives import split_pipeline
+
+# scikit-learn asks for tags at every turn, and tracing a large model takes a while.
+_endings: dict[Hashable, bool] = {}
+
+
+def is_onnx(model: object) -> bool:
+    return isinstance(model, onnx.ModelProto | bytes | str | os.PathLike)
+
+
+def explicit_loss(learning_loss: Any) -> BaseLearningLoss | None:
+    return None if is_auto(learning_loss) else BaseLearningLoss.select(learning_loss)
+
+
+def is_auto(parameter: object) -> bool:
+    return isinstance(parameter, str) and parameter == "auto"
+
+
+def stated_task(model: Any, learning_loss: Any) -> bool | None:
+    """Whether to classify, if a scikit-learn model or the loss says. ``model=None`` regresses."""
+    if model is not None and not is_onnx(model):
+        return bool(is_classifier(split_pipeline(model)[2]))
+    loss = explicit_loss(learning_loss)
+    if loss is not None and loss.task is not None:
+        return loss.task == "classification"
+    return False if model is None else None
+
+
+def graph_classifies(model: PreparedModel, output: str | None) -> bool:
+    """Whether the graph ends in probabilities or labels."""
+    return class_scores(model.outputs, None if output is None else model.tensor(output)).classifies
+
+
+def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
+    """For tags, which must not raise: whatever is wrong, `fit` will say."""
+    try:
+        if (stated := stated_task(model, learning_loss)) is not None:
+            return stated
+        if (key := (_structure(model), output)) not in _endings:
+            if len(_endings) > 64:
+                _endings.clear()
+            _endings[key] = graph_classifies(PreparedModel(load_model(model)), output)
+        return _endings[key]
+    except (OnnxTrainError, ValueError, TypeError, AttributeError, LookupError, OSError):
+        return False
+
+
+def _structure(model: Any) -> Hashable:
+    if isinstance(model, onnx.ModelProto):
+        nodes = tuple((n.op_type, *n.input, *n.output) for n in model.graph.node)
+        return hash((nodes, *(output.name for output in model.graph.output)))
+    if isinstance(model, bytes):
+        return hash(model)
+    status = os.stat(model)
+    return os.path.abspath(model), status.st_mtime_ns, status.st_size
+
+
+def gives_probabilities(model: Any, learning_loss: Any) -> bool:
+    """Whether a classifier with these parameters has `predict_proba`."""
+    try:
+        loss = explicit_loss(learning_loss)
+    except (ValueError, TypeError):
+        return True
+    if isinstance(loss, NegLogLearningLoss):
+        return True
+    if model is not None and not is_onnx(model):
+        return hasattr(split_pipeline(model)[2], "predict_proba")
+    if isinstance(loss, HingeLearningLoss):
+        return loss.kind == "modified_huber"
+    return loss is None or loss.task != "regression"
