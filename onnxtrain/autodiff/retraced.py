@@ -1,0 +1,209 @@
+"""A user's model in the builder, and the way back to a model with the same names."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from onnxtrain.backward import gradients
+from onnxtrain.backward.activity import may_be_float
+from onnxtrain.backward.gradient_ops import YIELD, build_lowered
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Builder, Value, ops_behind, to_model, trace
+from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.schemas import BASE_OPSET, make_kind
+from onnxtrain.graph.trace import declared_inputs, read_model
+from onnxtrain.graph.values import UNKNOWN
+from onnxtrain.model import ml_operators
+from onnxtrain.model.storage import read_tensors
+
+Names: TypeAlias = str | Iterable[str]
+
+# Float inputs that configure an operator. Some rules need them as constants.
+_SETTINGS = {
+    "BatchNormalization": (3, 4),
+    "Clip": (1, 2),
+    "Dropout": (1,),
+    "OneHot": (1, 2),
+    "Pad": (2,),
+    "Pow": (1,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+}
+
+
+def as_names(names: Names, parameter: str) -> list[str]:
+    """One name or several as a list. A set is sorted, so that results are reproducible."""
+    found = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in found):
+        raise TypeError(f"{parameter} must be a name or several names, not {names!r}.")
+    return sorted(found) if isinstance(names, set | frozenset) else found
+
+
+def gradient_name(name: str) -> str:
+    return f"{name}_grad"
+
+
+class Retraced:
+    """A model's tensors as values of the builder `g`.
+
+    Parameters
+    ----------
+    wrt
+        Tensors to differentiate with respect to, besides the inputs and the weights.
+    lower_ml
+        Whether to write linear models and scalers in operators that have gradients.
+    """
+
+    def __init__(self, model: ModelLike, wrt: Collection[str] = (), lower_ml: bool = True) -> None:
+        self.original = load_model(model)
+        self.g, self._lower_ml = Builder(bounded=True), lower_ml
+        source = read_model(self.original)
+        if not source.functions and all(node.domain for node in source.graph):
+            # skl2onnx gives a model without standard operators an opset that older runtimes refuse.
+            source.opset_imports[""] = BASE_OPSET
+        if lower_ml:
+            ml_operators.lower_linear_models(source)
+        self._arrays, in_nodes = read_tensors(source)
+        settings = _settings(source)
+        # As constants, equal weights would be merged and small ones folded into other tensors.
+        self.weights = {
+            name: self.g.input(name, array.dtype, array.shape)
+            for name, array in self._arrays.items()
+            if name in wrt or (name not in settings and (name not in in_nodes or array.size > 1))
+        }
+        self.inputs = declared_inputs(self.g, source)
+        given = self.inputs | self.weights
+        try:
+            self._tensors = trace(self.g, source, given, watch=wrt, hook=self._hook) | given
+        except ValueError as error:
+            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+        for name in wrt:
+            # A watched value is an Identity, which is not written out. Its input takes the name.
+            if identity := self.tensor(name).made_by("Identity"):
+                identity.input.name = identity.input.name or name
+        self.outputs = {y.name: self._as_declared(y) for y in self.original.graph.output}
+
+    def _hook(
+        self, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
+    ) -> Sequence[Value] | None:
+        kind = make_kind(node.domain, node.op_type)
+        if kind == YIELD:
+            skipped = attributes.get("non_differentiable_outputs", ())
+            seeds = [self.g.like(y) for index, y in enumerate(inputs) if index not in skipped]
+            self.inputs.update(zip((y.name or "" for y in node.outputs), seeds, strict=True))
+            return seeds
+        if self._lower_ml and node.domain == ml_operators.ML:
+            return ml_operators.build_preprocessing(self.g, node, inputs, attributes)
+        return build_lowered(self.g, kind, inputs, attributes)
+
+    def _as_declared(self, output: onnx.ValueInfoProto) -> Value:
+        """An output, with the declared rank where none could be inferred: ONNX requires one."""
+        value = self.tensor(output.name)
+        shape = self.g.like_type(output.type).shape
+        if value.shape is None and shape is not None:
+            value.shape = self.g.input("", value.dtype, [None] * len(shape)).shape
+        return value
+
+    def tensor(self, name: str) -> Value:
+        if name not in self._tensors:
+            close = difflib.get_close_matches(name, self._tensors, 3)
+            hint = f"Similar names are {close}" if close else f"Its inputs are {list(self.inputs)}"
+            raise ValueError(f"The model has no tensor {name!r}. {hint}.")
+        return self._tensors[name]
+
+    def is_float(self, name: str) -> bool:
+        value = self._unzipped(name)
+        return may_be_float(value) and value.container is None
+
+    def float_tensor(self, name: str) -> Value:
+        """A tensor that can have a gradient. For the output of a ZipMap, the probabilities."""
+        value = self._unzipped(name)
+        if not self.is_float(name):
+            raise ValueError(f"{name!r} is not a float tensor, so it has no gradient.")
+        if value.dtype == UNKNOWN:
+            raise UnsupportedModelError(
+                f"The type of {name!r} cannot be inferred. Declare it in the model's value_info."
+            )
+        return value
+
+    def _unzipped(self, name: str) -> Value:
+        zip_map = self.tensor(name).made_by(make_kind(ml_operators.ML, "ZipMap"))
+        return zip_map.input if zip_map else self.tensor(name)
+
+    def ones(self, name: str) -> Value:
+        """The seed that gives the gradient of a tensor's sum."""
+        return self.g.full_like(self.float_tensor(name), 1)
+
+    def differentiate(
+        self, seeds: Mapping[str, Value], wrt: Sequence[str], optional: Collection[str] = ()
+    ) -> dict[str, Value]:
+        """The gradient of ``Σ sum(seed · tensor)`` for each name of `wrt`.
+
+        One that the tensors do not vary with is left out if it is `optional`, else an error.
+        """
+        outputs, values = ([self.float_tensor(name) for name in names] for names in (seeds, wrt))
+        slopes = gradients(self.g, outputs, list(seeds.values()), values)
+        found = {
+            name: self.g.assume(slope, x)
+            for name, x, slope in zip(wrt, values, slopes, strict=True)
+            if slope is not None
+        }
+        flat = [name for name in wrt if name not in found and (name not in optional or not found)]
+        if flat:
+            raise ValueError(
+                f"{list(seeds)} do not vary smoothly with {flat}, which are unused or reach them "
+                "only through piecewise constant operators."
+            )
+        return found
+
+    def to_model(
+        self,
+        inputs: Mapping[str, Value],
+        outputs: Iterable[tuple[str, Value]],
+        feedable: Collection[str] = (),
+    ) -> onnx.ModelProto:
+        """A model with the original's inputs, metadata and weights, and these further `inputs`.
+
+        The weights in `feedable` are inputs too, whose stored values are the defaults.
+        """
+        results = self._checked(inputs, outputs)
+        if self.original.ir_version >= 4:  # Before that, every initializer had to be an input.
+            feedable = {*feedable, *(x.name for x in self.original.graph.input)}
+        used = {*results.values(), *(x for op in ops_behind(results.values()) for x in op.operands)}
+        weights = {name: w for name, w in self.weights.items() if w in used or name in feedable}
+        fixed = {name: w for name, w in weights.items() if name not in feedable}
+        public = {**self.inputs, **inputs, **{n: w for n, w in weights.items() if n not in fixed}}
+        model = to_model(self.g, public | fixed, results, name=self.original.graph.name or "graph")
+        del model.graph.input[len(public) :]
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(self._arrays[name], name) for name in weights
+        )
+        model.metadata_props.extend(self.original.metadata_props)
+        model.doc_string = self.original.doc_string
+        return model
+
+    def _checked(
+        self, inputs: Mapping[str, Value], outputs: Iterable[tuple[str, Value]]
+    ) -> dict[str, Value]:
+        """`outputs` by name, if no name would stand for two tensors."""
+        listed = list(outputs)
+        taken = self.inputs | self.weights
+        for name, value in (*inputs.items(), *listed):
+            if taken.setdefault(name, value) is not value:
+                raise ValueError(f"The name {name!r} is already in use. Rename that tensor first.")
+        return dict(listed)
+
+
+def _settings(model: ir.Model) -> set[str | None]:
+    return {
+        value.name
+        for node in model.graph.all_nodes()
+        for index, value in enumerate(node.inputs)
+        if value is not None and index in _SETTINGS.get(node.op_type, ())
+    }
