@@ -1,0 +1,39 @@
+"""``onnxtrain export-step``."""
+
+from argparse import Namespace
+
+from sklearn.base import is_classifier
+
+from onnxtrain.cli import examples, files, metrics
+from onnxtrain.cli.commands.fit import estimator_parameters
+from onnxtrain.cli.messages import listed
+from onnxtrain.cli.saved import SavedModel
+from onnxtrain.estimator.portable import training_step
+
+
+def run(arguments: Namespace) -> None:
+    files.check_outputs(
+        [arguments.output], arguments.model, [arguments.data], arguments.overwrite_input
+    )
+    parameters = estimator_parameters(arguments)
+    if "learning_rate" not in parameters:
+        raise ValueError("--learning-rate auto needs a fit. Give a rule, such as adam:eta0=1e-4.")
+    loss = parameters.get("learning_loss")
+    model = SavedModel.open(arguments, None if loss is None else loss.task)
+    table = examples.open_table(arguments.data, arguments)
+    targets = table.select(arguments.target, "the target")
+    model = examples.settle_task(model, targets)
+    features = examples.choose_features(table, model, arguments, reserved=targets)
+    data = examples.Examples(
+        examples.read_inputs(table, model, features), examples.read_targets(model, targets)
+    )
+    start = metrics.untrained(model.estimator(**parameters), data)
+    step = training_step(start, parameters.get("batch_size"), arguments.weighted)
+    with files.replacing(arguments.output) as file:
+        file.write(step.SerializeToString())
+
+    print(f"Saved {arguments.output}.")
+    print(f"Features: {listed(column.name for column in features)}")
+    if is_classifier(start) and not start._state.coding.indicators:
+        classes = model.classes if model.hides_labels else None
+        print(f"Classes, from index 0: {(start.classes_ if classes is None else classes).tolist()}")

@@ -1,0 +1,194 @@
+"""``onnxtrain fit``."""
+
+from __future__ import annotations
+
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.cli import examples, files, metrics
+from onnxtrain.cli.arguments import selection
+from onnxtrain.cli.examples import Examples
+from onnxtrain.cli.messages import counted, listed, say
+from onnxtrain.cli.record import Record
+from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
+from onnxtrain.cli.tables import Column, Table
+from onnxtrain.estimator.display import LossCurveDisplay
+from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+
+_SAME_NAME = (
+    "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
+    "class_weight", "random_state", "verbose", "reinitialize", "head", "train_mode", "dtype",
+    "device", "n_threads", "checkpoint",
+)  # fmt: skip
+_COMPONENTS: dict[str, Any] = {
+    "learning_loss": BaseLearningLoss,
+    "learning_penalty": BaseLearningPenalty,
+    "learning_rate": BaseLearningRate,
+}
+
+
+def run(arguments: Namespace) -> None:
+    files.check_outputs(
+        [arguments.output, arguments.plot],
+        arguments.model,
+        [arguments.data, arguments.validation_data],
+        arguments.overwrite_input,
+    )
+    figure = None if arguments.plot is None else _blank_figure(arguments.plot)
+    parameters = estimator_parameters(arguments)
+    loss = parameters.get("learning_loss")
+    model = SavedModel.open(arguments, None if loss is None else loss.task)
+    table = examples.open_table(arguments.data, arguments)
+    targets = table.select(arguments.target, "the target")
+    model = examples.settle_task(model, targets)
+    features, data = _read_examples(table, model, targets, arguments)
+    held_out: Examples | None
+    if arguments.validation_data is not None:
+        training, held_out = data, _read_held_out(model, features, targets, data, arguments)
+    else:
+        training, held_out = _split(data, model, arguments)
+
+    estimator = model.estimator(**parameters)
+    start = metrics.untrained(estimator, training)
+    metrics.tell_label_order(model, start)
+    before = metrics.measure(start, held_out or training)
+    del start  # It holds a copy of the model.
+    _train(estimator, training, held_out)
+    trained = estimator.get_trained_onnx()
+    record = _record(model, estimator, features, targets)
+    record.write(trained)
+    with files.replacing(arguments.output) as file:
+        file.write(trained.SerializeToString())
+
+    epochs, rows = counted(estimator.n_iter_, "epoch"), counted(len(training.y), "row")
+    print(f"Trained for {epochs} on {rows}, and saved {arguments.output}.")
+    print(f"Features: {listed(record.features)}")
+    if record.task == CLASSIFICATION and not record.indicators:
+        print(f"Classes: {listed(record.labels or estimator.classes_.tolist())}")
+    print(f"On {counted(len(held_out.y), 'held-out row') if held_out else 'the training rows'}:")
+    after = metrics.measure(estimator, held_out or training)
+    metrics.print_metrics({"before": before, "after": after})
+    if figure is not None:
+        LossCurveDisplay.from_estimator(estimator, ax=figure.subplots())
+        with files.replacing(arguments.plot) as file:
+            figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
+
+
+def _blank_figure(path: str) -> Any:
+    """Made first, so that a missing extra or a wrong ending shows before a long run."""
+    from matplotlib.figure import Figure
+
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"Cannot write {path}: use the ending .png, .svg or .pdf.")
+    return Figure(layout="constrained")
+
+
+def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
+    given: dict[str, Any] = {"verbose": sys.stderr.isatty()} | vars(arguments)
+    parameters = {name: given[name] for name in _SAME_NAME if name in given}
+    parameters["weights_to_train"] = selection(arguments.weights_to_train)
+    for name, base in _COMPONENTS.items():
+        if name in given and given[name] != ("auto", {}):
+            try:
+                parameters[name] = base.select(given[name].name, **given[name].parameters)
+                parameters[name].check()
+            except (ValueError, TypeError) as error:
+                reason = str(error).replace(f" or a {base.__name__}", "")
+                raise ValueError(f"--{name.replace('_', '-')}: {reason}") from None
+    return parameters
+
+
+def _read_examples(
+    table: Table, model: SavedModel, targets: Sequence[Column], arguments: Namespace
+) -> tuple[list[Column], Examples]:
+    reserved, weights = list(targets), None
+    if arguments.sample_weight is not None:
+        reserved.append(table.column(arguments.sample_weight, "--sample-weight"))
+        weights = reserved[-1].numbers()
+        reserved[-1].refuse(weights < 0, "the weight {} is negative")
+    features = examples.choose_features(table, model, arguments, reserved)
+    X = examples.read_inputs(table, model, features)
+    return features, Examples(X, examples.read_targets(model, targets), weights)
+
+
+def _read_held_out(
+    model: SavedModel,
+    features: Sequence[Column],
+    targets: Sequence[Column],
+    training: Examples,
+    arguments: Namespace,
+) -> Examples:
+    table = examples.open_table(arguments.validation_data, arguments)
+    features = [table.column(column.name, "a feature of the model") for column in features]
+    targets = [table.column(column.name, "the target") for column in targets]
+    known = np.unique(training.y) if training.y.dtype == object else None
+    X = examples.read_inputs(table, model, features)
+    return Examples(X, examples.read_targets(model, targets, known))
+
+
+def _split(
+    data: Examples, model: SavedModel, arguments: Namespace
+) -> tuple[Examples, Examples | None]:
+    """Hold rows out in the classes' proportions, and keep one of each class to train on."""
+    n_rows = len(data.y)
+    by_class = model.task == CLASSIFICATION and data.y.ndim == 1
+    strata = np.unique(data.y, return_inverse=True)[1] if by_class else np.zeros(n_rows)
+    order = np.lexsort([np.random.default_rng(arguments.random_state).random(n_rows), strata])
+    spare = np.delete(order, np.unique(strata[order], return_index=True)[1])
+    count = min(math.ceil(round(arguments.validation_fraction * n_rows, 6)), len(spare))
+    if not count:
+        if "early_stopping" in arguments:
+            raise ValueError("--early-stopping needs held-out rows, but there are none.")
+        if arguments.validation_fraction:
+            say(f"{arguments.data} has too few rows to hold any out.")
+        return data, None
+    held = np.zeros(n_rows, bool)
+    held[spare[(2 * np.arange(count) + 1) * len(spare) // (2 * count)]] = True
+    return data.take(~held), data.take(held)
+
+
+def _train(estimator: Estimator, training: Examples, held_out: Examples | None) -> None:
+    validation = (held_out.X, held_out.y) if held_out else ()
+    try:
+        estimator.fit(training.X, training.y, training.weights, *validation)
+    except KeyboardInterrupt:
+        advice = (
+            "With --checkpoint FOLDER, a fit can be resumed."
+            if estimator.checkpoint is None
+            else "Run the same command again to resume."
+        )
+        raise KeyboardInterrupt(f"No model was written. {advice}") from None
+
+
+def _record(
+    model: SavedModel, estimator: Estimator, features: Sequence[Column], targets: Sequence[Column]
+) -> Record:
+    fitted = estimator._state
+    coding = fitted.coding
+    labels = model.classes if model.hides_labels else coding.labels
+    implied = (
+        labels is None
+        or fitted.source.classes is not None
+        or (labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels))))
+    )
+    chosen = estimator.weights_to_train
+    return Record(
+        task=REGRESSION if labels is None else CLASSIFICATION,
+        features=[column.name for column in features],
+        targets=[column.name for column in targets],
+        labels=None if implied or labels is None else labels.tolist(),
+        rank=coding.rank,
+        indicators=coding.indicators,
+        class_axis=int(coding.class_axis),
+        link=fitted.link,
+        output=None if model.new_head else model.record.output,
+        weights_to_train=chosen if isinstance(chosen, list) else None,
+        learning_loss=(type(fitted.loss).__name__, fitted.loss.get_params()),
+    )

@@ -1,0 +1,22 @@
+"""``onnxtrain inspect``."""
+
+from argparse import Namespace
+
+from onnxtrain.cli.arguments import selection
+from onnxtrain.cli.messages import listed
+from onnxtrain.cli.record import Record
+from onnxtrain.graph.files import load_model
+from onnxtrain.model.inspection import inspect_model
+
+
+def run(arguments: Namespace) -> None:
+    model = load_model(arguments.model)
+    record = Record.read(model, arguments.model)
+    output = arguments.output_tensor or record.output
+    print(inspect_model(model, selection(arguments.weights_to_train), output))
+    if record.task is not None:
+        print(f"\nFitted for {record.task}")
+        recorded = {"features": record.features, "target": record.targets, "labels": record.labels}
+        for name, values in recorded.items():
+            if values:
+                print(f"  {name:8}  {listed(values)}")

@@ -1,0 +1,110 @@
+"""``onnxtrain predict``."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxtrain.cli import examples, files
+from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
+from onnxtrain.cli.tables import writing
+from onnxtrain.estimator.features import as_table
+from onnxtrain.estimator.fitted import arranged
+from onnxtrain.estimator.targets import Coding
+from onnxtrain.estimator.tasks import gives_probabilities
+from onnxtrain.graph import Array
+from onnxtrain.model.network import Network
+from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.runtime import Device
+from onnxtrain.training.data import spread
+from onnxtrain.training.evaluation import Predictor
+
+
+class _Result(NamedTuple):
+    name: str
+    values: Array
+    #: What each of a row's values stands for, if that is known.
+    parts: Sequence[object] = ()
+
+
+def run(arguments: Namespace) -> None:
+    output = arguments.output or ""
+    if output:
+        files.check_outputs([output], arguments.model, [arguments.data], arguments.overwrite_input)
+        writing.check_format(output)
+    model = SavedModel.open(arguments)
+    if arguments.probabilities:
+        _check_has_probabilities(model)
+    table = examples.open_table(arguments.data, arguments)
+    kept = table.select(arguments.keep, "--keep")
+    features = examples.choose_features(table, model, arguments, also_used=kept)
+    results = _predict(model, examples.read_inputs(table, model, features), arguments)
+
+    columns: dict[str, Array] = {}
+    for result in [*(_Result(column.name, column.stored()) for column in kept), *results]:
+        new = (
+            {result.name: result.values} if writing.holds_arrays(output) else _one_per_value(result)
+        )
+        if clash := new.keys() & columns.keys():
+            raise ValueError(f"--keep {min(clash)} has the name of a column of the result.")
+        columns |= new
+    if not output:
+        writing.write_table(columns, sys.stdout.buffer, output)
+        return
+    with files.replacing(output) as file:
+        writing.write_table(columns, file, output)
+
+
+def _check_has_probabilities(model: SavedModel) -> None:
+    if model.task != CLASSIFICATION:
+        raise ValueError(
+            "--probabilities needs a classifier. If this model is one, pass --task classification."
+        )
+    if not gives_probabilities(model.prepared.original, model.record.loss):
+        raise ValueError(f"A model trained with {model.record.loss} gives no probabilities.")
+
+
+def _predict(model: SavedModel, X: Mapping[str, Array], arguments: Namespace) -> list[_Result]:
+    source, coding, scores = _run(model, X, Device.parse(arguments.device), arguments.n_threads)
+    targets = model.record.targets
+    if coding.labels is None:
+        return [
+            _Result("prediction", coding.predict(scores, source.link).astype(source.dtype), targets)
+        ]
+    link = model.record.link or ("softmax" if source.link == "identity" else source.link)
+    results = [_Result("prediction", coding.predict(scores, link), targets)]
+    if arguments.probabilities:
+        chances = coding.probabilities(scores, link).astype(source.dtype)
+        names = targets if coding.indicators else np.sort(coding.labels).tolist()
+        results.append(_Result("probability", chances, names))
+    return results
+
+
+def _run(
+    model: SavedModel, X: Mapping[str, Array], device: Device, n_threads: int | None
+) -> tuple[OnnxSource, Coding, Array]:
+    """The scores that the file's own weights give, and how to read them."""
+    prepared = model.prepared
+    rows = as_table(X, prepared.inputs, prepared.allows_nan)
+    # A sample of the model's own batch size would not show whether it takes others.
+    size = 7 if prepared.declared_batch == 5 else 5
+    sample = rows.take(np.resize(spread(len(rows), size), size))
+    source = OnnxSource.open(prepared, model.ending, sample)
+    coding = model.coding(source)
+    network = Network(rows.types, source.forward, source.dtype, {}, frozenset())
+    network = arranged(network, coding, rows.types)
+    return source, coding, Predictor(network, network, {}, device, n_threads)(rows)
+
+
+def _one_per_value(result: _Result) -> dict[str, Array]:
+    name, values, parts = result
+    flat = values.reshape(len(values), -1)
+    if flat.shape[1] == 1:
+        return {name: flat[:, 0]}
+    if values.shape[1:] != (len(parts),):
+        parts = ["_".join(map(str, index)) for index in np.ndindex(values.shape[1:])]
+    return {f"{name}_{part}": column for part, column in zip(parts, flat.T, strict=True)}

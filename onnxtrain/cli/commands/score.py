@@ -1,0 +1,29 @@
+"""``onnxtrain score``."""
+
+from argparse import Namespace
+
+from onnxtrain.cli import examples, metrics
+from onnxtrain.cli.saved import SavedModel
+
+
+def run(arguments: Namespace) -> None:
+    model = SavedModel.open(arguments)
+    record = model.record
+    if not (names := arguments.target or record.targets):
+        raise ValueError("Name the column with the true values: --target COLUMN.")
+    table = examples.open_table(arguments.data, arguments)
+    targets = table.select(names, "the target")
+    model = examples.settle_task(model, targets)
+    features = examples.choose_features(table, model, arguments, reserved=targets)
+    data = examples.Examples(
+        examples.read_inputs(table, model, features), examples.read_targets(model, targets)
+    )
+    estimator = model.estimator(
+        weights_to_train=record.weights_to_train,
+        learning_loss=record.loss,
+        device=arguments.device,
+        n_threads=arguments.n_threads,
+    )
+    estimator = metrics.untrained(estimator, data)
+    metrics.tell_label_order(model, estimator)
+    metrics.print_metrics({"score": metrics.measure(estimator, data)})

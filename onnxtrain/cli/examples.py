@@ -1,0 +1,135 @@
+"""Match a table's columns to a model's inputs and targets."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxtrain.cli.messages import counted, listed, say
+from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
+from onnxtrain.cli.tables import Column, Dialect, Table, read_table
+from onnxtrain.estimator.targets import IGNORED
+from onnxtrain.graph import Array
+from onnxtrain.model.network import Input
+
+
+@dataclass(frozen=True)
+class Examples:
+    #: The rows of each of the model's inputs.
+    X: Mapping[str, Array]
+    y: Array
+    weights: Array | None = None
+
+    def take(self, rows: Array) -> Examples:
+        weights = None if self.weights is None else self.weights[rows]
+        return Examples({name: x[rows] for name, x in self.X.items()}, self.y[rows], weights)
+
+
+def open_table(path: str, arguments: Namespace) -> Table:
+    decimal = {"point": ".", "comma": ",", None: None}[arguments.decimal]
+    dialect = Dialect(arguments.encoding, arguments.separator, decimal, arguments.header_line)
+    table = read_table(path, dialect)
+    for note in table.notes:
+        say(f"{path}: {note}.")
+    return table
+
+
+def choose_features(
+    table: Table,
+    model: SavedModel,
+    arguments: Namespace,
+    reserved: Sequence[Column] = (),
+    also_used: Sequence[Column] = (),
+) -> list[Column]:
+    """The columns to feed to the model, which cannot be `reserved`. Tells of any that go unused."""
+    ignored = table.select(arguments.ignore, "--ignore")
+    free = [column for column in table.columns.values() if column not in (*reserved, *ignored)]
+    inputs = model.prepared.inputs
+    if arguments.features:
+        features = [c for c in table.select(arguments.features, "--features") if c in free]
+    elif model.record.features:
+        features = [table.column(n, "a feature of the model") for n in model.record.features]
+    elif len(inputs) > 1:
+        features = [table.column(name, "the model's input of that name") for name in inputs]
+    elif (whole := table.find(next(iter(inputs)))) in free and whole and whole.shape:
+        features = [whole]
+    else:
+        features = [column for column in free if column.name not in table.index]
+    if taken := [column.name for column in features if column not in free]:
+        raise ValueError(
+            f"{table.path}: the model needs {listed(taken)} as input, so that cannot be a target, "
+            "a weight or ignored. To feed it other columns, name them with --features."
+        )
+    if not features:
+        raise ValueError(f"{table.path} has no column left to feed to the model.")
+    expected = [*features, *also_used, *map(table.find, model.record.targets)]
+    unused = [column.name for column in free if column not in expected]
+    if index := [name for name in unused if name in table.index]:
+        say(f"{table.path}: left out the saved index, {listed(index)}.")
+    if not arguments.features and (others := [name for name in unused if name not in index]):
+        say(f"{table.path}: left out {listed(others)}, which the model does not take.")
+    return features
+
+
+def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> dict[str, Array]:
+    inputs, allow_missing = model.prepared.inputs, model.prepared.allows_nan
+    if len(inputs) > 1 and len(features) != len(inputs):
+        raise ValueError(
+            f"The model takes a column for each of {listed(inputs)}, but --features gives "
+            f"{len(features)}."
+        )
+    groups = [features] if len(inputs) == 1 else [[column] for column in features]
+    X = {}
+    for (name, spec), columns in zip(inputs.items(), groups, strict=True):
+        _check_width(table, name, spec, columns)
+        is_text = spec.dtype.kind == "O"
+        X[name] = _joined(
+            [c.text() if is_text else c.numbers(spec.dtype, allow_missing) for c in columns]
+        )
+        if name in model.categories:
+            columns[0].check_among(X[name], np.array(model.categories[name]), "categories")
+        if X[name].ndim == 1 and spec.shape != ():
+            X[name] = X[name][:, None]
+    return X
+
+
+def settle_task(model: SavedModel, targets: Sequence[Column]) -> SavedModel:
+    """Where nothing else tells the task, a target of text can only be labels."""
+    if model.task is None and len(targets) == 1 and not targets[0].is_numeric:
+        return model.doing(CLASSIFICATION)
+    return model
+
+
+def read_targets(model: SavedModel, targets: Sequence[Column], known: Array | None = None) -> Array:
+    """`known` stands in for the model's classes if it has none."""
+    if model.task != CLASSIFICATION or len(targets) > 1 or model.record.indicators:
+        return _joined([column.numbers() for column in targets])
+    classes = model.classes
+    y = targets[0].labels(known if classes is None else classes)
+    if classes is not None and model.hides_labels:
+        positions = {IGNORED: IGNORED} | {label: n for n, label in enumerate(classes.tolist())}
+        y = np.vectorize(lambda label: positions.get(label, -1), [int])(y)
+        targets[0].refuse(y == -1, "{} is not one of the model's classes")
+    return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+def _check_width(table: Table, name: str, spec: Input, columns: Sequence[Column]) -> None:
+    sizes = [size for size in spec.shape or () if isinstance(size, int)]
+    if spec.shape is None or len(sizes) < len(spec.shape):
+        return
+    wanted, given = math.prod(sizes), sum(math.prod(column.shape) for column in columns)
+    if given != wanted:
+        raise ValueError(
+            f"The model's input {name!r} takes {counted(wanted, 'value')} for each row, but "
+            f"{table.path} gives {given}, in {listed(column.name for column in columns)}. Choose "
+            "the columns with --features or --ignore."
+        )
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    """One array as it is, or several side by side."""
+    return arrays[0] if len(arrays) == 1 else np.hstack([a.reshape(len(a), -1) for a in arrays])

@@ -1,0 +1,40 @@
+"""What the command line tells its user. It all goes to standard error."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+
+# The library's advice names Python parameters. Here it must name their flags.
+_FLAGS = {
+    r"\bOrtClassifier\b": "--task classification",
+    r"\bOrtRegressor\b": "--task regression",
+    r"\b(head|dtype|learning_rate)='(\w+)'": r"--\1 \2",
+    r"\b(max_iter|weights_to_train|validation_fraction)=(?=\d)": r"--\1 ",
+    r"\btrain_mode=True": "--train-mode",
+    r"(?<![\w'])output=": "--output-tensor",
+    r"(?<![\w'-])weights_to_train\b": "--weights-to-train",
+}
+
+
+def say(message: str) -> None:
+    print(f"onnxtrain: {message}", file=sys.stderr)
+
+
+def with_flags(message: str) -> str:
+    """A message of the library, in the words of the command line."""
+    message = re.sub(r"^(\w+) of Ort\w+ must", r"--\1 must", message)
+    for parameter, flag in _FLAGS.items():
+        message = re.sub(parameter, flag, message)
+    return re.sub(r"(?<!\S)--\w+", lambda flag: flag[0].replace("_", "-"), message)
+
+
+def listed(items: Iterable[object], most: int = 12) -> str:
+    shown = [repr(item) for item in items]
+    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,76 @@
+"""What `fit` notes in a model's metadata, so that the other commands use it as it was trained."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import onnx
+
+from onnxtrain.cli.messages import say
+from onnxtrain.learning import BaseLearningLoss
+from onnxtrain.model.network import Link
+
+KEY = "onnxtrain"
+#: Raised when an older reader would misread a record. It skips entries that it does not know.
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """A model that `fit` did not save has an empty one."""
+
+    task: str | None = None
+    #: The names of the columns, with the features in the order that the model takes them.
+    features: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    #: The label of each of the model's scores, unless the graph has them or they count from 0.
+    labels: list[Any] | None = None
+    #: The rest of the targets' `Coding`.
+    rank: int = 1
+    indicators: bool = False
+    class_axis: int = -1
+    link: Link | None = None
+    #: The estimator's parameters of these names. The loss is its class's name and parameters.
+    output: str | None = None
+    weights_to_train: list[str] | int | None = None
+    learning_loss: tuple[str, dict[str, Any]] | None = None
+
+    @property
+    def loss(self) -> BaseLearningLoss | str:
+        if self.learning_loss is None:
+            return "auto"
+        name, parameters = self.learning_loss
+        return BaseLearningLoss.select(name, **parameters)
+
+    @classmethod
+    def read(cls, model: onnx.ModelProto, path: str) -> Record:
+        text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
+        if text is None:
+            return cls()
+        try:
+            saved = json.loads(text)
+            newer = saved["format"] > FORMAT
+        except (ValueError, TypeError, KeyError):
+            raise ValueError(f"{path}: its metadata entry {KEY!r} is damaged.") from None
+        if newer:
+            raise ValueError(f"{path} was saved by a newer onnxtrain. Upgrade to use it.")
+        if "graph" in saved and saved["graph"] != _digest(model):
+            say(
+                f"warning: {path} has changed since fit saved it, but is still read with that "
+                "fit's columns and labels. If it was trained on others since, remove its metadata "
+                f"entry {KEY!r}."
+            )
+        return cls(**{item.name: saved[item.name] for item in fields(cls) if item.name in saved})
+
+    def write(self, model: onnx.ModelProto) -> None:
+        entries = {entry.key: entry.value for entry in model.metadata_props}
+        entries[KEY] = json.dumps({"format": FORMAT, "graph": _digest(model), **asdict(self)})
+        onnx.helper.set_model_props(model, entries)
+
+
+def _digest(model: onnx.ModelProto) -> str:
+    """Metadata outlives edits and further training in Python, which may make the record untrue."""
+    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()

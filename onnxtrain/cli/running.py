@@ -1,0 +1,61 @@
+"""Run a command, and turn whatever goes wrong into one message and an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from onnxtrain.cli.arguments import build_parser
+from onnxtrain.cli.messages import say, with_flags
+from onnxtrain.errors import OnnxTrainError
+
+_EXTRAS = {"pyarrow": "cli", "matplotlib": "plot"}
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
+    arguments = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the console's encoding lacks must not fail a finished fit.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            module = arguments.command.replace("-", "_")
+            importlib.import_module(f"onnxtrain.cli.commands.{module}").run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt as interrupt:
+        say(f"interrupted. {interrupt}".strip())
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has enough. Python's last flush must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (OnnxTrainError, ValueError, TypeError, OSError, MemoryError, ImportError) as error:
+        # Ctrl-C while an extension module loads surfaces as an ImportError.
+        if isinstance(error.__cause__, KeyboardInterrupt):
+            say("interrupted.")
+            return _INTERRUPTED
+        say(f"error: {_describe(error)}")
+        return 1
+    return 0
+
+
+def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    say(f"warning: {with_flags(str(message))}")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ImportError) and (name := (error.name or "").split(".")[0]) in _EXTRAS:
+        return f"This needs {name}. Install it with: pip install 'onnxtrain[{_EXTRAS[name]}]'"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if isinstance(error, MemoryError):
+        return "There is not enough memory. Try fewer rows, or a smaller --batch-size."
+    return with_flags(str(error))

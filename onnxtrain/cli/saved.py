@@ -1,0 +1,129 @@
+"""A model's file, with all that its graph, its record and the flags tell about its task."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.cli.record import Record
+from onnxtrain.estimator.optimizer import OrtClassifier, OrtRegressor
+from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.estimator.targets import Coding
+from onnxtrain.estimator.tasks import graph_classifies
+from onnxtrain.graph import Array
+from onnxtrain.graph.files import load_model
+from onnxtrain.model.endings import Ending, class_scores, regression_output
+from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.prepared import PreparedModel
+
+CLASSIFICATION, REGRESSION = "classification", "regression"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    prepared: PreparedModel
+    #: The file's own, without whatever the flags have overruled.
+    record: Record
+    #: Whether the last layer is about to change, so that its classes no longer count.
+    new_head: bool = False
+
+    @classmethod
+    def open(cls, arguments: Namespace, task: str | None = None) -> SavedModel:
+        """`task` is the one that a loss implies."""
+        proto = load_model(arguments.model)
+        record = Record.read(proto, arguments.model)
+        task = arguments.task or task or record.task
+        output = arguments.output_tensor or record.output
+        new_head, dtype = "head" in arguments, getattr(arguments, "dtype", None)
+        if new_head or (task, output) != (record.task, record.output):
+            labels = record.labels if task == record.task and not new_head else None
+            record = Record(task, record.features, record.targets, labels, output=output)
+        return cls(PreparedModel(proto, dtype and np.dtype(dtype)), record, new_head)
+
+    @cached_property
+    def task(self) -> str | None:
+        """None if only the target can tell."""
+        if self.record.task is None and graph_classifies(self.prepared, self.record.output):
+            return CLASSIFICATION
+        return self.record.task
+
+    def doing(self, task: str) -> SavedModel:
+        return replace(self, record=replace(self.record, task=task))
+
+    @cached_property
+    def ending(self) -> Ending:
+        model, output = self.prepared, self.record.output
+        chosen = None if output is None else model.tensor(output)
+        if self.task == CLASSIFICATION:
+            return class_scores(model.outputs, chosen)
+        return regression_output(model.outputs, chosen, log=self.record.link == "exp")
+
+    @property
+    def classes(self) -> Array | None:
+        """The label of each score, if the graph or the record gives them."""
+        if self.new_head or self.task != CLASSIFICATION:
+            return None
+        if self.ending.classes is not None or self.record.labels is None:
+            return self.ending.classes
+        return np.array(self.record.labels)
+
+    @property
+    def hides_labels(self) -> bool:
+        """Whether only the record has the labels. The estimator then gets their positions."""
+        return self.classes is not None and self.ending.classes is None
+
+    @cached_property
+    def categories(self) -> dict[str, list[Any]]:
+        """The values that an input must be among, if it goes straight to a strict encoder."""
+        inputs = {self.prepared.tensor(name): name for name in self.prepared.inputs}
+        found = {}
+        for value in self.prepared.tensors.values():
+            encoder = value.made_by("ai.onnx.ml::OneHotEncoder")
+            if encoder is None or encoder.get("zeros") != 0:
+                continue
+            encoded = encoder.input
+            while op := encoded.made_by("Gather", "Identity", "Reshape"):
+                encoded = op.input
+            if encoded in inputs and (encoded.shape or ())[1:] == (1,):
+                found[inputs[encoded]] = encoder.get("cats_strings") or encoder["cats_int64s"]
+        return found
+
+    def coding(self, source: OnnxSource) -> Coding:
+        """How to turn scores into predictions, when there are no targets to tell."""
+        record, shape = self.record, source.batching.row_shape
+        by_position = sum(size > 1 for size in shape) > 1
+        if record.link is not None:
+            coding = Coding(None, record.rank, record.indicators, record.class_axis)
+        elif self.task != CLASSIFICATION:
+            coding = Coding(None, len(shape) + 1 if by_position else 1)
+        elif self._ends_in_separate_chances and math.prod(shape) > 1:
+            coding = Coding(None, len(shape) + 1, indicators=True)
+        elif by_position:  # Images have their classes first, and sequences have them last.
+            coding = Coding(
+                None, len(shape), class_axis=source.class_axis or (1 if len(shape) > 2 else -1)
+            )
+        else:
+            coding = Coding(None, 1)
+        if self.task != CLASSIFICATION:
+            return coding
+        has_class_axis = coding.rank > 1 and not coding.indicators
+        width = max(2, (0, *shape)[coding.class_axis] if has_class_axis else math.prod(shape))
+        labels = np.arange(width) if self.classes is None or coding.indicators else self.classes
+        if len(labels) != width:
+            raise ValueError(f"The model has {len(labels)} labels but {width} scores for each row.")
+        return replace(coding, labels=labels, clips=self.ending.clips)
+
+    @property
+    def _ends_in_separate_chances(self) -> bool:
+        """Whether the graph ends in a sigmoid, and does not go on to choose one class."""
+        ending = self.ending
+        return ending.link == "logistic" and ending.class_axis is None and ending.classes is None
+
+    def estimator(self, **parameters: Any) -> Estimator:
+        kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
+        return kind(self.prepared.original, output=self.record.output, **parameters)

@@ -1,0 +1,158 @@
+"""Read the cells of a text file as numbers or as text."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxtrain.cli.tables.table import Array, Column
+
+#: Trimmed from both ends of a cell: spaces of all kinds, and the padding of fixed-width exports.
+BLANKS = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
+_MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"])
+_TRUTHS = pa.array(["false", "true"])
+_GROUPING = {".": ", '’\u00a0\u202f", ",": ". '’\u00a0\u202f"}
+
+
+def _number(mark: str) -> str:
+    grouped = f"[1-9][0-9]{{0,2}}([{_GROUPING[mark]}][0-9]{{3}})+"
+    digits = f"([0-9]+|{grouped})([{mark}][0-9]*)?|[{mark}][0-9]+"
+    return f"(?i)^[-+−]?(({digits})(e[-+]?[0-9]+)?|inf|infinity)$"
+
+
+#: The pattern of a number, for each decimal mark.
+_NUMBER = {mark: _number(mark) for mark in _GROUPING}
+
+
+def looks_numeric(cell: str) -> bool:
+    return any(re.match(pattern, cell.strip(BLANKS)) for pattern in _NUMBER.values())
+
+
+@dataclass
+class Sheet:
+    """What the columns of one file share."""
+
+    path: str
+    #: The line on which each row starts.
+    lines: Sequence[int]
+    separator: str
+    #: The decimal mark, if the user gave it.
+    decimal: str | None
+    columns: dict[str, TextColumn] = field(default_factory=dict)
+
+    @cached_property
+    def marks(self) -> set[str]:
+        """The decimal marks of the columns that can be read in only one way."""
+        return {c.marks[0] for c in self.columns.values() if len(c.marks) == 1 and c.is_clean}
+
+
+class TextColumn(Column):
+    def __init__(self, sheet: Sheet, name: str, cells: Any) -> None:
+        self.sheet, self.name = sheet, name
+        # Each distinct cell is parsed once.
+        encoded = cells.combine_chunks().dictionary_encode()
+        self._cells, self._rows = encoded.dictionary, encoded.indices.to_numpy()
+
+    def error(self, row: int, problem: str) -> ValueError:
+        line = self.sheet.lines[row]
+        return ValueError(f"{self.sheet.path}, line {line}, column {self.name!r}: {problem}.")
+
+    def stored(self) -> Array:
+        return self._by_row(self._cells)
+
+    def text(self) -> Array:
+        # macOS stores accents apart from their letters.
+        composed = [unicodedata.normalize("NFC", cell) for cell in self._cells.to_pylist()]
+        return self._by_row(np.array(composed, object))
+
+    @property
+    def is_numeric(self) -> bool:
+        numbers = self._by_row(self._fits[self.marks[0]])
+        return bool(2 * numbers.sum() > (~self._by_row(self._missing)).sum())
+
+    @property
+    def _has_numeric_labels(self) -> bool:
+        """Codes such as 007, and a mix such as 1, 2 and 3+, are text."""
+        return self.is_numeric and self.is_clean and not self._matches("^0[0-9]").any()
+
+    def labels(self, known: Array | None = None) -> Array:
+        failed = self._matches("^#([A-Z/0]+[!?]|N/A)$")
+        self.refuse(self._by_row(failed), "{} is a spreadsheet's error, not a label")
+        return super().labels(known)
+
+    @cached_property
+    def marks(self) -> list[str]:
+        """The decimal marks with which the most cells are numbers."""
+        counts = {mark: fits.sum() for mark, fits in self._fits.items()}
+        return [mark for mark, count in counts.items() if count == max(counts.values())]
+
+    @property
+    def is_clean(self) -> bool:
+        """Whether each cell is a number or missing."""
+        return bool((self._fits[self.marks[0]] | self._missing).all())
+
+    def _numbers(self) -> Array:
+        truths = pc.index_in(pc.utf8_lower(self._cells), _TRUTHS)
+        if (np.asarray(truths.is_valid()) | self._missing).all():
+            return self._by_row(truths)
+        mark = self.sheet.decimal or self.marks[0]
+        wrong = self._by_row(~self._fits[mark] & ~self._missing)
+        if wrong.any():
+            self.refuse(wrong, "{} is not a number" + self._advice(wrong, mark))
+        if self.sheet.decimal is None and len(self.marks) > 1:
+            mark = self._settle_mark()
+        plain = pc.replace_substring_regex(self._cells, f"^[+]|[{_GROUPING[mark]}]", "")
+        plain = pc.replace_substring(pc.replace_substring(plain, mark, "."), "−", "-")
+        # A float would round a long integer.
+        whole = self._matches("^[-+]?[0-9]{1,18}$").all()
+        numbers = pc.if_else(self._missing, None, plain).cast(pa.int64() if whole else pa.float64())
+        return self._by_row(numbers)
+
+    def _advice(self, wrong: Array, mark: str) -> str:
+        first = int(wrong.argmax())
+        if looks_numeric(self.stored()[first]):
+            return f" with the decimal mark {mark!r}"
+        if not self.is_numeric:
+            return ". If the model does not need this column, leave it out with --ignore"
+        if not any(looks_numeric(c.stored()[first]) for c in self.sheet.columns.values()):
+            return ". If this row holds units or headings, remove it or see --header-line"
+        return ""
+
+    def _settle_mark(self) -> str:
+        """For a column whose cells are numbers with either mark, such as 1,234."""
+        marked = self._matches("[.,]")
+        if not marked.any():
+            return "."
+        # Between commas a point is nearly always decimal. A "1,2" elsewhere may be just a list.
+        likely_point = self.sheet.separator == "," and not self._matches(",").any()
+        marks = self.sheet.marks | ({"."} if likely_point else set())
+        if len(marks) != 1:
+            self.refuse(
+                self._by_row(marked),
+                "{} may have a decimal mark or a thousands separator. Pass --decimal point or "
+                "--decimal comma",
+            )
+        return marks.pop()
+
+    @cached_property
+    def _fits(self) -> dict[str, Array]:
+        return {mark: self._matches(pattern) for mark, pattern in _NUMBER.items()}
+
+    @cached_property
+    def _missing(self) -> Array:
+        return np.asarray(pc.is_in(pc.utf8_lower(self._cells), _MISSING))
+
+    def _matches(self, pattern: str) -> Array:
+        return np.asarray(pc.match_substring_regex(self._cells, pattern))
+
+    def _by_row(self, distinct: Any) -> Array:
+        rows: Array = np.asarray(distinct)[self._rows]
+        return rows

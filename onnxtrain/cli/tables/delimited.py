@@ -1,0 +1,210 @@
+"""Read separated text as people save it: find its encoding, its separator and its header."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from onnxtrain.cli.messages import counted
+from onnxtrain.cli.tables.cells import BLANKS, Sheet, TextColumn, looks_numeric
+from onnxtrain.cli.tables.table import Dialect, Table, check_names
+
+# UTF-32's mark starts like UTF-16's, so it comes first.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# In a tie the comma loses, since it may be a decimal mark.
+_SEPARATORS = "\t;,|"
+_SAMPLE_ROWS = 100
+_CHUNK_CELLS = 500_000
+# What pandas calls an index that it saved and then read as a column.
+_OLD_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> set[int]:
+        return {position for position, cell in enumerate(self.cells) if cell.strip(BLANKS)}
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(cell.strip(BLANKS) for cell in self.cells)
+
+
+class _Text:
+    """A file's content, which can be split into rows in several ways. A pipe is read once."""
+
+    def __init__(self, path: str, encoding: str | None) -> None:
+        self.path = path
+        content = Path(path).read_bytes()
+        encoding = encoding or _find_encoding(content)
+        try:
+            self._content = content.decode(encoding).encode()
+        except LookupError:
+            raise ValueError(f"--encoding {encoding} is not a known encoding of text.") from None
+        except UnicodeDecodeError as error:
+            before = content[: error.start].decode(encoding, "replace")
+            raise ValueError(
+                f"{path}, line {len((before + '.').splitlines())}: the text is not {encoding}. "
+                "Name its encoding, such as --encoding cp1252 for Western European Windows."
+            ) from None
+
+    def rows(self, separator: str, strict: bool = True) -> Iterator[_Row]:
+        lines = io.TextIOWrapper(io.BytesIO(self._content), "utf-8-sig", newline="")
+        # Unless strict, a quote that is never closed swallows the rest of the file.
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                yield _Row(line, cells)
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if strict:
+                raise ValueError(
+                    f"{self.path}, line {line}: a quote is not closed, or text follows it "
+                    f"({error})."
+                ) from None
+
+    def sample(self, separator: str, first_line: int) -> list[_Row]:
+        rows = self.rows(separator, strict=False)
+        return list(
+            islice((r for r in rows if r.line >= first_line and not r.is_blank), _SAMPLE_ROWS)
+        )
+
+
+def read_delimited(path: str, dialect: Dialect) -> Table:
+    text = _Text(path, dialect.encoding)
+    first_line = dialect.header_line or 1
+    separator = dialect.separator or _find_separator(text, first_line)
+    if not (sample := text.sample(separator, first_line)):
+        raise ValueError(
+            f"{path} is empty" + f" from line {first_line} on" * (first_line > 1) + "."
+        )
+    if dialect.header_line is None:
+        header = _find_header(path, sample)
+    elif dialect.header_line:
+        header = sample[0]
+    else:
+        header = _Row(0, [str(n + 1) for n in range(max(max(row.filled) for row in sample) + 1)])
+    names = _names(path, header)
+    lines, chunks, notes = _read_body(text, separator, header.line, len(names))
+    sheet = Sheet(path, lines, separator, dialect.decimal)
+    for position, name in enumerate(names):
+        cells = pa.chunked_array([chunk[position] for chunk in chunks], pa.string())
+        column = TextColumn(sheet, name or str(position + 1), cells)
+        if name:
+            sheet.columns[name] = column
+        else:
+            column.refuse(column.stored() != "", "{} is in a column that has no name")
+    index = [name for name in names if _OLD_INDEX.fullmatch(name)]
+    return Table(path, sheet.columns, len(lines), index, notes)
+
+
+def _find_encoding(content: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
+        if content.startswith(mark):
+            return encoding
+    # Digits and separators in UTF-16 have a zero in every other byte.
+    start = content[:4096]
+    for half, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
+        if half.count(0) > len(half) / 2:
+            return encoding
+    return "utf-8"
+
+
+def _find_separator(text: _Text, first_line: int) -> str:
+    """The one that splits the most rows into the same number of cells."""
+
+    def evenly_split(separator: str) -> int:
+        widths = Counter(len(row.cells) for row in text.sample(separator, first_line))
+        width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
+        return count if width > 1 else 0
+
+    scores = {separator: evenly_split(separator) for separator in _SEPARATORS}
+    if any(scores.values()):
+        return max(scores, key=scores.__getitem__)
+    return "\t" if text.path.lower().endswith(".tsv") else ","
+
+
+def _find_header(path: str, sample: Sequence[_Row]) -> _Row:
+    """The first row that names every column with data. A title leaves gaps; so may an index."""
+    body = sample[len(sample) // 2 :]
+    counts = Counter(position for row in body for position in row.filled)
+    used = {position for position, count in counts.items() if position and 2 * count > len(body)}
+    header = next((row for row in sample if used <= row.filled), sample[0])
+    numbers = [cell.strip() for cell in header.cells if looks_numeric(cell)]
+    has_title = header is not sample[0]
+    # pandas numbers the columns that have no names.
+    numbered = len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
+    if numbers and not numbered and (has_title or 2 * len(numbers) >= len(header.filled)):
+        above = sample[sample.index(header) - 1]
+        gap = (
+            f" Line {above.line} has no name for column {min(used - above.filled) + 1}."
+            if has_title
+            else ""
+        )
+        raise ValueError(
+            f"{path}, line {header.line}: expected the names of the columns, but found numbers."
+            f"{gap} Give the line of the names with --header-line, or 0 if there are none."
+        )
+    return header
+
+
+def _names(path: str, header: _Row) -> list[str]:
+    names = [cell.strip(BLANKS) for cell in header.cells[: max(header.filled) + 1]]
+    if not names[0]:
+        names[0] = f"Unnamed: 0.{len(names)}" if "Unnamed: 0" in names else "Unnamed: 0"
+    check_names(f"{path}, line {header.line}", filter(None, names))
+    return names
+
+
+def _read_body(
+    text: _Text, separator: str, header_line: int, width: int
+) -> tuple[list[int], list[list[Any]], list[str]]:
+    """Each row's line, the columns of each chunk of rows, and notes on what was skipped."""
+    lines: list[int] = []
+    chunks: list[list[Any]] = []
+    pending: list[str] = []
+    skipped: Counter[str] = Counter()
+    for row in text.rows(separator):
+        if row.is_blank:
+            skipped["that held nothing"] += row.line > header_line
+        elif row.line <= header_line:
+            skipped[f"above the header on line {header_line}"] += row.line < header_line
+        elif len(row.cells) < width or (len(row.cells) > width and max(row.filled) >= width):
+            raise ValueError(
+                f"{text.path}, line {row.line}: the table has {counted(width, 'column')}, but this "
+                f"row, which starts with {row.cells[0][:30]!r}, has {len(row.cells)}."
+            )
+        else:
+            lines.append(row.line)
+            pending += row.cells[:width]
+            # Python's strings take many times the memory of Arrow's.
+            if len(pending) >= _CHUNK_CELLS:
+                chunks.append(_as_columns(pending, width))
+                pending.clear()
+    chunks.append(_as_columns(pending, width))
+    notes = [f"skipped {counted(count, 'row')} {why}" for why, count in skipped.items() if count]
+    return lines, chunks, notes
+
+
+def _as_columns(cells: list[str], width: int) -> list[Any]:
+    trimmed = pc.utf8_trim(pa.array(cells, pa.string()), BLANKS)
+    return [trimmed.take(np.arange(position, len(cells), width)) for position in range(width)]

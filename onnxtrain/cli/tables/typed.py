@@ -1,0 +1,108 @@
+"""Read the formats that store types: Parquet and .npz."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.cli.tables.table import Array, Column, Table, check_names
+
+
+class TypedColumn(Column):
+    """`load` waits until the column is used, so that a fault in an unused one does no harm."""
+
+    def __init__(self, path: str, name: str, load: Callable[[Column], Array]) -> None:
+        self.path, self.name = path, name
+        self._load = cache(partial(load, self))
+
+    @property
+    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.stored().shape[1:]
+
+    def error(self, row: int, problem: str) -> ValueError:
+        return ValueError(f"{self.path}, row {row + 1}, column {self.name!r}: {problem}.")
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.stored().dtype.kind in "biuf"
+
+    def stored(self) -> Array:
+        return self._load()
+
+    def text(self) -> Array:
+        values = self.stored()
+        if values.dtype.kind in "biuU":
+            return values.astype(str).astype(object)
+        is_text = np.vectorize(lambda value: isinstance(value, str), [bool])
+        self.refuse(~is_text(values), "{} is not text")
+        return values
+
+    def _numbers(self) -> Array:
+        if not self.is_numeric:
+            first = self.stored().flat[0]
+            raise self.error(0, f"{str(first)!r} is stored as {type(first).__name__}, not a number")
+        return self.stored()
+
+
+def read_npz(path: str) -> Table:
+    """Each array is a column, with the rows on its first axis."""
+    with open(path, "rb") as file:
+        try:
+            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is not an .npz file of numbers and text: {error}.") from None
+    lengths = {name: len(array) if np.ndim(array) else None for name, array in arrays.items()}
+    n_rows = next(iter(lengths.values()), 0)
+    if n_rows is None or len(set(lengths.values())) > 1:
+        shapes = ", ".join(f"{name} is {list(np.shape(array))}" for name, array in arrays.items())
+        raise ValueError(f"{path}: the arrays must have the same number of rows, but {shapes}.")
+
+    def load(column: Column) -> Array:
+        array: Array = arrays[column.name]
+        return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+
+    return Table(path, {name: TypedColumn(path, name, load) for name in arrays}, n_rows)
+
+
+def read_parquet(path: str) -> Table:
+    """A column of lists holds an array for each row."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with open(path, "rb") as file:
+        try:
+            table = parquet.ParquetFile(file).read()
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"{path} is not a Parquet file, or is damaged: {error}") from None
+    check_names(path, table.column_names)
+
+    def load(column: Column) -> Array:
+        return _from_arrow(column, table[column.name].combine_chunks())
+
+    columns = {name: TypedColumn(path, name, load) for name in table.column_names}
+    saved = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    return Table(path, columns, table.num_rows, [name for name in columns if name in saved])
+
+
+def _from_arrow(column: Column, values: Any) -> Array:
+    import pyarrow as pa
+
+    shape = [len(values)]
+    while hasattr(values, "value_lengths"):
+        lengths = values.value_lengths().fill_null(0).to_numpy().reshape(shape[0], -1)
+        if (uneven := (lengths != lengths[0, 0]).any(axis=1)).any():
+            problem = f"the list does not have {lengths[0, 0]} values, as the first one has"
+            raise column.error(int(uneven.argmax()), problem)
+        shape.append(int(lengths[0, 0]))
+        values = values.flatten()
+    if pa.types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if pa.types.is_decimal(values.type) or (pa.types.is_boolean(values.type) and values.null_count):
+        values = values.cast(pa.float64())
+    array: Array = values.to_numpy(zero_copy_only=False)
+    return array.reshape(shape)

@@ -1,0 +1,60 @@
+"""Write a table in the format that a file's name asks for."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from onnxtrain.cli.tables.table import Array
+
+_FORMULA = re.compile(r"[\t\r]|\s*[-+=@－＋＝＠]")
+_SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+
+
+def check_format(path: str) -> None:
+    suffix = Path(path).suffix.lower()
+    if suffix not in ("", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".npz"):
+        raise ValueError(f"Cannot write {path}: use the ending .csv, .tsv, .parquet or .npz.")
+
+
+def holds_arrays(path: str) -> bool:
+    """Whether a column may have an array for each row."""
+    return Path(path).suffix.lower() == ".npz"
+
+
+def write_table(columns: Mapping[str, Array], file: BinaryIO, path: str) -> None:
+    if holds_arrays(path):
+        _write_npz(columns, file)
+        return
+    import pyarrow as pa
+    from pyarrow import csv, parquet
+
+    suffix = Path(path).suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        parquet.write_table(pa.table(dict(columns)), file)
+        return
+    safe = [
+        [_as_text(value) for value in values.tolist()] if values.dtype.kind in "OU" else values
+        for values in columns.values()
+    ]
+    table = pa.table(safe, names=[_as_text(name) for name in columns])
+    csv.write_csv(table, file, csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ","))
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, even in quotes, but not after a '."""
+    risky = isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value)
+    return f"'{value}" if risky else value
+
+
+def _write_npz(columns: Mapping[str, Array], file: BinaryIO) -> None:
+    # `np.savez` cannot take a column that is named like one of its parameters, such as "file".
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, values in columns.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values.astype(str) if values.dtype == object else values)
