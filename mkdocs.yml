@@ -1,0 +1,39 @@
+site_name: onnxtrain
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: |
+  *.py
+  __pycache__
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Getting started: index.md
+  - scikit-learn models: scikit-learn.md
+  - Fine-tuning ONNX files: fine-tuning.md
+  - Losses, penalties and rates: learning.md
+  - Checkpoints and pickles: saving.md
+  - The command line: command-line.md
+  - Gradients: gradients.md
+  - Utilities: utilities.md
+  - Devices: devices.md
+  - Large data: large-data.md
+  - Other languages: other-languages.md
+  - Operators: operators.md
+  - Performance: performance.md
+  - Limits: limits.md
+  - Architecture: architecture.md
+  - Migrating: migrating.md
+  - API reference: reference.md
+plugins:
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: numpy
+            docstring_section_style: list
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_"]
