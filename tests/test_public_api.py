@@ -1,0 +1,70 @@
+"""What is public must keep working in later releases, so public_api.txt may only grow.
+
+After adding to the API, run `python -m tests.test_public_api > tests/public_api.txt`.
+"""
+
+import argparse
+import enum
+import inspect
+from pathlib import Path
+
+import onnxtrain
+import onnxtrain.autodiff
+import onnxtrain.utils
+from onnxtrain.cli.arguments import build_parser
+
+# The members that the manual and the docstrings offer, of classes that have internal ones too.
+OFFERED = {
+    "Builder": {"op", "multi", "constant", "cast", "dim", "sizes", "reshape",
+                "reshape_like", "full_like", "sum", "step"},
+    "Value": {"dims", "rank", "static_shape"},
+    "Op": {"input", "output", "optional", "get"},
+}  # fmt: skip
+
+
+def call(name, function):
+    signature = inspect.signature(function)
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield call(name, thing)
+        return
+    made_for_you = thing.__name__ in (*OFFERED, "Step") or issubclass(thing, Exception | enum.Enum)
+    yield name if made_for_you else call(name, thing)
+    for key, member in vars(thing).items():
+        if key.startswith(("_", "set_")) or key not in OFFERED.get(thing.__name__, [key]):
+            continue
+        member = getattr(member, "fn", getattr(member, "__func__", member))
+        if inspect.isfunction(member):
+            yield call(f"{name}.{key}", member)
+        elif isinstance(member, property | enum.Enum):
+            yield f"{name}.{key}"
+
+
+def public_api():
+    for module in (onnxtrain, onnxtrain.autodiff, onnxtrain.utils):
+        for name in module.__all__:
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    for command, parser in commands.choices.items():
+        for action in parser._actions:
+            yield f"onnxtrain {command} {' '.join(action.option_strings) or action.dest}"
+
+
+def test_the_public_api_is_pinned():
+    pinned = (Path(__file__).parent / "public_api.txt").read_text().splitlines()
+    assert list(public_api()) == pinned
+
+
+def test_every_public_name_is_documented():
+    for module in (onnxtrain, onnxtrain.autodiff, onnxtrain.utils):
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
+
+
+if __name__ == "__main__":
+    print(*public_api(), sep="\n")

@@ -1,0 +1,95 @@
+"""The fast forms of a step give what the plain graph gives."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from sklearn.neural_network import MLPClassifier
+
+from onnxtrain import (
+    ElasticLearningPenalty,
+    LearningRateAdam,
+    LearningRateSGD,
+    LearningRateSGDNesterov,
+    OrtClassifier,
+)
+from onnxtrain.backward import gradients
+from onnxtrain.graph import Builder, ops_behind
+from onnxtrain.training import program
+from onnxtrain.training.step import build_step
+from tests.estimator.samples import CODES, X, assert_same_weights, network
+
+# Each weight is read both as it is and through operators that the builder merges.
+RESHAPED = network(
+    """row = Constant<value_ints=[1, 3]>() r = Reshape(b2, row) s2 = Mul(z, r) t = Transpose(w2)
+    flat = Constant<value_ints=[3, 5]>() f = Reshape(w2, flat) u = Add(f, t)
+    y = Gemm<transB=1>(h, u, s2)"""
+)
+RULES = [
+    LearningRateSGD(0.1, learning_rate="constant"),
+    LearningRateSGD(0.1, clip_norm=0.5),
+    LearningRateSGDNesterov(0.05, learning_rate="constant"),
+    LearningRateAdam(0.01, weight_decay=0.1, warmup_steps=4),
+    "auto",
+]
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+@pytest.mark.parametrize(
+    "penalty", [None, ElasticLearningPenalty(0, 0.03), ElasticLearningPenalty(0.01, 1e-6)], ids=str
+)
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [(MLPClassifier((6, 5)), "float32"), (network(), "float64"), (RESHAPED, "float32")],
+    ids=["sklearn", "onnx", "reshaped"],
+)
+def test_equal_to_the_plain_graph(model, dtype, penalty, rule, monkeypatch):
+    options = {
+        "learning_rate": rule,
+        "learning_penalty": penalty,
+        "dtype": dtype,
+        "random_state": 0,
+    }
+    rows = X * [1, 30, 1, 1] if rule == "auto" else X
+
+    def fit():
+        return OrtClassifier(model, batch_size=32, max_iter=3, **options).fit(
+            rows, CODES, np.arange(90)
+        )
+
+    fast = fit()
+    monkeypatch.setattr(program, "_LONGEST_IN_SCAN", 0)
+    monkeypatch.setattr(program, "build_step", lambda *a, pack: partial(build_step, fuse=False)(*a))
+    monkeypatch.setattr(program, "cheapen_steps", lambda g, outputs: outputs)
+    plain = fit()
+    tolerance = 2e-5 if dtype == "float32" else 1e-12
+    assert_same_weights(fast, plain, atol=tolerance)
+    np.testing.assert_allclose(fast.train_losses_, plain.train_losses_, rtol=tolerance)
+
+
+def test_a_constant_rate_makes_each_update_one_product():
+    trainer = OrtClassifier(network(), learning_rate=RULES[0], max_iter=1).fit(X, CODES)
+    step = build_step(trainer._state.compiled["trainer"].recipe, 32, pack=True)
+    assert [value.op.kind for value in step.updated.values()] == ["Gemm"] * 4
+    assert len(ops_behind(step.updated.values())) == 16
+
+
+def test_a_weak_decay_is_not_rounded_away():
+    """A step takes 2e-8 of each weight, less than float32 can take from 1 in a Gemm's factor."""
+    trainer = OrtClassifier(
+        network(),
+        learning_rate=RULES[0],
+        learning_penalty=ElasticLearningPenalty(0, 1e-7),
+        max_iter=1,
+    ).fit(X, CODES)
+    step = build_step(trainer._state.compiled["trainer"].recipe, 32)
+    factors = [op["beta"] for op in ops_behind([step.updated["weight.w1"]]) if op.kind == "Gemm"]
+    assert pytest.approx(2e-8) in factors
+
+
+def test_the_sweep_refuses_a_value_that_may_have_been_bypassed():
+    g = Builder()
+    x = g.reshape(g.input("whole", "float32", [1, 4]), [4])
+    y = g.reshape(x, [2, 2])
+    with pytest.raises(ValueError, match="distinct"):
+        gradients(g, [y], [g.like(y)], [x])
