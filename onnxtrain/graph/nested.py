@@ -11,9 +11,10 @@ import numpy as np
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import control
 from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.rewrite import call
 from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.graph.sequences import items
-from onnxtrain.graph.values import ABSENT, Value
+from onnxtrain.graph.values import ABSENT, Body, Value
 
 
 @dataclass
@@ -60,7 +61,8 @@ def _loop(g: Builder, inputs: list[Value], attributes: Mapping[str, Any]) -> Seq
         return [scalar(condition), *results]
 
     count, condition = [*inputs, ABSENT][:2]
-    return control.loop(g, scalar(count), scalar(condition), inputs[2:], step)
+    outputs = control.loop(g, scalar(count), scalar(condition), inputs[2:], step)
+    return _without_fixed_states(g, outputs)
 
 
 def _scan(g: Builder, inputs: list[Value], attributes: Mapping[str, Any]) -> Sequence[Value]:
@@ -88,11 +90,38 @@ def _scan(g: Builder, inputs: list[Value], attributes: Mapping[str, Any]) -> Seq
     for index, x in enumerate(inputs[n_states:]):
         axis, backward = layout("input", index)
         sequences.append(flip(control.move_axis(g, x, axis, 0), backward))
-    results = list(control.scan(g, inputs[:n_states], sequences, step))
+    results = _without_fixed_states(g, control.scan(g, inputs[:n_states], sequences, step))
     for index, x in enumerate(results[n_states:]):
         axis, backward = layout("output", index)
         results[n_states + index] = control.move_axis(g, flip(x, backward), 0, axis)
     return results
+
+
+def _without_fixed_states(g: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """The outputs of a Scan or Loop, from one that captures the states which it only hands on.
+
+    TensorFlow passes weights into a loop as such states. Captured, a weight shows its role, and
+    the backward pass keeps no copy of it for each iteration.
+    """
+    op = outputs[0].op
+    assert op is not None
+    body: Body = op["body"]
+    fixed = {o: i for o, i in control.feedback(op).items() if body.outputs[o] is body.inputs[i]}
+    if not fixed:
+        return list(outputs)
+    kept = [i for i in range(len(op.inputs)) if i not in fixed.values()]
+
+    def step(*arguments: Value) -> list[Value]:
+        given = dict(zip(kept, arguments, strict=True))
+        results = call(g, body, [given.get(i, outer) for i, outer in enumerate(op.inputs)])
+        return [x for o, x in enumerate(results) if o not in fixed]
+
+    # A Loop's body gives its condition first, which is no output.
+    by_position = dict(enumerate(outputs, len(body.outputs) - len(outputs)))
+    attributes = {**op.attributes, "body": g.body([body.inputs[i] for i in kept], step)}
+    like = [y for o, y in by_position.items() if o not in fixed]
+    others = iter(g.typed(op.kind, [op.inputs[i] for i in kept], attributes, like))
+    return [op.inputs[fixed[o]] if o in fixed else next(others) for o in by_position]
 
 
 def _batched_scan(

@@ -82,7 +82,9 @@ class _Graph:
         self.stored = set(stored)
         #: Values that come after a layer with weights.
         self.learned: set[Value] = set()
+        sources = _scanned_from(self.ops)
         for op in self.ops:
+            self.stored.update(x for x in op.inputs if sources.get(x) in self.stored)
             for index, value in enumerate(op.inputs):
                 self.readers[value].append((op, index))
             if self.is_stored(op):
@@ -118,7 +120,9 @@ class _Graph:
         stack, seen = [value], set()
         while stack:
             for op, index in self.readers[stack.pop()]:
-                if op.output not in self.stored:
+                if (item := _scanned_item(op, index)) is not None:
+                    stack.append(item)
+                elif op.output not in self.stored:
                     if op.kind not in ("Shape", "Size"):
                         yield op, index
                 elif op.kind == "DequantizeLinear" or (
@@ -149,10 +153,9 @@ class _Graph:
             return Role(kind, "" if array.ndim or op.kind == "PRelu" else _NUMBER, op)
         if op.kind == "Concat":  # Such as the class token of a vision transformer.
             return self.loose_role("bias", op, array, op.output)
-        if op.kind in ("LSTM", "GRU", "RNN") and index in (5, 6) and array.ndim and array.any():
+        recurrent = op.kind in ("LSTM", "GRU", "RNN") and index in (5, 6) and array.ndim > 0
+        if (recurrent or (op.kind in ("Scan", "Loop") and array.ndim > 1)) and array.any():
             return Role("bias", op=op, loose=True)  # A first state that is not zero was learned.
-        if op.kind in ("Scan", "Loop") and array.ndim > 1 and array.any():
-            return Role("kernel", op=op, loose=True)
         if op.kind not in ("Add", "Sub", "Mul", "Div", "Sum") or len(op.inputs) != 2:
             return Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
         other = op.inputs[1 - index]
@@ -191,6 +194,24 @@ def _is_mask(array: Array, kind: Kind) -> bool:
     if kind == "scale":
         return bool(zero.any() and not zero.all() and (zero | (array == 1)).all())
     return bool(not zero.all() and (zero | (array.astype(np.float64) <= -1e4)).all())
+
+
+def _scanned_item(op: Op, index: int) -> Value | None:
+    """What a Scan's body gets of this input in each iteration, if that is more than a number."""
+    if op.kind != "Scan" or index < len(op.inputs) - op["num_scan_inputs"]:
+        return None
+    item: Value = op["body"].inputs[index]
+    return item if _is_vector(item) else None
+
+
+def _scanned_from(ops: list[Op]) -> dict[Value, Value]:
+    """The outermost tensor that each scanned item is cut from, such as a stack of layers."""
+    sources: dict[Value, Value] = {}
+    for op in reversed(ops):
+        for index, whole in enumerate(op.inputs):
+            if (item := _scanned_item(op, index)) is not None:
+                sources[item] = sources.get(whole, whole)
+    return sources
 
 
 def _with_bodies(ops: list[Op]) -> Iterator[Op]:

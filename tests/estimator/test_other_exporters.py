@@ -5,7 +5,7 @@ import onnx
 import pytest
 from scipy.special import softmax
 
-from onnxtrain import LearningRateAdam, LearningRateSGD, OrtClassifier
+from onnxtrain import ElasticLearningPenalty, LearningRateAdam, LearningRateSGD, OrtClassifier
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from tests.support import normal, parse, run
 
@@ -224,3 +224,52 @@ def test_a_tf2onnx_recurrent_layer_written_as_a_loop(rate):
     )
     X = IMAGES.reshape(22, 4, 8)
     assert_train_alike(looped, X, plain, X.reshape(22, 32), learning_rate=rate)
+
+
+# Two layers, whose biases are still zero.
+STACKED = {"kernels": normal(2, 8, 8) / 3, "biases": np.zeros((2, 8), "f")}
+SHARED = {"kernels": normal(8, 8) / 3, "biases": np.zeros(8, "f")}
+LAYER = "p = MatMul(s, k) q = Add(p, c) next = Tanh(q)"
+HANDED_ON = f"k2 = Identity(k) c2 = Identity(c) {LAYER}"
+
+
+@pytest.mark.parametrize(
+    ("weights", "layers"),
+    [
+        (
+            STACKED,
+            f"h = Scan<num_scan_inputs=2, body=g (s, k, c) => (next) {{ {LAYER} }}>"
+            "(x, kernels, biases)",
+        ),
+        (
+            SHARED,
+            "u, v, h = Scan<num_scan_inputs=1, body=g (k, c, s, tick) => (k2, c2, next) "
+            f"{{ {HANDED_ON} }}>(kernels, biases, x, ticks)",
+        ),
+        (
+            SHARED,
+            "u, v, h = Loop<body=g (int64 i, bool go, k, c, s) => (bool on, k2, c2, next) "
+            f'{{ on = Identity(go) {HANDED_ON} }}>(two, "", kernels, biases, x)',
+        ),
+    ],
+    ids=["scanned", "states of a Scan", "states of a Loop"],
+)
+def test_weights_that_enter_a_subgraph_as_inputs_keep_their_roles(weights, layers):
+    def model(text):
+        return parse(
+            f"""g (float[N, 8] x) => (float[N, 3] y) {{
+                {text} z = Gemm(h, w, b) y = Softmax(z)
+            }}""",
+            **weights, w=normal(8, 3), b=normal(3), zero=0, one=1, two=2, ticks=normal(2),
+        )  # fmt: skip
+
+    pick = "Gather({}, {})" if weights is STACKED else "Identity({})"
+    unrolled = " ".join(
+        f"k{n} = {pick.format('kernels', n)} c{n} = {pick.format('biases', n)} "
+        f"p{n} = Gemm({source}, k{n}, c{n}) {result} = Tanh(p{n})"
+        for n, source, result in [("zero", "x", "t"), ("one", "t", "h")]
+    )
+    X = IMAGES.reshape(22, 32)[:, :8]
+    # The penalty tells kernels from biases.
+    options = {"learning_rate": 0.1, "learning_penalty": ElasticLearningPenalty(l1=0, l2=0.1)}
+    assert_train_alike(model(layers), X, model(unrolled), X, **options)

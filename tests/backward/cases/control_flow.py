@@ -42,6 +42,12 @@ SCAN = [
         outputs=BOTH,
         constants={"two": np.array(2.0)},
     ),
+    Case(  # A state that is only handed on, and is also stacked and read after the Scan.
+        """v, y, z = Scan<num_scan_inputs=1, body=g (k, s, row) => (k2, next, out) {
+            k2 = Identity(k) p = Mul(s, k) next = Add(p, row) out = Identity(k) }>(w, h, x)""",
+        {"h": (2,), "x": (3, 2), "w": (2,)},
+        outputs=("v", *BOTH),
+    ),
     Case(
         f"""y, z = Scan<num_scan_inputs=1, body=g (outer, block) => (last, all) {{
             last, all = Scan<num_scan_inputs=1, body={STEP}>(outer, block) }}>(h, x)""",
@@ -115,6 +121,22 @@ LOOP = [
                 on2 = Identity(go2) p = Mul(t, w) t2 = Concat<axis=0>(p, t) }>(i, yes, s)
         }>(n, yes, h)""",
         {"h": (1, 2), "w": (2,), "n": np.array(3)} | GO,
+    ),
+    *(
+        Case(  # States that are only handed on, around one that changes.
+            """v, y, u, z = Loop<body=g (int64 i, bool go, k, s, c) => (bool on, k2, s2, c2, out) {
+                on = Identity(go) k2 = Identity(k) c2 = Identity(c) p = MatMul(s, k) q = Add(p, c)
+                s2 = Tanh(q) out = Mul(c, s) }>(n, yes, w, h, b)""",
+            {"h": (2, 3), "w": (3, 3), "b": (3,), "n": np.array(n)} | GO,
+            outputs=outputs,
+        )
+        for n, outputs in [(3, ("v", "u", *BOTH)), (0, ("v", "y"))]
+    ),
+    Case(  # No state changes.
+        """y, z = Loop<body=g (int64 i, bool go, k) => (bool on, k2, out) {
+            on = Identity(go) k2 = Identity(k) row = Gather(x, i) out = Mul(row, k) }>(n, "", w)""",
+        {"x": (3, 2), "w": (2,), "n": np.array(3)},
+        outputs=BOTH,
     ),
     Case(  # A state that broadcasting widens in the first iteration.
         """y = Loop<body=g (int64 i, bool go, s) => (bool on, next) {
