@@ -174,6 +174,8 @@ class PreparedModel:
             return {n: PREPROCESSING for n, r in roles.items() if r.loose or r.op not in biased}
         constants = provenance.non_parameters()
         reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
+        # Paddle2ONNX gives this name to what it makes up, such as a scale for a layer without one.
+        reasons |= {name: "the exporter made it up" for name in roles if "helper.constant." in name}
         # Paddle keeps all its weights in Constant nodes, and PyTorch none.
         if len(kernels & self._in_nodes) < len(kernels - self._in_nodes):
             for name in self._in_nodes & roles.keys():
