@@ -14,7 +14,7 @@ def spatial_sizes(g: Builder, x: Value) -> Value:
     return g.sizes(g.dim(x, axis) for axis in range(2, x.rank))
 
 
-def positions(g: Builder, size: int | Value) -> Value:
+def indices_below(g: Builder, size: int | Value) -> Value:
     """The int64 vector ``0, 1, …, size - 1``."""
     return g.Range(0, g.reshape(g.sizes([size]), []), 1)
 
@@ -108,8 +108,10 @@ class Windows:
                 g.Gather(vector, [axis]) for vector in (self.kernel, self.counts, self.before)
             )
             alone = [-1 if other == axis else 1 for other in range(self.rank)]
-            taps = g.reshape(positions(g, kernel) * self.dilations[axis], alone + [1] * self.rank)
-            starts = g.reshape(positions(g, count) * self.strides[axis] - before, alone)
+            taps = g.reshape(
+                indices_below(g, kernel) * self.dilations[axis], alone + [1] * self.rank
+            )
+            starts = g.reshape(indices_below(g, count) * self.strides[axis] - before, alone)
             grid = g.Expand(taps + starts, g.sizes([self.kernel, self.counts]))
             found.append(g.reshape(grid, [self.n_taps, self.n_windows]))
         return found

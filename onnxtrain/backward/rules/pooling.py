@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxtrain.backward.registry import Gradients, NoGradientError, rule
-from onnxtrain.backward.windows import Windows, positions, spatial_sizes
+from onnxtrain.backward.rules.masks import equal, is_zero
+from onnxtrain.backward.windows import Windows, indices_below, spatial_sizes
 from onnxtrain.graph import Builder, Op, Value
 
 
@@ -18,7 +19,7 @@ def _max_pool(g: Builder, op: Op, dy: Value) -> Gradients:
     x, windows = op.input, _windows(g, op)
     if windows.are_tiles and windows.are_flush and x.dtype == np.float32:
         # Masks are quicker than onnxruntime's indices.
-        winners = g.cast(g.Equal(x, _repeat(g, op.output, windows.strides)), x.dtype)
+        winners = equal(g, x, _repeat(g, op.output, windows.strides))
         ties = g.AveragePool(winners, kernel_shape=windows.strides, strides=windows.strides)
         share = dy / g.Max(ties * math.prod(windows.strides), 1)
         return winners * _repeat(g, share, windows.strides)
@@ -33,7 +34,7 @@ def _max_pool(g: Builder, op: Op, dy: Value) -> Gradients:
 def _max_unpool(g: Builder, op: Op, dy: Value) -> Gradients:
     """Of the elements that go to the same place, only the last is kept."""
     targets, dy = g.reshape(op.inputs[1], [-1]), g.reshape(dy, [-1])
-    order = positions(g, g.dim(targets, 0))
+    order = indices_below(g, g.dim(targets, 0))
     nobody = g.Expand(g.sizes([0]), g.Shape(dy))
     last = g.ScatterElements(nobody, targets, order, reduction="max")
     kept = g.cast(g.Equal(g.Gather(last, targets), order), dy.dtype)
@@ -69,7 +70,7 @@ def _global_average_pool(g: Builder, op: Op, dy: Value) -> Gradients:
 @rule("GlobalMaxPool")
 def _global_max_pool(g: Builder, op: Op, dy: Value) -> Gradients:
     """Elements that tie share the gradient equally."""
-    winners = g.cast(g.Equal(op.input, op.output), dy.dtype)
+    winners = equal(g, op.input, op.output)
     return winners * (dy / g.sum(winners, range(2, winners.rank), keepdims=True))
 
 
@@ -104,6 +105,6 @@ def _repeat(g: Builder, y: Value, times: list[int]) -> Value:
 def _norm_gradient(g: Builder, op: Op, dy: Value, spread: Callable[[Value], Value]) -> Value:
     """Zero in a window of zeros, where the norm has no derivative."""
     x, p = op.input, op["p"]
-    norm = op.output + g.cast(g.Equal(op.output, 0), dy.dtype)
+    norm = op.output + is_zero(g, op.output)
     slope = x if p == 2 else g.Sign(x) * abs(x) ** (p - 1)
     return slope * spread(dy / norm ** (p - 1))

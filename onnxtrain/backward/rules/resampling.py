@@ -9,7 +9,7 @@ import numpy as np
 from onnxtrain.backward.registry import ZERO, Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.gathering import ungather
 from onnxtrain.backward.rules.linear import swap_last_axes
-from onnxtrain.backward.windows import known, positions
+from onnxtrain.backward.windows import indices_below, known
 from onnxtrain.graph import Builder, Op, Value
 
 
@@ -87,7 +87,7 @@ def _resize_matrix(g: Builder, op: Op, entry: int, axis: int) -> Value:
 
 
 def identity_matrix(g: Builder, size: int | Value, like: Value) -> Value:
-    index = positions(g, size)
+    index = indices_below(g, size)
     return g.cast(g.Equal(g.Unsqueeze(index, [1]), index), like.dtype)
 
 
@@ -116,7 +116,7 @@ def _pad(g: Builder, op: Op, dy: Value) -> Gradients:
     for entry, axis in enumerate(range(x.rank) if axes is None else known(axes) or ()):
         amounts = g.Gather(pads, entry, axis=1)
         if known(amounts) != [0, 0]:
-            sources = g.Pad(positions(g, g.dim(x, axis)), amounts, mode=op["mode"])
+            sources = g.Pad(indices_below(g, g.dim(x, axis)), amounts, mode=op["mode"])
             shape = g.sizes(g.dim(x if a == axis % x.rank else dy, a) for a in range(x.rank))
             dy = ungather(g, dy, sources, g.Expand(g.constant(0, x.dtype), shape), axis)
     return g.reshape_like(dy, x), None, ZERO

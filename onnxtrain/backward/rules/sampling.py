@@ -10,7 +10,7 @@ import numpy as np
 from onnxtrain.backward.registry import Gradients, NoGradientError, decomposition, rule
 from onnxtrain.backward.rules.linear import swap_last_axes
 from onnxtrain.backward.rules.resampling import identity_matrix
-from onnxtrain.backward.windows import Windows, positions, spatial_sizes
+from onnxtrain.backward.windows import Windows, indices_below, spatial_sizes
 from onnxtrain.graph import Builder, Op, Value
 
 #: The index of a pixel along one axis, and its weight.
@@ -122,7 +122,7 @@ def _roi_align(g: Builder, op: Op, dy: Value) -> Gradients:
     batch, channels, height, width = (g.dim(x, axis) for axis in range(4))
     rows, columns = _roi_matrices(g, op, 2), _roi_matrices(g, op, 3)
     # With the images stacked vertically, one product adds up all the regions.
-    owned = g.cast(g.Equal(g.Unsqueeze(owners, [1]), positions(g, batch)), x.dtype)
+    owned = g.cast(g.Equal(g.Unsqueeze(owners, [1]), indices_below(g, batch)), x.dtype)
     rows = g.Unsqueeze(rows, [2]) * g.Unsqueeze(owned, [1, 3])
     strips = g.Transpose(dy, perm=[0, 2, 1, 3]) @ g.Unsqueeze(columns, [1])
     stacked = g.Gemm(g.Flatten(rows, axis=2), g.Flatten(strips, axis=2), transA=1)
