@@ -18,7 +18,7 @@ from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.trace import Hook, declared_inputs, read_model
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model import ml_operators
+from onnxtrain.model import ml_operators, paddle
 from onnxtrain.model.network import Input, TrainMode
 from onnxtrain.model.pytorch import Provenance
 from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
@@ -143,7 +143,8 @@ class PreparedModel:
             for name, array in self.arrays.items()
             if is_float(array.dtype)
         }
-        roles = find_roles(self.trace_as_declared(g, stored, [scores])[scores], stored, self.arrays)
+        traced = self.trace_as_declared(g, stored, [scores])[scores]
+        roles = find_roles(traced, stored, self.arrays, self.declared_batch)
         kernels = {
             name for name, role in roles.items() if role.kind == "kernel" and not role.reason
         }
@@ -174,8 +175,8 @@ class PreparedModel:
             return {n: PREPROCESSING for n, r in roles.items() if r.loose or r.op not in biased}
         constants = provenance.non_parameters()
         reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
-        # Paddle2ONNX gives this name to what it makes up, such as a scale for a layer without one.
-        reasons |= {name: "the exporter made it up" for name in roles if "helper.constant." in name}
+        made_up = paddle.non_parameters(self.original, roles)
+        reasons |= dict.fromkeys(made_up, "it was not a parameter in Paddle")
         # Paddle keeps all its weights in Constant nodes, and PyTorch none.
         if len(kernels & self._in_nodes) < len(kernels - self._in_nodes):
             for name in self._in_nodes & roles.keys():

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, Op, Value, ops_behind
+from onnxtrain.graph import Array, Op, Value
+from onnxtrain.graph.control import feedback
+from onnxtrain.graph.schemas import ELEMENTWISE
+from onnxtrain.model.flow import Flow, is_vector, with_bodies
 
 Kind: TypeAlias = Literal["kernel", "bias", "scale", "statistic", "fixed"]
 
-_REARRANGE = frozenset({
-    "Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
-    "Squeeze", "Tile", "Transpose", "Unsqueeze",
-})  # fmt: skip
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "DeformConv", "Einsum"})
 _RECURRENT: dict[int, Kind] = {1: "kernel", 2: "kernel", 3: "bias", 7: "kernel"}
 _NORMALIZATION: dict[int, Kind] = {1: "scale", 2: "bias", 3: "statistic", 4: "statistic"}
@@ -34,6 +31,7 @@ _BY_POSITION: dict[str, dict[int, Kind]] = {
     **dict.fromkeys(["LSTM", "GRU", "RNN"], _RECURRENT),
     **{f"{n}Normalization": _NORMALIZATION for n in ("Batch", "Group", "Instance", "Layer", "RMS")},
 }
+_ROW_OPERANDS = frozenset({("MatMul", 0), ("Gemm", 0), ("Gemm", 2)})
 _QUANTIZE = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
 
 PREPROCESSING = "it is preprocessing, ahead of the first layer"
@@ -58,10 +56,16 @@ class Role:
 
 
 def find_roles(
-    scores: Value, tensors: Mapping[str, Value], arrays: Mapping[str, Array]
+    scores: Value,
+    tensors: Mapping[str, Value],
+    arrays: Mapping[str, Array],
+    batch: int | None = None,
 ) -> dict[str, Role]:
-    """The role of each of `tensors` in computing `scores`, in the order of the layers."""
-    graph = _Graph(scores, set(tensors.values()))
+    """The role of each of `tensors` in computing `scores`, in the order of the layers.
+
+    `batch` is the number of rows, if the model fixes it.
+    """
+    graph = _Graph(scores, set(tensors.values()), batch)
     roles = {name: graph.role(value, arrays[name]) for name, value in tensors.items()}
     return dict(sorted(roles.items(), key=lambda item: item[1].layer))
 
@@ -73,26 +77,21 @@ def producer(value: Value) -> Op | None:
     return value.op
 
 
-class _Graph:
-    def __init__(self, scores: Value, stored: set[Value]) -> None:
-        self.ops = list(_with_bodies(ops_behind([scores])))
+class _Graph(Flow):
+    def __init__(self, scores: Value, stored: set[Value], batch: int | None) -> None:
+        super().__init__(scores, stored)
+        self.batch = batch
         self.position = {op: index for index, op in enumerate(self.ops)}
-        self.readers: dict[Value, list[tuple[Op, int]]] = defaultdict(list)
-        #: Values that hold stored tensors only, whatever the data.
-        self.stored = set(stored)
         #: Values that come after a layer with weights.
         self.learned: set[Value] = set()
-        sources = _scanned_from(self.ops)
         for op in self.ops:
-            self.stored.update(x for x in op.inputs if sources.get(x) in self.stored)
-            for index, value in enumerate(op.inputs):
-                self.readers[value].append((op, index))
-            if self.is_stored(op):
-                self.stored.update(op.outputs)
-            elif self.is_layer(op) or any(value in self.learned for value in op.operands):
+            after = any(value in self.learned for value in op.operands)
+            if op.output not in self.stored and (after or self.is_layer(op) or _is_deviation(op)):
                 self.learned.update(op.outputs)
             for body in op.bodies:
                 self.learned.update(body.inputs, op.outputs)
+            if op.kind in ("Loop", "Scan"):  # It is one layer, as an LSTM is.
+                self.position |= dict.fromkeys(with_bodies([op]), self.position[op])
         self.first_float_layer = self.find_first_float_layer()
 
     def find_first_float_layer(self) -> int:
@@ -104,34 +103,10 @@ class _Graph:
         floats = (i for i in later if self.ops[i].kind in _PRODUCTS and self.is_layer(self.ops[i]))
         return next(floats, len(self.ops))
 
-    def is_stored(self, op: Op) -> bool:
-        if op.kind in ("Expand", "Reshape", "Slice", "Tile"):  # Their sizes may follow the data.
-            return op.input in self.stored
-        known = [value in self.stored or value.constant is not None for value in op.inputs]
-        return op.kind not in ("Shape", "Size") and not op.bodies and bool(known) and all(known)
-
     def is_layer(self, op: Op) -> bool:
         kinds = _BY_POSITION.get(op.kind, {})
         weighted = any(x in self.stored and i in kinds for i, x in enumerate(op.inputs))
         return weighted or op.kind in ("MatMulInteger", "ConvInteger")
-
-    def uses(self, value: Value) -> Iterator[tuple[Op, int]]:
-        """Where `value` meets the data, through any operators that only prepare it."""
-        stack, seen = [value], set()
-        while stack:
-            for op, index in self.readers[stack.pop()]:
-                if (item := _scanned_item(op, index)) is not None:
-                    stack.append(item)
-                elif op.output not in self.stored:
-                    if op.kind not in ("Shape", "Size"):
-                        yield op, index
-                elif op.kind == "DequantizeLinear" or (
-                    op.kind not in _REARRANGE and value.shape in ((), (1,))
-                ):
-                    yield op, index  # A number in a formula for a weight, such as an epsilon.
-                elif op not in seen:
-                    seen.add(op)
-                    stack.extend(op.outputs)
 
     def role(self, value: Value, array: Array) -> Role:
         uses = list(self.uses(value))
@@ -143,7 +118,19 @@ class _Graph:
         layers = [self.position[each.op] for each in found if each.op]
         if not role.reason and min(layers) < self.first_float_layer:
             role = replace(role, reason="it belongs to the quantized part of the model")
+        if not role.reason and self.is_per_row(value, array):
+            role = replace(role, reason="it has a copy for each row of the fixed batch")
         return replace(role, layer=max(layers), aliases=tuple(op.name for op, _ in uses if op.name))
+
+    def is_per_row(self, value: Value, array: Array) -> bool:
+        """Trained, such a first state would make a row's result depend on its place in a batch."""
+        if array.ndim < 2 or not 1 < len(array) == self.batch or (array != array[0]).any():
+            return False
+        return any(
+            any(len(y.shape or ()) == array.ndim for y in op.outputs)
+            and (op.kind in ELEMENTWISE or op.kind == "Loop" or (op.kind, index) in _ROW_OPERANDS)
+            for op, index in self.readers[value]
+        )
 
     def role_at(self, op: Op, index: int, array: Array) -> Role:
         if kind := _BY_POSITION.get(op.kind, {}).get(index):
@@ -154,7 +141,8 @@ class _Graph:
         if op.kind == "Concat":  # Such as the class token of a vision transformer.
             return self.loose_role("bias", op, array, op.output)
         recurrent = op.kind in ("LSTM", "GRU", "RNN") and index in (5, 6) and array.ndim > 0
-        if (recurrent or (op.kind in ("Scan", "Loop") and array.ndim > 1)) and array.any():
+        looped = index in feedback(op).values() and (array != array.ravel()[:1]).any()
+        if (recurrent and array.any()) or looped:
             return Role("bias", op=op, loose=True)  # A first state that is not zero was learned.
         if op.kind not in ("Add", "Sub", "Mul", "Div", "Sum") or len(op.inputs) != 2:
             return Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
@@ -170,7 +158,7 @@ class _Graph:
             if array.size > 1 or 1 in (widths[0], widths[-1]):
                 return Role("bias", op=before)
         factors = before.inputs if before and before.kind == "Mul" else ()
-        if before and op.kind == "Add" and any(x in self.stored and _is_vector(x) for x in factors):
+        if before and op.kind == "Add" and any(x in self.stored and is_vector(x) for x in factors):
             return self.loose_role("bias", before, array, other)
         return self.loose_role("scale" if op.kind in ("Mul", "Div") else "bias", op, array, other)
 
@@ -185,8 +173,15 @@ class _Graph:
         return Role(kind, reason, op, loose=True)
 
 
-def _is_vector(value: Value) -> bool:
-    return math.prod(value.static_shape or ()) > 1
+def _is_deviation(op: Op) -> bool:
+    """Whether `op` is the ``sqrt(variance + epsilon)`` of a normalization that is spelled out."""
+    add = op.input.made_by("Add") if op.kind == "Sqrt" else None
+    for variance in add.inputs if add else ():
+        while step := variance.made_by("Cast", "Max", "Sub"):
+            variance = step.input
+        if variance.made_by("ReduceMean", "GlobalAveragePool"):
+            return True
+    return False
 
 
 def _is_mask(array: Array, kind: Kind) -> bool:
@@ -194,28 +189,3 @@ def _is_mask(array: Array, kind: Kind) -> bool:
     if kind == "scale":
         return bool(zero.any() and not zero.all() and (zero | (array == 1)).all())
     return bool(not zero.all() and (zero | (array.astype(np.float64) <= -1e4)).all())
-
-
-def _scanned_item(op: Op, index: int) -> Value | None:
-    """What a Scan's body gets of this input in each iteration, if that is more than a number."""
-    if op.kind != "Scan" or index < len(op.inputs) - op["num_scan_inputs"]:
-        return None
-    item: Value = op["body"].inputs[index]
-    return item if _is_vector(item) else None
-
-
-def _scanned_from(ops: list[Op]) -> dict[Value, Value]:
-    """The outermost tensor that each scanned item is cut from, such as a stack of layers."""
-    sources: dict[Value, Value] = {}
-    for op in reversed(ops):
-        for index, whole in enumerate(op.inputs):
-            if (item := _scanned_item(op, index)) is not None:
-                sources[item] = sources.get(whole, whole)
-    return sources
-
-
-def _with_bodies(ops: list[Op]) -> Iterator[Op]:
-    for op in ops:
-        for body in op.bodies:
-            yield from _with_bodies(body.ops)
-        yield op

@@ -75,7 +75,7 @@ def condition(
     g = Builder()
     inputs, tensors = network.input_values(g, len(rows)), network.weight_values(g)
     scores = network.forward(g, inputs, tensors, None)
-    first, last = _outer_layers(scores, tensors, set(network.weights))
+    first, last = _outer_layers(scores, inputs, tensors, set(network.weights))
     weights = dict(network.weights)
     gains: dict[str, Array] = {}
     if fresh and first is not None and first is last:
@@ -149,15 +149,15 @@ def _suit_features(
 
 
 def _outer_layers(
-    scores: Value, tensors: Tensors, trained: set[str]
+    scores: Value, inputs: Tensors, tensors: Tensors, trained: set[str]
 ) -> tuple[_Dense | None, _Dense | None]:
     """The dense layer that reads the data and the one that gives the scores, where there are."""
     names = {value: name for name, value in tensors.items() if name in trained}
     ops = ops_behind([scores])
-    learned = values_after(tensors.values(), ops)
+    raw = values_after(inputs.values(), ops) - values_after(tensors.values(), ops)
     adds = {x: op for op in ops if op.kind == "Add" for x in op.inputs}
     layers = [layer for op in ops if (layer := _dense(op, names, adds))]
-    first = [layer for layer in layers if layer.features not in learned]
+    first = [layer for layer in layers if layer.features in raw]
     last = [layer for layer in layers if layer.output.op is producer(scores)]
     return first[0] if len(first) == 1 else None, last[0] if last else None
 
