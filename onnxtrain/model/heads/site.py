@@ -54,6 +54,11 @@ class Site:
                 features = op.input
         name = model.name_of(features)
         chunks, size = run_original(model, name, sample)
+        if kind == "replace" and len(chunks[0]) != size and (op := features.made_by("Reshape")):
+            # TensorFlow joins the rows and the positions into one axis ahead of a dense layer.
+            apart, _ = run_original(model, model.name_of(op.input), sample)
+            if apart[0].shape[-1:] == chunks[0].shape[-1:]:
+                name, chunks = model.name_of(op.input), apart
         if chunks[0].ndim < 2 or len(chunks[0]) != size:
             raise UnsupportedModelError(
                 f"A head cannot read {name!r}: {size} rows give it shape {list(chunks[0].shape)}."
