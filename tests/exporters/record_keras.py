@@ -67,6 +67,14 @@ def masked_lstm(x):
     return layers.LSTM(4)(layers.Embedding(N_TOKENS, 5, mask_zero=True)(x))
 
 
+def masked_gru_tagger(x):
+    return layers.GRU(4, return_sequences=True)(layers.Embedding(N_TOKENS, 5, mask_zero=True)(x))
+
+
+def unrolled_lstm(x):
+    return layers.LSTM(4, unroll=True)(layers.LayerNormalization()(x))
+
+
 def transformer(x):
     x = layers.Embedding(N_TOKENS, 8)(x)
     x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 4)(x, x))
@@ -101,8 +109,8 @@ def record(body, shape, dtype):
 if __name__ == "__main__":
     for bodies, shape, dtype in [
         ([cnn, mobile, unet], (8, 8, 2), "float32"),
-        ([rnn, gru], (6, 3), "float32"),
-        ([lstm_tagger, masked_lstm, transformer], (6,), "int32"),
+        ([rnn, gru, unrolled_lstm], (6, 3), "float32"),
+        ([lstm_tagger, masked_lstm, masked_gru_tagger, transformer], (6,), "int32"),
     ]:
         for body in bodies:
             record(body, shape, dtype).save(f"keras_{body.__name__}")

@@ -35,8 +35,20 @@ def normalizations():
     plain = {"weight_attr": False, "bias_attr": False}
     return nn.Sequential(
         nn.Conv2D(2, 4, 3), nn.GroupNorm(2, 4), nn.PReLU(4), nn.InstanceNorm2D(4, **plain),
-        nn.Flatten(), nn.Linear(144, 5), nn.LayerNorm(5, **plain), nn.Linear(5, N_CLASSES),
+        nn.Flatten(), nn.Linear(144, 5), nn.LayerNorm(5, **plain), nn.Tanh(),
+        nn.BatchNorm1D(5, **plain), nn.Linear(5, N_CLASSES),
     )  # fmt: skip
+
+
+class Constants(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(128, 2), nn.Linear(2, N_CLASSES)
+        self.register_buffer("offset", paddle.randn([2]))
+
+    def forward(self, x):
+        h = self.first(x.flatten(1)) * paddle.to_tensor([1.0, 2.0]) + paddle.full([2], 0.5)
+        return self.last(paddle.tanh(h + self.offset))
 
 
 class Mobile(nn.Layer):
@@ -117,7 +129,13 @@ def record(make, shape, dtype):
 
 
 if __name__ == "__main__":
-    images = {"cnn": cnn, "normalizations": normalizations, "mobile": Mobile, "unet": UNet}
+    images = {
+        "cnn": cnn,
+        "normalizations": normalizations,
+        "constants": Constants,
+        "mobile": Mobile,
+        "unet": UNet,
+    }
     tokens = {
         "lstm_tagger": lambda: Tagger(nn.LSTM),
         "gru_tagger": lambda: Tagger(nn.GRU),
