@@ -67,7 +67,8 @@ class _Writer:
                 self.write_node(graph, op, names, wanted)
         for output, value in outputs:
             if (computed := self.name_of(graph, value, names)) != output:
-                graph.node.append(helper.make_node("Identity", [computed], [output]))
+                copy = helper.make_node("Identity", [computed], [output], self.label("Identity"))
+                graph.node.append(copy)
         graph.input.extend(_describe(name, value) for name, value in inputs)
         graph.output.extend(_describe(name, value) for name, value in outputs)
 
@@ -85,9 +86,7 @@ class _Writer:
         plain = {key: a for key, a in op.attributes.items() if not isinstance(a, Body)}
         node = graph.node.add()
         node.CopyFrom(schemas.node_proto(op.kind, inputs, outputs, plain, self.g.schema(op.kind)))
-        if op.name and op.name not in self.node_names:
-            node.name = op.name
-            self.node_names.add(op.name)
+        node.name = self.label(node.op_type, op.name)
         self.domains.add(node.domain)
         for key, body in op.attributes.items():
             if isinstance(body, Body):
@@ -126,11 +125,25 @@ class _Writer:
         return name
 
     def unique(self, hint: str) -> str:
-        name, suffix = hint, len(self.taken)
-        while name in self.taken:
-            name, suffix = f"{hint}_{suffix}", suffix + 1
-        self.taken.add(name)
-        return name
+        """A tensor name."""
+        return _take(hint, self.taken)
+
+    def label(self, op_type: str, origin: str = "") -> str:
+        """A node name: that of the model's node `origin`, the first time.
+
+        onnxruntime 1.19 names a fused node after its source, so two fusions of nameless nodes get
+        the same name, and it refuses the graph.
+        """
+        is_free = origin and origin not in self.node_names
+        return _take(origin if is_free else f"{origin or 'onnxtrain'}/{op_type}", self.node_names)
+
+
+def _take(hint: str, taken: set[str]) -> str:
+    name, suffix = hint, len(taken)
+    while name in taken:
+        name, suffix = f"{hint}_{suffix}", suffix + 1
+    taken.add(name)
+    return name
 
 
 def _source(value: Value, names: Mapping[Value, str]) -> Value:

@@ -37,6 +37,26 @@ def test_one_graph_serves_any_number_of_rows(opset):
         assert_gradients(results(derivative, X=x, Y_grad=dy), backward(dy, x), "XWbV")
 
 
+def test_every_node_has_a_name_of_its_own():
+    """onnxruntime 1.19 fuses each pair of Gathers, and names the results after them."""
+    model = parse(
+        """g (float[2, 3] X, float[2, 3] Z) => (float[3] Y) {
+            a = Gather(X, zero) b = Gather(X, one) c = Gather(Z, zero) d = Gather(Z, one)
+            p = Mul(a, b) q = Mul(c, d) Y = Add(p, q)
+        }""",
+        zero=0, one=1,
+    )  # fmt: skip
+    model.graph.node[4].name = "Gather"
+    derivative = onnx_derivative(model, options=Options.KeepOutputs)
+    kinds = {node.name: node.op_type for node in derivative.graph.node if node.name}
+    assert len(kinds) == len(derivative.graph.node)
+    assert kinds["Gather"] == "Mul"
+    x, z, dy = normal(2, 3), normal(2, 3, seed=1), normal(3)
+    found = results(derivative, X=x, Z=z, Y_grad=dy)
+    assert_close(found["X_grad"], x[::-1] * dy)
+    assert_close(found["Z_grad"], z[::-1] * dy)
+
+
 def test_weights_can_be_fed():
     W = normal(3, 4, seed=7)
     found = results(onnx_derivative(network()), X=X, Y_grad=TARGET, W=W)
