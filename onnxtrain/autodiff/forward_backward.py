@@ -12,14 +12,13 @@ from onnxtrain.backward import gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, ops_behind
 from onnxtrain.graph.cost import estimate_seconds
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.files import ModelLike
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
 from onnxtrain.model.storage import write_tensors
-from onnxtrain.model.untying import untie
 from onnxtrain.runtime import Device, DeviceValue, Session, choose_threads
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, input_like, shape_of
@@ -74,9 +73,7 @@ class OrtGradientForwardBackward:
         *,
         outputs: str | Sequence[str] | None = None,
     ) -> None:
-        proto = load_model(model)
-        untie(proto)
-        self._model = PreparedModel(proto)
+        self._model = PreparedModel.open(model)
         self._device = Device.parse(device)
         self._device.require([self._model.dtype])
         self.input_names = list(self._model.inputs)

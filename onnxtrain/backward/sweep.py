@@ -80,15 +80,6 @@ def gradients(
     return [totals.get(value) for value in wrt]
 
 
-def blocking_ops(g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]) -> dict[str, str]:
-    """The operators that the gradient cannot pass, each with the reason."""
-    try:
-        gradients(g, outputs, [g.like(output) for output in outputs], wrt)
-    except BlockedError as error:
-        return error.blocking
-    return {}
-
-
 def _expanded_path(
     g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]
 ) -> tuple[list[Op], set[Value]]:

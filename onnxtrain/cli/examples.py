@@ -38,6 +38,18 @@ def open_table(path: str, arguments: Namespace) -> Table:
     return table
 
 
+def read_labelled(
+    model: SavedModel, target_names: Sequence[str], arguments: Namespace
+) -> tuple[SavedModel, list[Column], Examples]:
+    """The model with its task settled, and the features and the examples of the command's table."""
+    table = open_table(arguments.data, arguments)
+    targets = table.select(target_names, "the target")
+    model = settle_task(model, targets)
+    features = choose_features(table, model, arguments, reserved=targets)
+    data = Examples(read_inputs(table, model, features), read_targets(model, targets))
+    return model, features, data
+
+
 def choose_features(
     table: Table,
     model: SavedModel,

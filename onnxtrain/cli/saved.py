@@ -17,6 +17,7 @@ from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.files import load_model
+from onnxtrain.graph.values import look_past
 from onnxtrain.model.endings import Ending, class_scores, regression_output
 from onnxtrain.model.onnx_source import OnnxSource
 from onnxtrain.model.prepared import PreparedModel
@@ -86,9 +87,7 @@ class SavedModel:
             encoder = value.made_by("ai.onnx.ml::OneHotEncoder")
             if encoder is None or encoder.get("zeros") != 0:
                 continue
-            encoded = encoder.input
-            while op := encoded.made_by("Gather", "Identity", "Reshape"):
-                encoded = op.input
+            encoded = look_past(encoder.input, "Gather", "Identity", "Reshape")
             if encoded in inputs and (encoded.shape or ())[1:] == (1,):
                 found[inputs[encoded]] = encoder.get("cats_strings") or encoder["cats_int64s"]
         return found

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from dask.sizeof import sizeof
 from distributed import Client, Future
-from sklearn.utils import check_random_state
 
 from onnxtrain.estimator import features, opening, parameters, targets, weighting
 from onnxtrain.estimator.fitted import Fitted
@@ -107,7 +106,7 @@ def _start(
     twin = _portable(estimator)
     surveys = _surveys(client, twin, blocks)
     # Drawn here, so that a task that is run again opens the same model.
-    seed = None if previous else int(check_random_state(estimator.random_state).randint(2**31))
+    seed = None if previous else parameters.draw_seed(estimator)
     options = Request(None, None, classes=request.classes, partial=request.partial)
     job = client.submit(_open, twin, options, previous, seed, bool(held), surveys, pure=False)
     opened, cluster = job.result(), Cluster(client, job, blocks, held)

@@ -86,8 +86,13 @@ class Fitted:
 
     @property
     def target(self) -> Input:
-        by_index = self.coding.labels is not None and not self.coding.indicators
-        return Input(np.dtype(np.int32) if by_index else self.source.dtype, self.target_shape)
+        dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
+        return Input(dtype, self.target_shape)
+
+    def objective(self, network: Network) -> Objective:
+        """The fit's objective, for its `network` or the trained part of it."""
+        classifies = self.coding.labels is not None
+        return Objective(network, self.loss, self.penalty, self.target, classifies)
 
     def scores(self, features: Rows, device: str, n_threads: int | None) -> Array:
         key = (self.progress, device, n_threads)

@@ -75,8 +75,7 @@ def prepare(estimator: Estimator, setup: Setup) -> tuple[Setup, Trainer]:
     """The fit as the trained part of the network sees it, conditioned if need be."""
     start, device = setup.start, Device.parse(estimator.device)
     frozen, network = _split(estimator, start, setup.data, device)
-    classifies = start.coding.labels is not None
-    objective = Objective(network, start.loss, start.penalty, start.target, classifies)
+    objective = start.objective(network)
     data, validation = _through(frozen, network, setup.data, setup.validation)
     if setup.plan.automatic and start.progress.found_rate is None:
         start = _conditioned(start, objective, data, setup.plan.fresh)

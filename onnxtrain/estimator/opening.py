@@ -18,7 +18,6 @@ from onnxtrain.estimator.parameters import requested_dtype
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import explicit_loss, graph_classifies, is_onnx, stated_task
 from onnxtrain.graph import Array
-from onnxtrain.graph.files import load_model
 from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model import sklearn_objectives
 from onnxtrain.model.endings import class_scores, regression_output
@@ -29,7 +28,7 @@ from onnxtrain.model.prepared import PreparedModel
 from onnxtrain.model.sklearn_export import Columns
 from onnxtrain.model.sklearn_source import SklearnSource, is_fitted, outputs_of
 from onnxtrain.model.source import Source
-from onnxtrain.model.untying import untie
+from onnxtrain.model.train_mode import MODAL
 from onnxtrain.training.data import Rows, spread
 
 if TYPE_CHECKING:
@@ -58,6 +57,11 @@ def check_rows(rows: Sized, y: Array) -> None:
         raise ValueError(
             f"X has {len(rows)} rows and y has {len(y)}: inconsistent numbers of samples."
         )
+
+
+def sample_for(model: PreparedModel, rows: Rows) -> dict[str, Array]:
+    """Five rows to try a model on, unless that is its own batch size, which would prove nothing."""
+    return rows.take(np.resize(spread(len(rows), 5), 5 if model.declared_batch != 5 else 7))
 
 
 def open_model(
@@ -148,11 +152,9 @@ def _open_onnx(
     classes: Any,
     rng: np.random.Generator,
 ) -> Opened:
-    proto = load_model(estimator.model)
-    untie(proto)
-    model = PreparedModel(proto, requested_dtype(estimator))
+    model = PreparedModel.open(estimator.model, requested_dtype(estimator))
     output = estimator.output
-    if estimator.train_mode and not model.op_types & {"Dropout", "BatchNormalization"}:
+    if estimator.train_mode and not model.op_types & MODAL:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
     if (
         not model.arrays
@@ -161,8 +163,7 @@ def _open_onnx(
     ) and estimator.head is None:
         model.refuse_weightless()
     rows = features.read_inputs(estimator, X, model.inputs, model.allows_nan, reset=True)
-    # Five rows, unless that is the model's own batch size, which would prove nothing.
-    sample = rows.take(np.resize(spread(len(rows), 5), 5 if model.declared_batch != 5 else 7))
+    sample = sample_for(model, rows)
     undecided = classifies is None and not graph_classifies(model, output)
     classifies = not undecided and classifies is not False
     y = targets.read_target(y, None if undecided else classifies)

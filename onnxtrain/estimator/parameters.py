@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils import check_random_state
 
 from onnxtrain.estimator.tasks import explicit_loss, is_auto, is_onnx
 from onnxtrain.graph import DType
@@ -81,6 +82,10 @@ def explicit_rule(estimator: Estimator) -> BaseLearningRate | None:
 
 def requested_batch_size(estimator: Estimator) -> int:
     return 200 if is_auto(estimator.batch_size) else int(estimator.batch_size)
+
+
+def draw_seed(estimator: Estimator) -> int:
+    return int(check_random_state(estimator.random_state).randint(2**31))
 
 
 def requested_dtype(estimator: Estimator) -> DType | None:

@@ -15,7 +15,6 @@ from onnxtrain.estimator.setup import class_weight_of
 from onnxtrain.model.sklearn_source import SklearnSource
 from onnxtrain.training import portable
 from onnxtrain.training.loop import Plan, step_size
-from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import Recipe
 
 if TYPE_CHECKING:
@@ -27,11 +26,10 @@ def training_step(estimator: Estimator, batch_size: int | None, weighted: bool) 
     fitted = estimator._state
     _check_request(estimator, batch_size, weighted)
     coding, recipe = fitted.coding, _recipe(fitted)
-    by_index = coding.labels is not None and not coding.indicators
     feeding = portable.Feeding(
         rows=None if batch_size is None else int(batch_size),
         target_shape=fitted.target_shape[: coding.rank - 1],
-        columns=coding.order if by_index else None,
+        columns=coding.order if coding.by_index else None,
         mean_weight=fitted.scale.mean_weight if weighted else None,
     )
     start = replace(fitted.progress, slowdowns=0) if fitted.automatic else fitted.progress
@@ -48,9 +46,7 @@ def with_state(fitted: Fitted, state: Mapping[str, ArrayLike]) -> Fitted:
 
 
 def _recipe(fitted: Fitted) -> Recipe:
-    classifies = fitted.coding.labels is not None
-    objective = Objective(fitted.network, fitted.loss, fitted.penalty, fitted.target, classifies)
-    return Recipe(objective, fitted.rule, fitted.conditioning)
+    return Recipe(fitted.objective(fitted.network), fitted.rule, fitted.conditioning)
 
 
 def _check_request(estimator: Estimator, batch_size: int | None, weighted: bool) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from sklearn.utils import check_random_state
 
 from onnxtrain import learning
 from onnxtrain.estimator import opening, parameters, weighting
@@ -67,7 +66,7 @@ def set_up(
     check_request(estimator, request)
     if previous is None:
         if seed is None:
-            seed = int(check_random_state(estimator.random_state).randint(2**31))
+            seed = parameters.draw_seed(estimator)
         rng = np.random.default_rng(seed)
         opened = opening.open_model(
             estimator, request.X, request.y, request.classes, request.partial, rng

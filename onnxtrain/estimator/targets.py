@@ -171,6 +171,11 @@ class Coding:
         return read_target(y, None if classifies and self.rank > 1 else classifies, name)
 
     @property
+    def by_index(self) -> bool:
+        """Whether the targets are class indices."""
+        return self.labels is not None and not self.indicators
+
+    @property
     def order(self) -> Array:
         """The model's columns in the order of the sorted classes."""
         return np.argsort(self.labels if self.labels is not None else [], kind="stable")

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph.walking import NodeHolder, roots
+from onnxtrain.graph.walking import NodeHolder, roots, subgraphs
 
 
 def sort_nodes(model: onnx.ModelProto) -> None:
@@ -29,10 +29,7 @@ def _sort(body: NodeHolder) -> set[str]:
     else:
         given, results = set(body.input), set(body.output)
     nodes = list(body.node)
-    reads = [
-        set(node.input).union(*(_sort(a.g) for a in node.attribute if a.HasField("g")))
-        for node in nodes
-    ]
+    reads = [set(node.input).union(*map(_sort, subgraphs(node))) for node in nodes]
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):

@@ -280,6 +280,13 @@ def ops_behind(outputs: Iterable[Value], stop: Container[Value] = (), depth: int
     return order
 
 
+def look_past(value: Value, *kinds: str) -> Value:
+    """Where a chain of these operators to `value` begins, going by their first inputs."""
+    while op := value.made_by(*kinds):
+        value = op.input
+    return value
+
+
 def values_after(sources: Iterable[Value], ops: Iterable[Op]) -> set[Value]:
     """`sources`, and all that `ops`, which are in order, compute from any of them."""
     reached = set(sources)

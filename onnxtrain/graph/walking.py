@@ -15,14 +15,23 @@ def roots(model: onnx.ModelProto) -> list[NodeHolder]:
     return [model.graph, *model.functions]
 
 
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    return (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+
+
 def graphs_in(root: NodeHolder) -> Iterator[tuple[NodeHolder, int]]:
-    """`root` and all its subgraphs, each with the number of graphs around it."""
+    """`root` and all its subgraphs in order, each with the number of graphs around it."""
     pending = [(root, 0)]
     while pending:
         body, depth = pending.pop()
         yield body, depth
-        for node in body.node:
-            pending += [(a.g, depth + 1) for a in node.attribute if a.HasField("g")]
+        inner = [graph for node in body.node for graph in subgraphs(node)]
+        pending += [(graph, depth + 1) for graph in reversed(inner)]
+
+
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """`graph` and all its subgraphs."""
+    return [body for body, _ in graphs_in(graph) if isinstance(body, onnx.GraphProto)]
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

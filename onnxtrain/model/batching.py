@@ -16,6 +16,7 @@ from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.graph.trace import Hook
 from onnxtrain.model.network import Input, Tensors, TrainMode
 from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.train_mode import MODAL
 from onnxtrain.runtime import ExecutionError, Session
 
 
@@ -74,7 +75,7 @@ class Batching:
         others: Tensors,
         mode: TrainMode | None,
     ) -> Value:
-        if mode is not None and model.op_types & {"Dropout", "BatchNormalization"}:
+        if mode is not None and model.op_types & MODAL:
             raise UnsupportedModelError(
                 f"train_mode=True needs whole batches, but the model takes only {self.size} rows "
                 "at a time. Export it with a dynamic first axis."

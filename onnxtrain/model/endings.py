@@ -10,10 +10,11 @@ import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
-from onnxtrain.graph.values import UNKNOWN, is_float
+from onnxtrain.graph.values import UNKNOWN, is_float, look_past
 from onnxtrain.model.network import Link
 
-_RESHAPE = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+#: Operators that change only the shape or the type of a tensor.
+RESHAPES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _EXTRACT = "ai.onnx.ml::ArrayFeatureExtractor"
 
 
@@ -46,7 +47,7 @@ def read_ending(output: Value) -> Ending:
 def _skip(op: Op, ending: Ending) -> Ending | None:
     if ending.link != "identity" or ending.class_axis not in (None, 1, -1):
         return None
-    if op.kind in _RESHAPE or (op.kind == _EXTRACT and op.inputs[1].constant is not None):
+    if op.kind in RESHAPES or (op.kind == _EXTRACT and op.inputs[1].constant is not None):
         return replace(ending, scores=op.input)
     if op.kind in ("Gather", _EXTRACT) and op.input.constant is not None:
         return replace(ending, scores=op.inputs[1], classes=op.input.constant.ravel())
@@ -119,10 +120,7 @@ def _softmax_axis(op: Op) -> int | None:
     """The axis of the sum, if this is ``exp(z) / Σexp(z)``, which is how JAX writes a softmax."""
     if op.kind != "Div" or not op.input.made_by("Exp"):
         return None
-    total = op.inputs[1]
-    while spread := total.made_by("Expand", *_RESHAPE):
-        total = spread.input
-    summed = total.made_by("ReduceSum")
+    summed = look_past(op.inputs[1], "Expand", *RESHAPES).made_by("ReduceSum")
     if summed is None or summed.input is not op.input or (axes := summed.optional(1)) is None:
         return None
     return axes.constant.item() if axes.constant is not None and axes.constant.size == 1 else None
@@ -194,10 +192,7 @@ def regression_output(outputs: Mapping[str, Value], chosen: Value | None, log: b
     scores = chosen if chosen is not None else _only(tensors)
     if not log:
         return Ending(scores)
-    inner = scores
-    while op := inner.made_by(*_RESHAPE):
-        inner = op.input
-    if exp := inner.made_by("Exp"):
+    if exp := look_past(scores, *RESHAPES).made_by("Exp"):
         return Ending(exp.input, "exp")
     if chosen is not None and chosen not in outputs.values():
         return Ending(chosen, "exp")

@@ -13,12 +13,11 @@ import onnx
 from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.files import ModelLike
 from onnxtrain.model import ml_operators
 from onnxtrain.model.endings import class_scores, regression_output
 from onnxtrain.model.prepared import PreparedModel
 from onnxtrain.model.selection import Selection, select_weights
-from onnxtrain.model.untying import untie
 
 _MOST_NAMES = 6
 
@@ -106,9 +105,8 @@ def inspect_model(
     -------
     ModelReport
     """
-    proto = load_model(model)
-    untie(proto)
-    prepared = PreparedModel(proto)
+    prepared = PreparedModel.open(model)
+    proto = prepared.original
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in prepared.inputs}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     try:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, DType, Value, trace
+from onnxtrain.graph.files import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.trace import Hook, declared_inputs, read_model
@@ -24,6 +25,7 @@ from onnxtrain.model.pytorch import Provenance
 from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
 from onnxtrain.model.storage import read_tensors
 from onnxtrain.model.train_mode import build_in_mode
+from onnxtrain.model.untying import untie
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -57,6 +59,13 @@ class PreparedModel:
                 f"The model is declared to take {rows:,} rows at a time, and the limit is "
                 f"{MAX_DECLARED_ROWS:,}. Export it with a dynamic first axis."
             )
+
+    @classmethod
+    def open(cls, model: ModelLike, dtype: DType | None = None) -> PreparedModel:
+        """A private copy of the user's model, with the tensors that its exporter merged apart."""
+        proto = load_model(model)
+        untie(proto)
+        return cls(proto, dtype)
 
     @cached_property
     def inputs(self) -> dict[str, Input]:

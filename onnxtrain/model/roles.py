@@ -11,6 +11,8 @@ import numpy as np
 from onnxtrain.graph import Array, Op, Value
 from onnxtrain.graph.control import feedback
 from onnxtrain.graph.schemas import ELEMENTWISE
+from onnxtrain.graph.values import look_past
+from onnxtrain.model.endings import RESHAPES
 from onnxtrain.model.flow import Flow, is_vector, with_bodies
 
 Kind: TypeAlias = Literal["kernel", "bias", "scale", "statistic", "fixed"]
@@ -72,9 +74,7 @@ def find_roles(
 
 def producer(value: Value) -> Op | None:
     """The operator behind `value`, looking past those that only change its shape or type."""
-    while op := value.made_by("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-        value = op.input
-    return value.op
+    return look_past(value, *RESHAPES).op
 
 
 class _Graph(Flow):
@@ -176,12 +176,8 @@ class _Graph(Flow):
 def _is_deviation(op: Op) -> bool:
     """Whether `op` is the ``sqrt(variance + epsilon)`` of a normalization that is spelled out."""
     add = op.input.made_by("Add") if op.kind == "Sqrt" else None
-    for variance in add.inputs if add else ():
-        while step := variance.made_by("Cast", "Max", "Sub"):
-            variance = step.input
-        if variance.made_by("ReduceMean", "GlobalAveragePool"):
-            return True
-    return False
+    terms = (look_past(x, "Cast", "Max", "Sub") for x in (add.inputs if add else ()))
+    return any(x.made_by("ReduceMean", "GlobalAveragePool") for x in terms)
 
 
 def _is_mask(array: Array, kind: Kind) -> bool:

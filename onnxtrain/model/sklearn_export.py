@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import DType
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
-from onnxtrain.model.sklearn_objectives import MLPS, split_pipeline, working_steps
+from onnxtrain.model.sklearn_objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
 
 @dataclass(frozen=True)
@@ -144,8 +144,7 @@ def _finish_classifier(proto: onnx.ModelProto, predictor: Any) -> None:
         # Clipped or saturated probabilities tie, where the scores do not.
         products = [node.output[0] for node in graph.node if node.op_type == "MatMul"]
         nodes["ArgMax"].input[0] = next(n for n in graph.node if products[-1] in n.input).output[0]
-    binarizer = getattr(predictor, "_label_binarizer", None)
-    if binarizer is not None and binarizer.y_type_.startswith("multilabel"):
+    if is_multilabel(predictor):
         del labels[1:]
         labels.add(dim_value=n_classes)
         _threshold_labels(graph, 0.5 if isinstance(predictor, MLPS) else 0)

@@ -97,6 +97,12 @@ def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -
     return lm.LogisticRegression(C=np.inf)
 
 
+def is_multilabel(predictor: Any) -> bool:
+    """Whether a fitted classifier was given several labels for each row."""
+    binarizer = getattr(predictor, "_label_binarizer", None)
+    return binarizer is not None and bool(binarizer.y_type_.startswith("multilabel"))
+
+
 def link_of(predictor: Any, outputs: Outputs) -> Link:
     loss = getattr(predictor, "loss", None)
     if isinstance(predictor, lm.PoissonRegressor) or loss == "poisson":

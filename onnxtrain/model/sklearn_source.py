@@ -22,7 +22,7 @@ from onnxtrain.model.network import Input, Network, Tensors, TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import Selection, draw_weights
 from onnxtrain.model.sklearn_export import Columns, convert
-from onnxtrain.model.sklearn_objectives import MLPS, link_of
+from onnxtrain.model.sklearn_objectives import MLPS, is_multilabel, link_of
 from onnxtrain.model.source import Outputs, Source
 
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
@@ -42,8 +42,7 @@ def outputs_of(predictor: Any) -> Outputs:
         width = predictor.coef_.shape[0] if predictor.coef_.ndim == 2 else 1
     if not is_classifier(predictor):
         return Outputs(width)
-    binarizer = getattr(predictor, "_label_binarizer", None)
-    multilabel = binarizer is not None and binarizer.y_type_.startswith("multilabel")
+    multilabel = is_multilabel(predictor)
     return Outputs(width, predictor.classes_, multilabel, rank=1 + multilabel)
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnxtrain.graph import Array
+from onnxtrain.graph.walking import all_graphs
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def write_tensors(
     """A copy of `proto` that differs from it only in these weights."""
     result = onnx.ModelProto()
     result.CopyFrom(proto)
-    graphs = list(all_graphs(result.graph))
+    graphs = all_graphs(result.graph)
     initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     nodes = {node.output[0]: node for graph in graphs for node in graph.node if node.output}
     for name, array in weights.items():
@@ -89,11 +90,3 @@ def _overwrite(tensor: onnx.TensorProto, array: Array) -> None:
     for field in ("float_data", "double_data", "int32_data"):
         tensor.ClearField(field)
     tensor.raw_data = numpy_helper.from_array(array).raw_data
-
-
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from all_graphs(attribute.g)

@@ -17,6 +17,9 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import ABSENT, Builder, Value
 from onnxtrain.model.network import TrainMode
 
+#: The operators that `build_in_mode` writes.
+MODAL = frozenset({"Dropout", "BatchNormalization"})
+
 
 def build_in_mode(
     g: Builder,
@@ -26,7 +29,7 @@ def build_in_mode(
     mode: TrainMode | None,
 ) -> Sequence[Value] | None:
     """The node's outputs in training mode, or in inference mode if `mode` is None."""
-    if node.domain or node.op_type not in ("Dropout", "BatchNormalization"):
+    if node.domain or node.op_type not in MODAL:
         return None
     x = inputs[0]
     if mode is not None and (g.depth or x.static_shape is None):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -19,6 +19,7 @@ import onnxruntime as ort
 
 from onnxtrain.graph import Array, DType
 from onnxtrain.graph.schemas import make_kind, split_kind, to_element_type
+from onnxtrain.graph.walking import graphs_in, roots
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def link(model: bytes, options: ort.SessionOptions) -> bytes:
         return model
     proto = onnx.ModelProto.FromString(model)
     domains = set()
-    for node in _nodes([*proto.graph.node, *(n for f in proto.functions for n in f.node)]):
+    bodies = (body for root in roots(proto) for body, _ in graphs_in(root))
+    for node in (node for body in bodies for node in body.node):
         if (kind := make_kind(node.domain, node.op_type)) in _KERNELS:
             node.domain = split_kind(_alias(kind))[0]
             domains.add(node.domain)
@@ -83,13 +85,6 @@ def _alias(kind: str) -> str:
 def _declare(kind: str, kernel: Kernel, function: Callable[..., tuple[Array, ...]]) -> None:
     inputs, outputs = (list(map(to_element_type, t)) for t in (kernel.inputs, kernel.outputs))
     _extensions().onnx_op(op_type=kind, inputs=inputs, outputs=outputs)(function)
-
-
-def _nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g.node)
 
 
 def _extensions() -> ModuleType:

@@ -150,7 +150,8 @@ def with_state(recipe: Recipe, progress: Progress, state: Mapping[str, ArrayLike
     if unknown := sorted(given.keys() - {*expected, "loss", "scores"}):
         raise ValueError(f"The state has {unknown[:5]}, which this estimator's step does not have.")
     weights = {name: _take(given, weight_key(name), w) for name, w in progress.weights.items()}
-    slots = [key for key in expected if key not in {*map(weight_key, weights), STEPS, RATE}]
+    others = {*map(weight_key, weights), STEPS, RATE}
+    slots = [key for key in expected if key not in others]
     if given.keys().isdisjoint([*slots, STEPS]):
         return replace(progress, weights=weights, memory={}, steps=0)
     if (steps := int(_take(given, STEPS, expected[STEPS]))) < 1:

@@ -13,8 +13,8 @@ from onnx import numpy_helper
 from onnxtrain.graph import Array, DType
 from onnxtrain.graph.schemas import read_type, to_dtype
 from onnxtrain.graph.values import is_float
+from onnxtrain.graph.walking import all_graphs
 from onnxtrain.model.editing import claim
-from onnxtrain.model.storage import all_graphs
 from onnxtrain.runtime.memory import is_device_value
 from onnxtrain.utils import protos
 

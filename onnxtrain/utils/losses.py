@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
-from onnx import helper
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, trace
@@ -19,14 +18,14 @@ from onnxtrain.graph.opsets import OLDEST_OPSET
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.graph.trace import declared_inputs, read_model
 from onnxtrain.graph.values import is_float
+from onnxtrain.graph.walking import all_graphs
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
 from onnxtrain.learning.formulas import weighted_losses
 from onnxtrain.model import ml_operators
 from onnxtrain.model.editing import claim
 from onnxtrain.model.endings import class_scores, regression_output
-from onnxtrain.model.storage import all_graphs
 from onnxtrain.utils import protos
-from onnxtrain.utils.opsets import export_at, opsets_of
+from onnxtrain.utils.opsets import export_at, import_default, opsets_of
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]
 
@@ -199,9 +198,7 @@ def _usable_opset(model: onnx.ModelProto) -> int:
     version = opsets_of(model).get("", 0)
     if version >= OLDEST_OPSET or any(not node.domain for node in model.graph.node):
         return version
-    others = [entry for entry in model.opset_import if entry.domain not in ("", "ai.onnx")]
-    del model.opset_import[:]
-    model.opset_import.extend([helper.make_opsetid("", OLDEST_OPSET), *others])
+    import_default(model, OLDEST_OPSET)
     return OLDEST_OPSET
 
 

@@ -8,8 +8,8 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
+from onnxtrain.graph.walking import all_graphs
 from onnxtrain.model.editing import claim
-from onnxtrain.model.storage import all_graphs
 from onnxtrain.utils import protos
 from onnxtrain.utils.opsets import opsets_of, restate
 
@@ -44,7 +44,7 @@ def onnx_rewrite_operator(
     """
     result = protos.copy_model(onx)
     # Inner graphs come first, since rebuilding a list of nodes copies their subgraphs.
-    graphs = list(all_graphs(result.graph))[::-1] if recursive else [result.graph]
+    graphs = all_graphs(result.graph)[::-1] if recursive else [result.graph]
     graphs = [graph for graph in graphs if any(node.op_type == op_type for node in graph.node)]
     protos.check_model_type(sub_onx)
     if not graphs:

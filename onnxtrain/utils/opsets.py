@@ -12,7 +12,7 @@ from onnxtrain.graph.opsets import OLDEST_OPSET
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.schemas import find_schema, node_proto
 from onnxtrain.graph.substitutes import SUBSTITUTES
-from onnxtrain.model.storage import all_graphs
+from onnxtrain.graph.walking import all_graphs
 from onnxtrain.utils.protos import check_model_type
 
 _DEFAULT = ("", "ai.onnx")
@@ -52,6 +52,13 @@ def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return {"" if o.domain in _DEFAULT else o.domain: o.version for o in model.opset_import}
 
 
+def import_default(model: onnx.ModelProto, version: int) -> None:
+    """Have `model` import this version of the default domain, and leave its nodes as they are."""
+    others = [o for o in model.opset_import if o.domain not in _DEFAULT]
+    del model.opset_import[:]
+    model.opset_import.extend([helper.make_opsetid("", version), *others])
+
+
 def export_at(
     opset: int, g: Builder, inputs: Mapping[str, Value], outputs: Mapping[str, Value], name: str
 ) -> onnx.ModelProto:
@@ -84,15 +91,14 @@ def restate(model: onnx.ModelProto, target: int) -> None:
     source = opsets_of(model).get("", target)
     if source == target:
         return
-    others = [o for o in model.opset_import if o.domain not in _DEFAULT]
-    del model.opset_import[:]
-    model.opset_import.extend([helper.make_opsetid("", target), *others])
+    import_default(model, target)
     model.ir_version = max(4, helper.find_min_ir_version_for(model.opset_import, True))
-    graphs = list(all_graphs(model.graph))
+    graphs = all_graphs(model.graph)
     for graph in graphs:
+        constants = _constants(model.graph) | _constants(graph)
         for node in graph.node:
             if node.domain in _DEFAULT:
-                _restate_node(node, source, target, _constants(model.graph) | _constants(graph))
+                _restate_node(node, source, target, constants)
     read = {name for graph in graphs for node in graph.node for name in node.input}
     read.update(info.name for graph in graphs for info in (*graph.input, *graph.output))
     kept = [tensor for tensor in model.graph.initializer if tensor.name in read]

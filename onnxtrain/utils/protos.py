@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx
 from onnx import helper
 
+from onnxtrain.graph.walking import all_graphs, subgraphs
 from onnxtrain.model.editing import claim
-from onnxtrain.model.storage import all_graphs
 
 
 def check_model_type(model: object) -> None:
@@ -23,10 +23,6 @@ def copy_model(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    return (a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH)
-
-
 def own_names(graph: onnx.GraphProto) -> set[str]:
     """The tensors that a graph defines, without those of its subgraphs."""
     computed = {name for node in graph.node for name in node.output if name}
@@ -39,7 +35,7 @@ def _stored(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
 
 def all_names(graph: onnx.GraphProto) -> set[str]:
     """The names of all tensors and nodes, in subgraphs too."""
-    graphs = list(all_graphs(graph))
+    graphs = all_graphs(graph)
     return {node.name for each in graphs for node in each.node}.union(*map(own_names, graphs))
 
 
@@ -65,7 +61,7 @@ def make_private(
     graph: onnx.GraphProto, prefix: str, taken: set[str], public: Mapping[str, str]
 ) -> None:
     """Rename the tensors in `public` as it says, and all else to new names under `prefix`."""
-    for each in reversed(list(all_graphs(graph))):
+    for each in reversed(all_graphs(graph)):
         given = public if each is graph else {}
         inner = sorted(own_names(each) - given.keys())
         rename(each, {**{name: claim(f"{prefix}/{name}", taken) for name in inner}, **given})

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrain.backward import blocking_ops
 from onnxtrain.graph import Builder
+from tests.backward.blocking import blocking_ops
 from tests.backward.cases.recurrent import CASES
 from tests.backward.checking import differentiate
 from tests.support import normal, run

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from onnxtrain.backward import blocking_ops, gradients
+from onnxtrain.backward import gradients
 from onnxtrain.backward.registry import DECOMPOSITIONS, RULES, Rule
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, control, to_model, trace
 from onnxtrain.graph.trace import declared_inputs, read_model
+from tests.backward.blocking import blocking_ops
 from tests.support import normal, parse, run
 
 QUANTIZER = {"scale": np.float32(0.1), "zero": np.int8(0)}

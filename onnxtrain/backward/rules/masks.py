@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnxtrain.graph import Builder, Op, Operand, Value
+from onnxtrain.graph.values import look_past
 
 
 def equal(g: Builder, a: Value, b: Operand) -> Value:
@@ -16,9 +17,7 @@ def is_zero(g: Builder, x: Value) -> Value:
 
 def mask_of(dy: Value) -> Op | None:
     """The `Where` that makes part of `dy` zero, if `dy` is a multiple of its output."""
-    while step := dy.made_by("Mul", "Div", "Cast"):
-        dy = step.input
-    where = dy.made_by("Where")
+    where = look_past(dy, "Mul", "Div", "Cast").made_by("Where")
     return where if where and any(branch.scalar == 0 for branch in where.inputs[1:]) else None
 
 

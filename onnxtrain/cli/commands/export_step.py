@@ -20,13 +20,7 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--learning-rate auto needs a fit. Give a rule, such as adam:eta0=1e-4.")
     loss = parameters.get("learning_loss")
     model = SavedModel.open(arguments, None if loss is None else loss.task)
-    table = examples.open_table(arguments.data, arguments)
-    targets = table.select(arguments.target, "the target")
-    model = examples.settle_task(model, targets)
-    features = examples.choose_features(table, model, arguments, reserved=targets)
-    data = examples.Examples(
-        examples.read_inputs(table, model, features), examples.read_targets(model, targets)
-    )
+    model, features, data = examples.read_labelled(model, arguments.target, arguments)
     start = metrics.untrained(model.estimator(**parameters), data)
     step = training_step(start, parameters.get("batch_size"), arguments.weighted)
     with files.replacing(arguments.output) as file:

@@ -14,13 +14,13 @@ from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import writing
 from onnxtrain.estimator.features import as_table
 from onnxtrain.estimator.fitted import arranged
+from onnxtrain.estimator.opening import sample_for
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx_source import OnnxSource
 from onnxtrain.runtime import Device
-from onnxtrain.training.data import spread
 from onnxtrain.training.evaluation import Predictor
 
 
@@ -90,10 +90,7 @@ def _run(
     """The scores that the file's own weights give, and how to read them."""
     prepared = model.prepared
     rows = as_table(X, prepared.inputs, prepared.allows_nan)
-    # A sample of the model's own batch size would not show whether it takes others.
-    size = 7 if prepared.declared_batch == 5 else 5
-    sample = rows.take(np.resize(spread(len(rows), size), size))
-    source = OnnxSource.open(prepared, model.ending, sample)
+    source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
     coding = model.coding(source)
     network = Network(rows.types, source.forward, source.dtype, {}, frozenset())
     network = arranged(network, coding, rows.types)

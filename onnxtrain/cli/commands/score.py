@@ -11,13 +11,7 @@ def run(arguments: Namespace) -> None:
     record = model.record
     if not (names := arguments.target or record.targets):
         raise ValueError("Name the column with the true values: --target COLUMN.")
-    table = examples.open_table(arguments.data, arguments)
-    targets = table.select(names, "the target")
-    model = examples.settle_task(model, targets)
-    features = examples.choose_features(table, model, arguments, reserved=targets)
-    data = examples.Examples(
-        examples.read_inputs(table, model, features), examples.read_targets(model, targets)
-    )
+    model, _, data = examples.read_labelled(model, names, arguments)
     estimator = model.estimator(
         weights_to_train=record.weights_to_train,
         learning_loss=record.loss,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
-from onnxtrain.graph.values import values_after
+from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.batching import run_original
 from onnxtrain.model.endings import class_scores, regression_output
 from onnxtrain.model.prepared import PreparedModel
@@ -49,9 +49,7 @@ class Site:
             layer = _last_linear_layer(model, ops)
             if channels_first := layer.kind in _CONVOLUTIONS:
                 replaced = _with_followers(layer, ops)
-            features = replaced[-1].output if replaced else layer.input
-            while op := features.made_by(*_REQUANTIZE):
-                features = op.input
+            features = look_past(replaced[-1].output if replaced else layer.input, *_REQUANTIZE)
         name = model.name_of(features)
         chunks, size = run_original(model, name, sample)
         if kind == "replace" and len(chunks[0]) != size and (op := features.made_by("Reshape")):
@@ -104,9 +102,7 @@ def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:
 
 
 def _is_stored(value: Value) -> bool:
-    while op := value.made_by("Reshape", "Unsqueeze", "Cast"):
-        value = op.input
-    return value.constant is not None
+    return look_past(value, "Reshape", "Unsqueeze", "Cast").constant is not None
 
 
 def _last_linear_layer(model: PreparedModel, ops: Sequence[Op]) -> Op:
