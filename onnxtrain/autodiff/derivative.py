@@ -10,7 +10,7 @@ import onnx
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.backward.gradient_ops import YIELD
 from onnxtrain.graph import Value
-from onnxtrain.graph.files import ModelLike
+from onnxtrain.graph.io.load import ModelLike
 
 
 class DerivativeOptions(enum.IntFlag):

@@ -11,8 +11,7 @@ import onnx
 from onnxtrain.backward import gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, ops_behind
-from onnxtrain.graph.cost import estimate_seconds
-from onnxtrain.graph.files import ModelLike
+from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.prepared import PreparedModel
@@ -21,6 +20,7 @@ from onnxtrain.model.selection import Selection, select_weights
 from onnxtrain.model.storage import write_tensors
 from onnxtrain.runtime import Device, DeviceValue, Session, choose_threads
 from onnxtrain.runtime.cache import cached
+from onnxtrain.runtime.cost import estimate_seconds
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, input_like, shape_of
 from onnxtrain.training.step import input_key, weight_key
 

@@ -7,7 +7,7 @@ import itertools
 import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.io.load import ModelLike, load_model
 
 
 class GradientOp:

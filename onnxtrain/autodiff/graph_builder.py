@@ -8,7 +8,7 @@ import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.graph import ops_behind
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.io.load import ModelLike, load_model
 
 
 class GradientGraphBuilder:

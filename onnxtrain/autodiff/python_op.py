@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.graph import Array, Builder, DType, Op, Shape, Value, schemas
-from onnxtrain.runtime.python_ops import Kernel, define
+from onnxtrain.runtime.ort.python_ops import Kernel, define
 
 _Shapes: TypeAlias = Callable[..., Sequence[Shape]]
 

@@ -14,9 +14,9 @@ from onnxtrain.backward.activity import may_be_float
 from onnxtrain.backward.gradient_ops import YIELD, build_lowered
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, ops_behind, to_model, trace
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.importer.trace import declared_inputs, read_model
+from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.schemas import BASE_OPSET, make_kind
-from onnxtrain.graph.trace import declared_inputs, read_model
 from onnxtrain.graph.values import UNKNOWN
 from onnxtrain.model import ml_operators
 from onnxtrain.model.storage import read_tensors

@@ -15,7 +15,7 @@ import onnx
 from onnxtrain.backward.gradient_ops import build_lowered
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.graph import ABSENT, Builder, DType, Op, Value
-from onnxtrain.graph.opsets import build_upgraded
+from onnxtrain.graph.importer.opsets import build_upgraded
 from onnxtrain.graph.schemas import make_kind, split_kind
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Gradients])

@@ -10,7 +10,7 @@ from skl2onnx.algebra.onnx_operator import OnnxOperator
 
 from onnxtrain.autodiff.retraced import Retraced
 from onnxtrain.backward.gradient_ops import DOMAIN
-from onnxtrain.graph.files import ModelLike
+from onnxtrain.graph.io.load import ModelLike
 
 
 def lower_gradient_ops(model: ModelLike) -> onnx.ModelProto:

@@ -14,9 +14,9 @@ from onnxtrain.backward.gradient_ops import build_lowered
 from onnxtrain.backward.registry import DECOMPOSITIONS, Decomposition, NoGradientError
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import ABSENT, Builder, Op, Value, ops_behind, to_model, trace
+from onnxtrain.graph.importer.trace import expand_function, read_model
 from onnxtrain.graph.schemas import make_kind, type_proto
-from onnxtrain.graph.trace import expand_function, read_model
-from onnxtrain.runtime.training_build import add_backward_graph, require_training_build
+from onnxtrain.runtime.ort.training_build import add_backward_graph, require_training_build
 
 #: The operators that the builder is trusted with. It accepts more, but gives wrong gradients for
 #: Where under broadcasting, Split with an unused output, Gelu's tanh form and the scatters.

@@ -17,7 +17,7 @@ from onnxtrain.backward.registry import (
 )
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Op, Value, ops_behind
-from onnxtrain.graph.trace import expand_function
+from onnxtrain.graph.importer.trace import expand_function
 from onnxtrain.graph.values import UNKNOWN, UnknownShapeError
 
 

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import Message
 
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 
 
 def check_outputs(

@@ -16,7 +16,7 @@ from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
 from onnxtrain.model.endings import Ending, class_scores, regression_output
 from onnxtrain.model.onnx_source import OnnxSource

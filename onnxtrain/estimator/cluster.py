@@ -28,7 +28,7 @@ from onnxtrain.estimator.setup import (
 )
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph import Array
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 from onnxtrain.model.sklearn_objectives import split_pipeline
 from onnxtrain.model.sklearn_source import is_fitted
 from onnxtrain.training.blocks import Block, current_client, find_blocks, stack_rows, take_rows

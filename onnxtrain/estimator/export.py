@@ -13,9 +13,9 @@ from sklearn.pipeline import Pipeline
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.estimator.features import check_names
 from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer
-from onnxtrain.graph.convert import from_ir, to_ir
+from onnxtrain.graph.importer.trace import default_opset
+from onnxtrain.graph.io.protos import from_ir, to_ir
 from onnxtrain.graph.schemas import BASE_OPSET
-from onnxtrain.graph.trace import default_opset
 from onnxtrain.model.editing import Editor
 from onnxtrain.model.sklearn_export import Columns, convert, run_skl2onnx
 from onnxtrain.model.sklearn_objectives import split_pipeline, working_steps

@@ -10,7 +10,7 @@ import onnx
 from sklearn.base import is_classifier
 
 from onnxtrain.errors import OnnxTrainError
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
 from onnxtrain.model.endings import class_scores
 from onnxtrain.model.prepared import PreparedModel

@@ -13,8 +13,8 @@ from numpy.typing import DTypeLike
 from onnxtrain.graph import schemas
 from onnxtrain.graph.folding import fold
 from onnxtrain.graph.identities import IDENTITIES
-from onnxtrain.graph.inference import infer
 from onnxtrain.graph.limits import check_size
+from onnxtrain.graph.shapes import infer
 from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, DType, Op, Value, new_symbol
 
 #: What may be given as an operator's input. Numbers take the dtype that the operator expects.

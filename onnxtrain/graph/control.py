@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from onnxtrain.graph.builder import Builder
-from onnxtrain.graph.inference import common_shape
+from onnxtrain.graph.shapes import common_shape
 from onnxtrain.graph.values import ABSENT, Body, Dim, Op, Value, new_symbol
 
 Build: TypeAlias = Callable[..., Sequence[Value]]

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxtrain.graph.inference import broadcast
 from onnxtrain.graph.schemas import to_dtype
+from onnxtrain.graph.shapes import broadcast
 from onnxtrain.graph.values import Op, Value, is_float
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import onnx_ir as ir
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Builder, Value, control
+from onnxtrain.graph.importer.trace import Hook
 from onnxtrain.graph.schemas import RANDOM
-from onnxtrain.graph.trace import Hook
 from onnxtrain.model.network import Input, Tensors, TrainMode
 from onnxtrain.model.prepared import PreparedModel
 from onnxtrain.model.train_mode import MODAL

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxtrain.graph import Array
-from onnxtrain.graph.trace import default_opset
+from onnxtrain.graph.importer.trace import default_opset
 
 
 def claim(name: str, taken: set[str]) -> str:

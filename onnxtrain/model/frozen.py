@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnxtrain.graph import Array, Builder, Value, ops_behind
-from onnxtrain.graph.cost import estimate_seconds
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Input, Network, Tensors, TrainMode
 from onnxtrain.model.onnx_source import OnnxSource
 from onnxtrain.runtime import Device, Session, choose_threads
+from onnxtrain.runtime.cost import estimate_seconds
 
 # A frozen part that is cheaper than this share of the forward pass stays in the training step.
 _WORTHWHILE = 0.1

@@ -13,7 +13,7 @@ import onnx
 from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
-from onnxtrain.graph.files import ModelLike
+from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.model import ml_operators
 from onnxtrain.model.endings import class_scores, regression_output
 from onnxtrain.model.prepared import PreparedModel

@@ -14,10 +14,10 @@ import onnx_ir as ir
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, DType, Value, trace
-from onnxtrain.graph.files import ModelLike, load_model
+from onnxtrain.graph.importer.trace import Hook, declared_inputs, read_model
+from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
-from onnxtrain.graph.trace import Hook, declared_inputs, read_model
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model import ml_operators, paddle
 from onnxtrain.model.network import Input, TrainMode

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnxtrain.graph import Array
-from onnxtrain.graph.walking import all_graphs
+from onnxtrain.graph.io.protos import all_graphs
 
 
 @dataclass(frozen=True)

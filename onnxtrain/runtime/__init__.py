@@ -1,8 +1,8 @@
 """Run graphs: devices, sessions, threads and IO binding. The only importer of onnxruntime."""
 
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
-from onnxtrain.runtime.session import ExecutionError, Session
-from onnxtrain.runtime.stateful import Buffers, Stateful
+from onnxtrain.runtime.ort.session import ExecutionError, Session
+from onnxtrain.runtime.ort.state import Buffers, Stateful
 from onnxtrain.runtime.threads import choose_threads
 
 __all__ = [

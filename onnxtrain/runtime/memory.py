@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnxtrain.graph import Array, Builder, DType, Value
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.runtime.devices import Device, DeviceValue
-from onnxtrain.runtime.session import Session
+from onnxtrain.runtime.ort.session import Session
 
 Tensor: TypeAlias = Array | DeviceValue
 

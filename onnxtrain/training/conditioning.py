@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
-from onnxtrain.graph.cost import size_of
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Tensors
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Session
+from onnxtrain.runtime.cost import size_of
 from onnxtrain.training.data import Dataset, row_bytes
 from onnxtrain.training.objective import Objective
 

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Value, ops_behind
-from onnxtrain.graph.cost import estimate_seconds, size_of
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Network
 from onnxtrain.runtime import Device, Session, choose_threads
+from onnxtrain.runtime.cost import estimate_seconds, size_of
 from onnxtrain.training.data import Dataset, Rows, slices
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import input_key, weight_key

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from onnxtrain.graph import Builder, Value, ops_behind
-from onnxtrain.graph.cost import estimate_seconds, size_of
-from onnxtrain.graph.fusion import cheapen_steps
-from onnxtrain.graph.repeat import repeat
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime import Device, Session, choose_threads
-from onnxtrain.runtime.stateful import next_name
+from onnxtrain.runtime.cost import estimate_seconds, size_of
+from onnxtrain.runtime.ort.fusion import cheapen_steps
+from onnxtrain.runtime.ort.scan import repeat
+from onnxtrain.runtime.ort.state import next_name
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.packing import Pack
 from onnxtrain.training.step import Recipe, StepGraph, build_step, weight_key

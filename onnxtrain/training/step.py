@@ -9,10 +9,10 @@ from typing import TypeAlias
 from onnxtrain.backward import gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value
-from onnxtrain.graph.fusion import fuse_products
 from onnxtrain.learning import BaseLearningRate, Step
 from onnxtrain.learning.step import Memory
 from onnxtrain.model.network import Tensors, TrainMode
+from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.training.conditioning import Conditioning
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.packing import Pack, separately, together

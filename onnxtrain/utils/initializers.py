@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from onnx import numpy_helper
 
 from onnxtrain.graph import Array, DType
+from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.graph.schemas import read_type, to_dtype
 from onnxtrain.graph.values import is_float
-from onnxtrain.graph.walking import all_graphs
 from onnxtrain.model.editing import claim
 from onnxtrain.runtime.memory import is_device_value
 from onnxtrain.utils import protos

@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, trace
-from onnxtrain.graph.files import ModelLike, load_model
-from onnxtrain.graph.opsets import OLDEST_OPSET
+from onnxtrain.graph.importer.opsets import OLDEST_OPSET
+from onnxtrain.graph.importer.trace import declared_inputs, read_model
+from onnxtrain.graph.io.load import ModelLike, load_model
+from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
-from onnxtrain.graph.trace import declared_inputs, read_model
 from onnxtrain.graph.values import is_float
-from onnxtrain.graph.walking import all_graphs
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
 from onnxtrain.learning.formulas import weighted_losses
 from onnxtrain.model import ml_operators

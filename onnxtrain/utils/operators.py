@@ -8,7 +8,7 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from onnxtrain.graph.walking import all_graphs
+from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.model.editing import claim
 from onnxtrain.utils import protos
 from onnxtrain.utils.opsets import opsets_of, restate

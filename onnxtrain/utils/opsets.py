@@ -8,11 +8,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnxtrain.graph import Builder, Op, Value, to_model
-from onnxtrain.graph.opsets import OLDEST_OPSET
+from onnxtrain.graph.importer.opsets import OLDEST_OPSET
+from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.schemas import find_schema, node_proto
-from onnxtrain.graph.substitutes import SUBSTITUTES
-from onnxtrain.graph.walking import all_graphs
+from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
 from onnxtrain.utils.protos import check_model_type
 
 _DEFAULT = ("", "ai.onnx")

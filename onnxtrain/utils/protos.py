@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import onnx
 from onnx import helper
 
-from onnxtrain.graph.walking import all_graphs, subgraphs
+from onnxtrain.graph.io.protos import all_graphs, subgraphs
 from onnxtrain.model.editing import claim
 
 

@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxtrain.backward import gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, trace
-from onnxtrain.graph.trace import read_model
+from onnxtrain.graph.importer.trace import read_model
 from onnxtrain.runtime import Session
 from tests.support import parse, run
 

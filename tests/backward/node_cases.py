@@ -16,9 +16,9 @@ from onnx.reference import ReferenceEvaluator
 from onnxtrain.backward import gradients
 from onnxtrain.backward.sweep import BlockedError
 from onnxtrain.graph import Builder, trace
-from onnxtrain.graph.trace import read_model
+from onnxtrain.graph.importer.trace import read_model
 from onnxtrain.runtime import Session
-from onnxtrain.runtime.session import NATIVE_ERRORS
+from onnxtrain.runtime.ort.session import NATIVE_ERRORS
 from tests.support import run
 
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)

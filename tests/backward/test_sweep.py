@@ -5,7 +5,7 @@ from onnxtrain.backward import gradients
 from onnxtrain.backward.registry import DECOMPOSITIONS, RULES, Rule
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, control, to_model, trace
-from onnxtrain.graph.trace import declared_inputs, read_model
+from onnxtrain.graph.importer.trace import declared_inputs, read_model
 from tests.backward.blocking import blocking_ops
 from tests.support import normal, parse, run
 

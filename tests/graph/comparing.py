@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxtrain.graph import Builder, to_model, trace
-from onnxtrain.graph.trace import declared_inputs, read_model
+from onnxtrain.graph.importer.trace import declared_inputs, read_model
 from tests.support import run
 
 #: What tracing is told about each input: its shape, its rank only, or its content.

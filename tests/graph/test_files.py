@@ -11,7 +11,7 @@ import pytest
 
 from onnxtrain import OrtRegressor
 from onnxtrain.graph import limits
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 from tests.graph import hard_models
 from tests.graph.hard_models import CASES, calls, external, function, linear, nested_branches
 from tests.support import normal, parse, run

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxtrain.graph.opsets import OLDEST_OPSET
-from onnxtrain.runtime.session import NATIVE_ERRORS
+from onnxtrain.graph.importer.opsets import OLDEST_OPSET
+from onnxtrain.runtime.ort.session import NATIVE_ERRORS
 from tests.graph.comparing import MODES, assert_traces_faithfully
 from tests.support import run
 

@@ -5,7 +5,7 @@ import pytest
 from onnxtrain.backward import gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, to_model, trace
-from onnxtrain.graph.trace import declared_inputs, expand_function, read_model
+from onnxtrain.graph.importer.trace import declared_inputs, expand_function, read_model
 from onnxtrain.runtime import Session
 from tests.backward.checking import differentiate
 from tests.graph.comparing import MODES, assert_traces_faithfully

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxtrain.backward.registry import decomposition
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
-from onnxtrain.graph.equations import spell_out
+from onnxtrain.graph.shapes import spell_out
 
 
 @dataclass

@@ -5,7 +5,7 @@ from argparse import Namespace
 from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.messages import listed
 from onnxtrain.cli.record import Record
-from onnxtrain.graph.files import load_model
+from onnxtrain.graph.io.load import load_model
 from onnxtrain.model.inspection import inspect_model
 
 

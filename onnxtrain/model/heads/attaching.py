@@ -11,7 +11,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Op
-from onnxtrain.graph.convert import to_ir
+from onnxtrain.graph.io.protos import to_ir
 from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.model.editing import Editor
 from onnxtrain.model.heads.pooling import pool, to_last_axis

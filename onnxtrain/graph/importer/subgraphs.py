@@ -11,9 +11,9 @@ import numpy as np
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import control
 from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.importer.sequences import items
 from onnxtrain.graph.rewrite import call
 from onnxtrain.graph.schemas import to_element_type
-from onnxtrain.graph.sequences import items
 from onnxtrain.graph.values import ABSENT, Body, Value
 
 

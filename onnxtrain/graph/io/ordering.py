@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 import onnx
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph.walking import NodeHolder, roots, subgraphs
+from onnxtrain.graph.io.protos import NodeHolder, roots, subgraphs
 
 
 def sort_nodes(model: onnx.ModelProto) -> None:

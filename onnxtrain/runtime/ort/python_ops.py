@@ -18,8 +18,8 @@ import onnx
 import onnxruntime as ort
 
 from onnxtrain.graph import Array, DType
+from onnxtrain.graph.io.protos import graphs_in, roots
 from onnxtrain.graph.schemas import make_kind, split_kind, to_element_type
-from onnxtrain.graph.walking import graphs_in, roots
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxtrain.graph import Array
 from onnxtrain.runtime.devices import Device, DeviceValue
-from onnxtrain.runtime.session import Session, bind_inputs
+from onnxtrain.runtime.ort.session import Session, bind_inputs
 
 
 def next_name(name: str) -> str:

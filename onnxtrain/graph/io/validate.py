@@ -19,7 +19,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import limits, schemas
-from onnxtrain.graph.walking import NodeHolder, graphs_in, roots, stored_tensors
+from onnxtrain.graph.io.protos import NodeHolder, graphs_in, roots, stored_tensors
 
 #: A local function's domain, name and overload.
 _Key: TypeAlias = tuple[str, str, str]

@@ -10,9 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph.ordering import sort_nodes
-from onnxtrain.graph.validation import check_model, check_model_size, stored_bytes
-from onnxtrain.graph.walking import stored_tensors
+from onnxtrain.graph.io.ordering import sort_nodes
+from onnxtrain.graph.io.protos import stored_tensors
+from onnxtrain.graph.io.validate import check_model, check_model_size, stored_bytes
 
 ModelLike: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
 

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.runtime.session import NATIVE_ERRORS
+from onnxtrain.runtime.ort.session import NATIVE_ERRORS
 
 
 def require_training_build() -> None:

@@ -6,6 +6,7 @@ Going node by node means that one operator without inference costs only its own 
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,6 @@ import onnx
 from onnx import numpy_helper
 
 from onnxtrain.graph import schemas
-from onnxtrain.graph.equations import spell_out
 from onnxtrain.graph.values import ABSENT, UNKNOWN, Dim, DType, Op, Shape, Value, new_symbol
 
 if TYPE_CHECKING:
@@ -183,3 +183,22 @@ def _reshaped(before: Shape | None, dims: list[Dim], allow_zero: bool) -> Shape:
     if symbols:
         rest = symbols[0] if len(symbols) == 1 and have == want else new_symbol()
     return tuple(rest if dim == -1 else dim for dim in dims)
+
+
+def spell_out(op: Op) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with letters in place of any ellipsis."""
+    equation: str = op.attributes["equation"].replace(" ", "")
+    left, arrow, result = equation.partition("->")
+    terms = left.split(",")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    widths = [
+        x.rank - len(term.replace("...", "")) if "..." in term else 0
+        for x, term in zip(op.inputs, terms, strict=True)
+    ]
+    batch = "".join(c for c in string.ascii_letters if c not in equation)[: max(widths)]
+    spelled = [
+        term.replace("...", batch[len(batch) - width :])
+        for term, width in zip(terms, widths, strict=True)
+    ]
+    return spelled, result.replace("...", batch)

@@ -10,11 +10,11 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Builder, Op, Value, ops_behind, to_model
-from onnxtrain.graph.cost import size_of
 from onnxtrain.graph.rewrite import rewrite
-from onnxtrain.graph.substitutes import SUBSTITUTES
+from onnxtrain.runtime.cost import size_of
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
-from onnxtrain.runtime.python_ops import link, raise_held_error
+from onnxtrain.runtime.ort.python_ops import link, raise_held_error
+from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
 
 #: onnxruntime's errors have no common base class.
 NATIVE_ERRORS: tuple[type[Exception], ...] = (

@@ -14,10 +14,10 @@ import onnx_ir as ir
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import schemas
 from onnxtrain.graph.builder import Builder
-from onnxtrain.graph.convert import to_ir
-from onnxtrain.graph.nested import Subgraph, build_nested
-from onnxtrain.graph.opsets import OLDEST_OPSET, build_upgraded
-from onnxtrain.graph.sequences import RESOLVERS
+from onnxtrain.graph.importer.opsets import OLDEST_OPSET, build_upgraded
+from onnxtrain.graph.importer.sequences import RESOLVERS
+from onnxtrain.graph.importer.subgraphs import Subgraph, build_nested
+from onnxtrain.graph.io.protos import to_ir
 from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, DType, Op, Value, is_float
 
 #: Given a node, its inputs and its attributes, returns its outputs, or None for the usual ones.

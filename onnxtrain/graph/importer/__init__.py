@@ -1,0 +1,1 @@
+"""Read an ONNX model into the builder, in standard operators of one opset."""

@@ -1,0 +1,1 @@
+"""Load, validate, edit and write ONNX's protobuf models."""
