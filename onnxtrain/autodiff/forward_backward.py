@@ -14,7 +14,7 @@ from onnxtrain.graph import Builder, Value, ops_behind
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
 from onnxtrain.model.storage import write_tensors

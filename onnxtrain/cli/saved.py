@@ -18,9 +18,9 @@ from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
-from onnxtrain.model.endings import Ending, class_scores, regression_output
-from onnxtrain.model.onnx_source import OnnxSource
-from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.source import OnnxSource
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
 

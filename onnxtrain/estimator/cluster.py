@@ -29,8 +29,8 @@ from onnxtrain.estimator.setup import (
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.model.sklearn_objectives import split_pipeline
-from onnxtrain.model.sklearn_source import is_fitted
+from onnxtrain.model.sklearn.objectives import split_pipeline
+from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.training.blocks import Block, current_client, find_blocks, stack_rows, take_rows
 from onnxtrain.training.cluster import Cluster
 from onnxtrain.training.dask_inputs import is_dask

@@ -14,8 +14,8 @@ import onnx
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.objectives import predictor_of
 from onnxtrain.estimator.parameters import architecture, requested_dtype
-from onnxtrain.model.sklearn_objectives import check_supported
-from onnxtrain.model.sklearn_source import SklearnSource, is_fitted, read_weights
+from onnxtrain.model.sklearn.objectives import check_supported
+from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, read_weights
 from onnxtrain.model.source import Source
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
-from onnxtrain.model.sklearn_objectives import split_pipeline
+from onnxtrain.model.sklearn.objectives import split_pipeline
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -17,9 +17,9 @@ from onnxtrain.graph.importer.trace import default_opset
 from onnxtrain.graph.io.protos import from_ir, to_ir
 from onnxtrain.graph.schemas import BASE_OPSET
 from onnxtrain.model.editing import Editor
-from onnxtrain.model.sklearn_export import Columns, convert, run_skl2onnx
-from onnxtrain.model.sklearn_objectives import split_pipeline, working_steps
-from onnxtrain.model.sklearn_source import SklearnSource
+from onnxtrain.model.sklearn.export import Columns, convert, run_skl2onnx
+from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
+from onnxtrain.model.sklearn.source import SklearnSource
 
 
 def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:

@@ -16,9 +16,9 @@ from onnxtrain.estimator.targets import Coding
 from onnxtrain.graph import Array, Builder, Value
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import Input, Link, Network, Tensors, TrainMode
-from onnxtrain.model.onnx_source import OnnxSource
-from onnxtrain.model.sklearn_objectives import DataScale
-from onnxtrain.model.sklearn_source import SklearnSource
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.sklearn.objectives import DataScale
+from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import CPU, Device
 from onnxtrain.training.conditioning import Conditioning

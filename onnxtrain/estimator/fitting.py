@@ -20,9 +20,9 @@ from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.resuming import set_up_resumable
 from onnxtrain.estimator.setup import Request, Setup
 from onnxtrain.learning.base import LearningComponent
-from onnxtrain.model.frozen import FrozenPart, split_frozen
 from onnxtrain.model.network import Network
-from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.onnx.frozen import FrozenPart, split_frozen
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device
 from onnxtrain.training.checkpoint import Checkpoint
 from onnxtrain.training.conditioning import condition

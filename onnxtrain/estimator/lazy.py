@@ -16,7 +16,7 @@ from onnxtrain.estimator.features import row_shape
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.graph import Array
-from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.training.dask_inputs import by_rows, is_dask
 from onnxtrain.training.data import Table
 

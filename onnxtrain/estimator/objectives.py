@@ -11,9 +11,9 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator.parameters import explicit_penalty
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import explicit_loss, is_onnx
-from onnxtrain.model import sklearn_objectives
 from onnxtrain.model.network import Link
-from onnxtrain.model.sklearn_objectives import DataScale
+from onnxtrain.model.sklearn import objectives as sklearn_objectives
+from onnxtrain.model.sklearn.objectives import DataScale
 
 if TYPE_CHECKING:
     from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator

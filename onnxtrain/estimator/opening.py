@@ -19,16 +19,16 @@ from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import explicit_loss, graph_classifies, is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.learning import PoissonLearningLoss
-from onnxtrain.model import sklearn_objectives
-from onnxtrain.model.endings import class_scores, regression_output
-from onnxtrain.model.heads.attaching import attach
-from onnxtrain.model.heads.site import Site
-from onnxtrain.model.onnx_source import OnnxSource
-from onnxtrain.model.prepared import PreparedModel
-from onnxtrain.model.sklearn_export import Columns
-from onnxtrain.model.sklearn_source import SklearnSource, is_fitted, outputs_of
+from onnxtrain.model.onnx.edits.head import attach
+from onnxtrain.model.onnx.edits.site import Site
+from onnxtrain.model.onnx.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.onnx.train_mode import MODAL
+from onnxtrain.model.sklearn import objectives as sklearn_objectives
+from onnxtrain.model.sklearn.export import Columns
+from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
 from onnxtrain.model.source import Source
-from onnxtrain.model.train_mode import MODAL
 from onnxtrain.training.data import Rows, spread
 
 if TYPE_CHECKING:

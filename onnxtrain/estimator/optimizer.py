@@ -27,7 +27,7 @@ from onnxtrain.estimator.setup import Request
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.model.selection import Selection
-from onnxtrain.model.sklearn_source import SklearnSource
+from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.training.dask_inputs import check_order, has_dask
 
 

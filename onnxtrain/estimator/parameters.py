@@ -16,8 +16,8 @@ from onnxtrain.estimator.tasks import explicit_loss, is_auto, is_onnx
 from onnxtrain.graph import DType
 from onnxtrain.learning import BaseLearningPenalty, BaseLearningRate
 from onnxtrain.learning.base import check_choice, check_number
-from onnxtrain.model.sklearn_objectives import split_pipeline, working_steps
-from onnxtrain.model.sklearn_source import ARCHITECTURE, is_fitted
+from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
+from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted
 from onnxtrain.runtime import Device
 
 if TYPE_CHECKING:

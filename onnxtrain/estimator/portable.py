@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.setup import class_weight_of
-from onnxtrain.model.sklearn_source import SklearnSource
+from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.training import portable
 from onnxtrain.training.loop import Plan, step_size
 from onnxtrain.training.step import Recipe

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.setup import Request, Setup, set_up
-from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.training.checkpoint import Checkpoint
 from onnxtrain.training.data import Dataset, Rows, row_bytes, slices, types_of
 from onnxtrain.training.progress import Progress

@@ -23,9 +23,9 @@ from onnxtrain.estimator.opening import Opened
 from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import is_auto
 from onnxtrain.graph import Array
-from onnxtrain.model import sklearn_objectives
 from onnxtrain.model.selection import draw_weights, select_weights
-from onnxtrain.model.sklearn_objectives import DataScale
+from onnxtrain.model.sklearn import objectives as sklearn_objectives
+from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.source import Source
 from onnxtrain.training.conditioning import Conditioning
 from onnxtrain.training.data import Dataset, Table

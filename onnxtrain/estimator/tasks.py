@@ -12,9 +12,9 @@ from sklearn.base import is_classifier
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
-from onnxtrain.model.endings import class_scores
-from onnxtrain.model.prepared import PreparedModel
-from onnxtrain.model.sklearn_objectives import split_pipeline
+from onnxtrain.model.onnx.outputs import class_scores
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.sklearn.objectives import split_pipeline
 
 # scikit-learn asks for tags at every turn, and tracing a large model takes a while.
 _endings: dict[Hashable, bool] = {}

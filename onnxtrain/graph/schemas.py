@@ -23,6 +23,9 @@ ELEMENTWISE = frozenset({
     "Sign", "Sin", "Softplus", "Sqrt", "Sub", "Sum", "Tanh", "Where", "Xor",
 })  # fmt: skip
 
+#: Operators that change only the shape or the type of a tensor.
+RESHAPES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
 #: Operators that give another result on each run, and so are never merged.
 RANDOM = frozenset({
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 from sklearn.base import BaseEstimator
 
-from onnxtrain.learning.workspace import Workspace
+from onnxtrain.backward import gradients
+from onnxtrain.graph import Builder, Value
+from onnxtrain.learning.manual_loop import Workspace
 from onnxtrain.runtime import Device
 
 _T = TypeVar("_T")
@@ -102,3 +104,10 @@ def check_choice(owner: object, name: str, choices: Collection[object]) -> None:
         raise ValueError(
             f"{name} of {type(owner).__name__} must be one of {list(choices)}, not {value!r}."
         )
+
+
+def gradient_of_sum(g: Builder, terms: Value, x: Value) -> Value:
+    """The gradient of ``Σ terms`` with respect to `x`."""
+    seed = g.constant(1, terms.dtype) if terms.shape == () else g.full_like(terms, 1)
+    (slope,) = gradients(g, [terms], [seed], [x])
+    return g.full_like(x, 0) if slope is None else slope

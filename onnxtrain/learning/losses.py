@@ -10,8 +10,13 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Value
-from onnxtrain.learning.base import LearningComponent, check_choice, check_number, select
-from onnxtrain.learning.formulas import gradient_of_sum, weighted_losses
+from onnxtrain.learning.base import (
+    LearningComponent,
+    check_choice,
+    check_number,
+    gradient_of_sum,
+    select,
+)
 from onnxtrain.runtime import Device, DeviceValue
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, shape_of
 
@@ -120,6 +125,21 @@ class BaseLearningLoss(LearningComponent, ABC):
     def select(class_name: str | BaseLearningLoss, **kwargs: Any) -> BaseLearningLoss:
         """The loss with this name, built with `kwargs`. An instance is passed through."""
         return select(BaseLearningLoss, _NAMES, class_name, kwargs)  # type: ignore[type-abstract]
+
+
+def weighted_losses(
+    g: Builder, loss: BaseLearningLoss, predicted: Value, expected: Value, weight: Value | None
+) -> Value:
+    """The loss of each row or of each of its outputs, times the row's weight."""
+    losses = loss.loss(g, predicted, expected)
+    if not isinstance(losses, Value) or losses.shape == ():
+        raise ValueError(
+            f"{type(loss).__name__}.loss must return a value with a row for each of the rows of "
+            f"{predicted!r}, not {losses!r}."
+        )
+    if weight is None:
+        return losses
+    return losses * g.reshape(weight, [g.dim(losses, 0), *[1] * (losses.rank - 1)])
 
 
 def _check_one_hot(expected: Array) -> None:

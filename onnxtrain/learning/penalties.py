@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnxtrain.graph import Builder, Value
-from onnxtrain.learning.base import LearningComponent, check_number, select
-from onnxtrain.learning.formulas import penalty_step
+from onnxtrain.learning.base import LearningComponent, check_number, gradient_of_sum, select
 from onnxtrain.runtime import Device, DeviceValue
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, overwrite
 
@@ -99,6 +98,12 @@ class BaseLearningPenalty(LearningComponent, ABC):
         """The penalty with this name, built with `kwargs`. An instance is passed through."""
         name = "none" if class_name is None else class_name
         return select(BaseLearningPenalty, _NAMES, name, kwargs)  # type: ignore[type-abstract]
+
+
+def penalty_step(g: Builder, penalty: BaseLearningPenalty, weight: Value, eta: Value) -> Value:
+    """`weight` after a gradient step on the smooth part, and a proximal step on the L1 term."""
+    slope = gradient_of_sum(g, penalty.penalty(g, weight), weight)
+    return penalty.shrink(g, weight - eta * slope, eta)
 
 
 class NoLearningPenalty(BaseLearningPenalty):

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from onnxtrain.graph import Builder, Value
 from onnxtrain.learning.base import LearningComponent, check_choice, check_number, select
+from onnxtrain.learning.manual_loop import take_step
 from onnxtrain.learning.step import Step
-from onnxtrain.learning.stepping import take_step
 from onnxtrain.runtime import Device, DeviceValue
 from onnxtrain.runtime.memory import Tensor
 

@@ -10,9 +10,8 @@ import numpy as np
 
 from onnxtrain.graph import Array, Op, Value
 from onnxtrain.graph.control import feedback
-from onnxtrain.graph.schemas import ELEMENTWISE
+from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import look_past
-from onnxtrain.model.endings import RESHAPES
 from onnxtrain.model.flow import Flow, is_vector, with_bodies
 
 Kind: TypeAlias = Literal["kernel", "bias", "scale", "statistic", "fixed"]

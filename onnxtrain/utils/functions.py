@@ -20,7 +20,9 @@ from onnxtrain.learning import (
     LearningRateSGDNesterov,
     Step,
 )
-from onnxtrain.learning.formulas import gradient_of_sum, penalty_step, weighted_losses
+from onnxtrain.learning.base import gradient_of_sum
+from onnxtrain.learning.losses import weighted_losses
+from onnxtrain.learning.penalties import penalty_step
 from onnxtrain.learning.step import Memory
 from onnxtrain.utils.opsets import export_at
 

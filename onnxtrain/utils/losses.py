@@ -20,10 +20,10 @@ from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.graph.values import is_float
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
-from onnxtrain.learning.formulas import weighted_losses
+from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model import ml_operators
 from onnxtrain.model.editing import claim
-from onnxtrain.model.endings import class_scores, regression_output
+from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.utils import protos
 from onnxtrain.utils.opsets import export_at, import_default, opsets_of
 

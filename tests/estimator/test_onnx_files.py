@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 
 from onnxtrain import LearningRateSGD, OrtClassifier, OrtRegressor, UnsupportedModelError
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
-from onnxtrain.model import frozen
+from onnxtrain.model.onnx import frozen
 from onnxtrain.training import data
 from tests.estimator.samples import (
     CODES,

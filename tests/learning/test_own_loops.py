@@ -22,7 +22,7 @@ from onnxtrain import (
     NoLearningPenalty,
     SquareLearningLoss,
 )
-from onnxtrain.learning.workspace import Workspace
+from onnxtrain.learning.manual_loop import Workspace
 from onnxtrain.utils import get_ort_device
 from onnxtrain.utils import numpy_to_ort_value as held
 from tests.support import normal

@@ -19,7 +19,7 @@ from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
-from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device
 from onnxtrain.training.evaluation import Predictor
 

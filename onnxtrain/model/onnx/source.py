@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 
 from onnxtrain.graph import Array
-from onnxtrain.model.batching import Batching, find_batching
-from onnxtrain.model.endings import Ending
 from onnxtrain.model.network import Link, Network
-from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.onnx.batch_axis import Batching, find_batching
+from onnxtrain.model.onnx.outputs import Ending
+from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection
 from onnxtrain.model.source import Source

@@ -9,9 +9,9 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
-from onnxtrain.model.batching import run_original
-from onnxtrain.model.endings import class_scores, regression_output
-from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.onnx.batch_axis import run_original
+from onnxtrain.model.onnx.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _LINEAR = ("Gemm", "MatMul", "MatMulInteger", *_CONVOLUTIONS)

@@ -10,11 +10,10 @@ import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
+from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past
 from onnxtrain.model.network import Link
 
-#: Operators that change only the shape or the type of a tensor.
-RESHAPES = ("Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _EXTRACT = "ai.onnx.ml::ArrayFeatureExtractor"
 
 

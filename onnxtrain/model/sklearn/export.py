@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import DType
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
-from onnxtrain.model.sklearn_objectives import MLPS, is_multilabel, split_pipeline, working_steps
+from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from onnxtrain.graph import Array, Builder, Value, control
 from onnxtrain.graph.importer.trace import Hook
 from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.network import Input, Tensors, TrainMode
-from onnxtrain.model.prepared import PreparedModel
-from onnxtrain.model.train_mode import MODAL
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.runtime import ExecutionError, Session
 
 

@@ -14,8 +14,8 @@ from onnxtrain.graph import Array, DType, Op
 from onnxtrain.graph.io.protos import to_ir
 from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.model.editing import Editor
-from onnxtrain.model.heads.pooling import pool, to_last_axis
-from onnxtrain.model.heads.site import Site
+from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis
+from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.source import Outputs
 
 

@@ -15,8 +15,8 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.model import ml_operators
-from onnxtrain.model.endings import class_scores, regression_output
-from onnxtrain.model.prepared import PreparedModel
+from onnxtrain.model.onnx.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.selection import Selection, select_weights
 
 _MOST_NAMES = 6

@@ -9,7 +9,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Shape
 from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.model.editing import Editor
-from onnxtrain.model.heads.site import Site
+from onnxtrain.model.onnx.edits.site import Site
 
 
 def to_last_axis(site: Site, edit: Editor, x: ir.Value) -> ir.Value:

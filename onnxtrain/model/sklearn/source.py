@@ -21,8 +21,8 @@ from onnxtrain.graph import Array, Builder, DType, Value
 from onnxtrain.model.network import Input, Network, Tensors, TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import Selection, draw_weights
-from onnxtrain.model.sklearn_export import Columns, convert
-from onnxtrain.model.sklearn_objectives import MLPS, is_multilabel, link_of
+from onnxtrain.model.sklearn.export import Columns, convert
+from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, link_of
 from onnxtrain.model.source import Outputs, Source
 
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}

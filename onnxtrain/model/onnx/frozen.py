@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from onnxtrain.graph import Array, Builder, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Input, Network, Tensors, TrainMode
-from onnxtrain.model.onnx_source import OnnxSource
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device, Session, choose_threads
 from onnxtrain.runtime.cost import estimate_seconds
 

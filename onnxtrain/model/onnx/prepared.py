@@ -19,13 +19,14 @@ from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model import ml_operators, paddle
+from onnxtrain.model import ml_operators
 from onnxtrain.model.network import Input, TrainMode
-from onnxtrain.model.pytorch import Provenance
+from onnxtrain.model.onnx.exporters import paddle
+from onnxtrain.model.onnx.exporters.pytorch import Provenance
+from onnxtrain.model.onnx.exporters.shared_weights import untie
+from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
 from onnxtrain.model.storage import read_tensors
-from onnxtrain.model.train_mode import build_in_mode
-from onnxtrain.model.untying import untie
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)

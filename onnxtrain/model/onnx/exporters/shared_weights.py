@@ -17,7 +17,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxtrain.model.editing import claim
-from onnxtrain.model.pytorch import FILLER, Provenance, module_of
+from onnxtrain.model.onnx.exporters.pytorch import FILLER, Provenance, module_of
 
 _FLOATS = tuple(getattr(onnx.TensorProto, t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
 # How the TorchScript exporter names a parameter that it has transposed or otherwise rearranged.

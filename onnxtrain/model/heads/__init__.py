@@ -1,1 +1,0 @@
-"""Give a model a new last layer that fits the targets."""

@@ -1,0 +1,1 @@
+"""Open an ONNX file for training, and write trained weights back into it."""

@@ -1,0 +1,1 @@
+"""Open a scikit-learn model for training, and export it."""
