@@ -8,8 +8,8 @@ import os
 import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
-from onnxtrain.backward.gradient_ops import YIELD
 from onnxtrain.graph import Value
+from onnxtrain.graph.importer.domains.microsoft import YIELD
 from onnxtrain.graph.io.load import ModelLike
 
 
@@ -104,13 +104,13 @@ def onnx_derivative(
     elif not (finals := [name for name in model.outputs if model.is_float(name)]):
         raise ValueError(f"None of the model's outputs, {list(model.outputs)}, is a float tensor.")
     seeds = _seeds(model, finals, options)
-    slopes = model.differentiate(seeds, wrt, set(optional) - {*named_inputs, *named_weights})
+    grads = model.differentiate(seeds, wrt, set(optional) - {*named_inputs, *named_weights})
 
     fed = not options & (_SEEDED_WITH_ONES | DerivativeOptions.KeepYieldOp)
     result = model.to_model(
         {gradient_name(name): seed for name, seed in seeds.items()} if fed else {},
-        [*kept.items(), *((gradient_name(name), slope) for name, slope in slopes.items())],
-        feedable=slopes,
+        [*kept.items(), *((gradient_name(name), grad) for name, grad in grads.items())],
+        feedable=grads,
     )
     if path_name is not None:
         onnx.save(result, path_name)

@@ -17,7 +17,6 @@ from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
-from onnxtrain.model.storage import write_tensors
 from onnxtrain.runtime import Device, DeviceValue, Session, choose_threads
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds
@@ -146,7 +145,7 @@ class OrtGradientForwardBackward:
             )
             for name, w in self._checked_weights().items()
         }
-        return write_tensors(self._model.original, arrays, self._model.slots)
+        return self._model.with_tensors(arrays)
 
     def _input_feeds(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         _check_count("a tensor", self.input_names, inputs)
@@ -179,14 +178,14 @@ class OrtGradientForwardBackward:
         inputs = {key: input_like(g, key, tensor) for key, tensor in feeds.items()}
         weights = {name: inputs[weight_key(name)] for name in self._initial}
         given = {name: inputs[input_key(name)] for name in self.input_names} | weights
-        tensors = self._model.trace(g, given, self.output_names)
+        tensors = self._model.trace(g, given, outputs=self.output_names)
         outputs = [tensors[name] for name in self.output_names]
         seeds = {f"seed.{name}": g.like(tensors[name]) for name in self.output_names}
-        slopes = _slopes(g, outputs, list(seeds.values()), weights)
+        grads = _gradients(g, outputs, list(seeds.values()), weights)
 
-        saved = {f"saved.{i}": x for i, x in enumerate(_activations(outputs, slopes))}
+        saved = {f"saved.{i}": x for i, x in enumerate(_activations(outputs, grads))}
         stand_ins = {key: g.like(value) for key, value in saved.items()}
-        slopes = rewrite(g, slopes, {saved[key]: stand_ins[key] for key in saved})
+        grads = rewrite(g, grads, {saved[key]: stand_ins[key] for key in saved})
 
         def session(takes: Mapping[str, Value], gives: Mapping[str, Value]) -> Session:
             threads = choose_threads(None, estimate_seconds(gives.values()))
@@ -194,7 +193,7 @@ class OrtGradientForwardBackward:
 
         return _Passes(
             session(inputs, {f"output.{i}": y for i, y in enumerate(outputs)} | saved),
-            session(inputs | stand_ins | seeds, {f"slope.{i}": x for i, x in enumerate(slopes)}),
+            session(inputs | stand_ins | seeds, {f"gradient.{i}": x for i, x in enumerate(grads)}),
             list(saved),
         )
 
@@ -225,21 +224,21 @@ def _roles(model: PreparedModel, outputs: Sequence[str]) -> dict[str, Role]:
     return roles
 
 
-def _slopes(
+def _gradients(
     g: Builder, outputs: Sequence[Value], seeds: Sequence[Value], weights: Mapping[str, Value]
 ) -> list[Value]:
     found = gradients(g, outputs, seeds, list(weights.values()))
-    if flat := [name for name, slope in zip(weights, found, strict=True) if slope is None]:
+    if flat := [name for name, grad in zip(weights, found, strict=True) if grad is None]:
         raise UnsupportedModelError(
             f"The outputs do not vary smoothly with {flat}. Leave them out of weights_to_train."
         )
-    return [slope for slope in found if slope is not None]
+    return [grad for grad in found if grad is not None]
 
 
-def _activations(outputs: Sequence[Value], slopes: Sequence[Value]) -> list[Value]:
+def _activations(outputs: Sequence[Value], grads: Sequence[Value]) -> list[Value]:
     """The tensors of the forward pass that the backward pass reads."""
     computed = {y for op in ops_behind(outputs) for y in op.outputs if y.dtype != UNKNOWN}
-    read = [*slopes, *(x for op in ops_behind(slopes, stop=computed) for x in op.operands)]
+    read = [*grads, *(x for op in ops_behind(grads, stop=computed) for x in op.operands)]
     return [value for value in dict.fromkeys(read) if value in computed]
 
 

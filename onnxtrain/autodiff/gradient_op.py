@@ -58,13 +58,13 @@ class GradientOp:
         if not self._is_active(mode):
             return load_model(model)
         traced, pairs = Retraced(model, self.inputs), self._pairs()
-        slopes = {
+        grads = {
             final: traced.differentiate(
                 {final: traced.ones(final)}, [x for y, x in pairs if y == final]
             )
             for final in dict.fromkeys(self.finals)
         }
-        added = [(name, slopes[y][x]) for name, (y, x) in zip(self.outputs, pairs, strict=True)]
+        added = [(name, grads[y][x]) for name, (y, x) in zip(self.outputs, pairs, strict=True)]
         return traced.to_model({}, [*traced.outputs.items(), *added])
 
     def _is_active(self, mode: str) -> bool:

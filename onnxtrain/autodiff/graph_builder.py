@@ -52,10 +52,10 @@ class GradientGraphBuilder:
             for name in self._y_names
             if name not in ones and model.tensor(name) not in in_loss
         }
-        slopes = model.differentiate(ones | fed, self._x_names)
+        grads = model.differentiate(ones | fed, self._x_names)
         self._built = model.to_model(
             {gradient_name(name): seed for name, seed in fed.items()},
-            [*model.outputs.items(), *((gradient_name(x), slope) for x, slope in slopes.items())],
+            [*model.outputs.items(), *((gradient_name(x), grad) for x, grad in grads.items())],
         )
 
     def get_model(self) -> bytes:

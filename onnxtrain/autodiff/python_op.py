@@ -80,8 +80,8 @@ def register_python_op(
     def gradient(g: Builder, op: Op, dys: Sequence[Value | None]) -> Gradients:
         pairs = zip(op.outputs, dys, strict=True)
         seeds = [g.full_like(y, 0) if dy is None else dy for y, dy in pairs]
-        slopes = g.multi(f"{kind}Grad", len(floats), *seeds, *op.inputs)
-        return [slopes[floats.index(i)] if i in floats else None for i in range(len(dtypes))]
+        grads = g.multi(f"{kind}Grad", len(floats), *seeds, *op.inputs)
+        return [grads[floats.index(i)] if i in floats else None for i in range(len(dtypes))]
 
 
 def _define(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,15 +10,15 @@ import onnx_ir as ir
 
 from onnxtrain.backward import gradients
 from onnxtrain.backward.activity import may_be_float
-from onnxtrain.backward.gradient_ops import YIELD, build_lowered
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value, ops_behind, to_model, trace
-from onnxtrain.graph.importer.trace import declared_inputs, read_model
+from onnxtrain.graph import Builder, Value, ops_behind, to_model
+from onnxtrain.graph.importer.domains.microsoft import YIELD
+from onnxtrain.graph.importer.domains.ml import ML
+from onnxtrain.graph.importer.model import ImportedModel
+from onnxtrain.graph.importer.trace import declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
-from onnxtrain.graph.schemas import BASE_OPSET, make_kind
+from onnxtrain.graph.schemas import make_kind
 from onnxtrain.graph.values import UNKNOWN
-from onnxtrain.model import ml_operators
-from onnxtrain.model.storage import read_tensors
 
 Names: TypeAlias = str | Iterable[str]
 
@@ -56,51 +55,42 @@ class Retraced:
     ----------
     wrt
         Tensors to differentiate with respect to, besides the inputs and the weights.
-    lower_ml
-        Whether to write linear models and scalers in operators that have gradients.
+    keep
+        Domains whose operators are not lowered to standard ones.
     """
 
-    def __init__(self, model: ModelLike, wrt: Collection[str] = (), lower_ml: bool = True) -> None:
-        self.original = load_model(model)
-        self.g, self._lower_ml = Builder(bounded=True), lower_ml
-        source = read_model(self.original)
-        if not source.functions and all(node.domain for node in source.graph):
-            # skl2onnx gives a model without standard operators an opset that older runtimes refuse.
-            source.opset_imports[""] = BASE_OPSET
-        if lower_ml:
-            ml_operators.lower_linear_models(source)
-        self._arrays, in_nodes = read_tensors(source)
-        settings = _settings(source)
+    def __init__(
+        self, model: ModelLike, wrt: Collection[str] = (), keep: Collection[str] = ()
+    ) -> None:
+        self.imported = imported = ImportedModel(load_model(model), keep)
+        self.g, self.original = Builder(bounded=True), imported.original
+        settings = _settings(imported.model)
         # As constants, equal weights would be merged and small ones folded into other tensors.
         self.weights = {
             name: self.g.input(name, array.dtype, array.shape)
-            for name, array in self._arrays.items()
-            if name in wrt or (name not in settings and (name not in in_nodes or array.size > 1))
+            for name, array in imported.arrays.items()
+            if name in wrt
+            or (name not in settings and (name not in imported.in_nodes or array.size > 1))
         }
-        self.inputs = declared_inputs(self.g, source)
+        self.inputs = declared_inputs(self.g, imported.model)
         given = self.inputs | self.weights
-        try:
-            self._tensors = trace(self.g, source, given, watch=wrt, hook=self._hook) | given
-        except ValueError as error:
-            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+        self._tensors = imported.trace_declared(self.g, given, watch=wrt, hook=self._yield) | given
         for name in wrt:
             # A watched value is an Identity, which is not written out. Its input takes the name.
             if identity := self.tensor(name).made_by("Identity"):
                 identity.input.name = identity.input.name or name
         self.outputs = {y.name: self._as_declared(y) for y in self.original.graph.output}
 
-    def _hook(
+    def _yield(
         self, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
     ) -> Sequence[Value] | None:
-        kind = make_kind(node.domain, node.op_type)
-        if kind == YIELD:
-            skipped = attributes.get("non_differentiable_outputs", ())
-            seeds = [self.g.like(y) for index, y in enumerate(inputs) if index not in skipped]
-            self.inputs.update(zip((y.name or "" for y in node.outputs), seeds, strict=True))
-            return seeds
-        if self._lower_ml and node.domain == ml_operators.ML:
-            return ml_operators.build_preprocessing(self.g, node, inputs, attributes)
-        return build_lowered(self.g, kind, inputs, attributes)
+        """Turn the results of a YieldOp into inputs of the model."""
+        if make_kind(node.domain, node.op_type) != YIELD:
+            return None
+        skipped = attributes.get("non_differentiable_outputs", ())
+        seeds = [self.g.like(y) for index, y in enumerate(inputs) if index not in skipped]
+        self.inputs.update(zip((y.name or "" for y in node.outputs), seeds, strict=True))
+        return seeds
 
     def _as_declared(self, output: onnx.ValueInfoProto) -> Value:
         """An output, with the declared rank where none could be inferred: ONNX requires one."""
@@ -111,11 +101,7 @@ class Retraced:
         return value
 
     def tensor(self, name: str) -> Value:
-        if name not in self._tensors:
-            close = difflib.get_close_matches(name, self._tensors, 3)
-            hint = f"Similar names are {close}" if close else f"Its inputs are {list(self.inputs)}"
-            raise ValueError(f"The model has no tensor {name!r}. {hint}.")
-        return self._tensors[name]
+        return self.imported.find(self._tensors, name)
 
     def is_float(self, name: str) -> bool:
         value = self._unzipped(name)
@@ -133,7 +119,7 @@ class Retraced:
         return value
 
     def _unzipped(self, name: str) -> Value:
-        zip_map = self.tensor(name).made_by(make_kind(ml_operators.ML, "ZipMap"))
+        zip_map = self.tensor(name).made_by(make_kind(ML, "ZipMap"))
         return zip_map.input if zip_map else self.tensor(name)
 
     def ones(self, name: str) -> Value:
@@ -148,11 +134,11 @@ class Retraced:
         One that the tensors do not vary with is left out if it is `optional`, else an error.
         """
         outputs, values = ([self.float_tensor(name) for name in names] for names in (seeds, wrt))
-        slopes = gradients(self.g, outputs, list(seeds.values()), values)
+        grads = gradients(self.g, outputs, list(seeds.values()), values)
         found = {
-            name: self.g.assume(slope, x)
-            for name, x, slope in zip(wrt, values, slopes, strict=True)
-            if slope is not None
+            name: self.g.assume(grad, x)
+            for name, x, grad in zip(wrt, values, grads, strict=True)
+            if grad is not None
         }
         flat = [name for name in wrt if name not in found and (name not in optional or not found)]
         if flat:
@@ -182,7 +168,7 @@ class Retraced:
         model = to_model(self.g, public | fixed, results, name=self.original.graph.name or "graph")
         del model.graph.input[len(public) :]
         model.graph.initializer.extend(
-            onnx.numpy_helper.from_array(self._arrays[name], name) for name in weights
+            onnx.numpy_helper.from_array(self.imported.arrays[name], name) for name in weights
         )
         model.metadata_props.extend(self.original.metadata_props)
         model.doc_string = self.original.doc_string

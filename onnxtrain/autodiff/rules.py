@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx
 
-from onnxtrain.backward.gradient_ops import build_lowered
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.graph import ABSENT, Builder, DType, Op, Value
+from onnxtrain.graph.importer.domains import lower
 from onnxtrain.graph.importer.opsets import build_upgraded
 from onnxtrain.graph.schemas import make_kind, split_kind
 
@@ -163,7 +163,7 @@ def _build_node(
     if kind == "Constant":
         (attribute,) = node.attributes
         return [g.constant(attributes[attribute.name], _dtype(op, attribute))]
-    return build_lowered(g, kind, inputs, attributes) or build_upgraded(
+    return lower(g, kind, inputs, attributes) or build_upgraded(
         g, kind, g.opsets[""], len(node.outputs), inputs, attributes
     )
 

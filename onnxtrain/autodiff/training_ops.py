@@ -9,7 +9,8 @@ import onnx
 from skl2onnx.algebra.onnx_operator import OnnxOperator
 
 from onnxtrain.autodiff.retraced import Retraced
-from onnxtrain.backward.gradient_ops import DOMAIN
+from onnxtrain.graph.importer.domains.microsoft import DOMAIN
+from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.io.load import ModelLike
 
 
@@ -29,7 +30,7 @@ def lower_gradient_ops(model: ModelLike) -> onnx.ModelProto:
     ModelProto
         A new model with the same inputs, outputs and weights, at opset 21 or later.
     """
-    traced = Retraced(model, lower_ml=False)
+    traced = Retraced(model, keep=[ML])
     return traced.to_model({}, traced.outputs.items())
 
 

@@ -10,12 +10,11 @@ import onnx
 import onnx_ir as ir
 
 from onnxtrain.backward.activity import varying
-from onnxtrain.backward.gradient_ops import build_lowered
 from onnxtrain.backward.registry import DECOMPOSITIONS, Decomposition, NoGradientError
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import ABSENT, Builder, Op, Value, ops_behind, to_model, trace
 from onnxtrain.graph.importer.trace import expand_function, read_model
-from onnxtrain.graph.schemas import make_kind, type_proto
+from onnxtrain.graph.schemas import type_proto
 from onnxtrain.runtime.ort.training_build import add_backward_graph, require_training_build
 
 #: The operators that the builder is trusted with. It accepts more, but gives wrong gradients for
@@ -64,12 +63,12 @@ def ort_training_gradients(
 def _lower(
     g: Builder, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
 ) -> Sequence[Value] | None:
-    """A node of the backward graph in standard operators, or None to keep it."""
+    """Write MaxPoolGrad in standard operators. The importer lowers the other gradient nodes."""
     if node.op_type == "MaxPoolGrad" and (pool := inputs[1].made_by("MaxPool")):
         # Its kernel crashes unless the graph declares the shape of its output.
         flat = (g.reshape(x, [-1]) for x in (g.full_like(pool.input, 0), inputs[1], inputs[0]))
         return [g.reshape_like(g.ScatterElements(*flat, reduction="add"), pool.input)]
-    return build_lowered(g, make_kind(node.domain, node.op_type), inputs, attributes)
+    return None
 
 
 def _path(output: Value, wrt: Sequence[Value]) -> tuple[list[Op], set[Value]]:

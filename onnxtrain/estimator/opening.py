@@ -22,7 +22,7 @@ from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.outputs import class_scores, regression_output
-from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.sklearn import objectives as sklearn_objectives
@@ -161,7 +161,7 @@ def _open_onnx(
         or "TreeEnsemble" in " ".join(model.op_types)
         or model.op_types & {"SVMClassifier", "SVMRegressor", "CDist"}
     ) and estimator.head is None:
-        model.refuse_weightless()
+        refuse_weightless(model)
     rows = features.read_inputs(estimator, X, model.inputs, model.allows_nan, reset=True)
     sample = sample_for(model, rows)
     undecided = classifies is None and not graph_classifies(model, output)

@@ -116,6 +116,10 @@ def move_axis(g: Builder, x: Value, source: int, destination: int) -> Value:
     return g.Transpose(x, perm=perm)
 
 
+def swap_last_axes(g: Builder, x: Value) -> Value:
+    return g.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 def _slot(g: Builder, value: Value) -> Value:
     """A new value of the type of `value`. If it is a container, it may hold any shapes."""
     slot = g.like(value)

@@ -77,6 +77,10 @@ def find_schema(kind: str, version: int) -> Schema | None:
         return None
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {a.name: _plain(helper.get_attribute_value(a)) for a in node.attribute}
+
+
 def _plain(attribute: Any) -> Any:
     if isinstance(attribute, list):
         return [_plain(item) for item in attribute]

@@ -109,5 +109,5 @@ def check_choice(owner: object, name: str, choices: Collection[object]) -> None:
 def gradient_of_sum(g: Builder, terms: Value, x: Value) -> Value:
     """The gradient of ``Σ terms`` with respect to `x`."""
     seed = g.constant(1, terms.dtype) if terms.shape == () else g.full_like(terms, 1)
-    (slope,) = gradients(g, [terms], [seed], [x])
-    return g.full_like(x, 0) if slope is None else slope
+    (grad,) = gradients(g, [terms], [seed], [x])
+    return g.full_like(x, 0) if grad is None else grad

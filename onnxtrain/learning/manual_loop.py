@@ -145,12 +145,12 @@ def take_step(
     def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
         means = [x[f"gradient.{i}"] / x[f"rows.{i}"] for i in range(len(pairs))]
         results = []
-        for i, (slope, history) in enumerate(zip(rule.clip(g, means), histories, strict=True)):
+        for i, (grad, history) in enumerate(zip(rule.clip(g, means), histories, strict=True)):
             weight = x[f"weight.{i}"]
             step = Step(x[f"rate.{i}"], x[f"count.{i}"], Memory(weight))
             step.memory.update({slot: x[f"memory.{slot}.{i}"] for slot in history.memory})
             new = [
-                rule.update(g, weight, slope, step),
+                rule.update(g, weight, grad, step),
                 *map(step.memory.__getitem__, history.memory),
             ]
             results += [g.Expand(value, g.Shape(weight)) for value in new]

@@ -102,8 +102,8 @@ class BaseLearningPenalty(LearningComponent, ABC):
 
 def penalty_step(g: Builder, penalty: BaseLearningPenalty, weight: Value, eta: Value) -> Value:
     """`weight` after a gradient step on the smooth part, and a proximal step on the L1 term."""
-    slope = gradient_of_sum(g, penalty.penalty(g, weight), weight)
-    return penalty.shrink(g, weight - eta * slope, eta)
+    grad = gradient_of_sum(g, penalty.penalty(g, weight), weight)
+    return penalty.shrink(g, weight - eta * grad, eta)
 
 
 class NoLearningPenalty(BaseLearningPenalty):

@@ -113,8 +113,8 @@ def _penalty_gradient(graph: _Graph, l1_weight: float = 0.01, l2_weight: float =
     g, x = graph.g, graph.input("X")
     flat = _flat(g, x)
     total = _elastic(l1_weight, l2_weight).total(g, flat)
-    slope = gradient_of_sum(g, total, flat)
-    return {"Y": g.reshape(total, [1]), "Y_grad": g.reshape_like(slope, x)}
+    grad = gradient_of_sum(g, total, flat)
+    return {"Y": g.reshape(total, [1]), "Y_grad": g.reshape_like(grad, x)}
 
 
 def _penalty_update(graph: _Graph, l1: float = 1e-4, l2: float = 1e-4) -> _Outputs:

@@ -11,12 +11,11 @@ from numpy.typing import ArrayLike
 from onnx import numpy_helper
 
 from onnxtrain.graph import Array, DType
-from onnxtrain.graph.io.protos import all_graphs
+from onnxtrain.graph.io.editor import Editor, rename, set_tensor
+from onnxtrain.graph.io.protos import check_model_type, copy_model, tensor_names
 from onnxtrain.graph.schemas import read_type, to_dtype
 from onnxtrain.graph.values import is_float
-from onnxtrain.model.editing import claim
 from onnxtrain.runtime.memory import is_device_value
-from onnxtrain.utils import protos
 
 
 def add_initializer(
@@ -35,10 +34,10 @@ def add_initializer(
     -------
     ModelProto
     """
-    result, array = protos.copy_model(model), _to_array(value)
+    result, array = copy_model(model), _to_array(value)
     inputs = {info.name: info for info in model.graph.input}
     stored = any(tensor.name == name for tensor in model.graph.initializer)
-    defined = any(name in protos.own_names(graph) for graph in all_graphs(model.graph))
+    defined = name in tensor_names(model.graph)
     if not name or stored or (defined and name not in inputs):
         raise ValueError(
             f"The name {name!r} is empty or already taken. To change the value of an initializer, "
@@ -46,7 +45,7 @@ def add_initializer(
         )
     if name in inputs and (dtype := read_type(inputs[name].type)[0]) != array.dtype:
         raise TypeError(f"The model's input {name!r} is {dtype}, but the value is {array.dtype}.")
-    protos.add_tensors(result, [numpy_helper.from_array(array, name)])
+    Editor(result).add_initializers([numpy_helper.from_array(array, name)])
     return result
 
 
@@ -65,7 +64,7 @@ def replace_initializers_into_onnx(
     -------
     ModelProto
     """
-    result = protos.copy_model(model)
+    result = copy_model(model)
     tensors = {tensor.name: tensor for tensor in result.graph.initializer}
     if unknown := [name for name in results if name not in tensors]:
         raise ValueError(
@@ -77,11 +76,7 @@ def replace_initializers_into_onnx(
         shape, dtype = tuple(tensor.dims), to_dtype(tensor.data_type)
         if array.shape != shape:
             raise ValueError(f"Initializer {name!r} has shape {shape}, not {array.shape}.")
-        array = _cast(name, array, dtype)
-        for field, _ in tensor.ListFields():
-            if field.name not in ("name", "doc_string", "metadata_props"):
-                tensor.ClearField(field.name)
-        tensor.MergeFrom(numpy_helper.from_array(array))
+        set_tensor(tensor, _cast(name, array, dtype))
     return result
 
 
@@ -97,7 +92,7 @@ def get_train_initializer(onx: onnx.ModelProto) -> dict[str, tuple[Array, onnx.T
     dict of str to (ndarray, TensorProto)
         In the model's order: a copy of the values, and the model's own tensor.
     """
-    protos.check_model_type(onx)
+    check_model_type(onx)
     floats = (tensor for tensor in onx.graph.initializer if is_float(to_dtype(tensor.data_type)))
     return {tensor.name: (_to_array(tensor).copy(), tensor) for tensor in floats}
 
@@ -116,11 +111,11 @@ def onnx_rename_weights(onx: onnx.ModelProto) -> onnx.ModelProto:
     ModelProto
         `onx` itself.
     """
-    protos.check_model_type(onx)
+    check_model_type(onx)
     names = [tensor.name for tensor in onx.graph.initializer]
-    taken, digits = protos.all_names(onx.graph), len(str(len(names)))
-    new = {name: claim(f"I{i:0{digits}}_{name}", taken) for i, name in enumerate(names)}
-    protos.rename(onx.graph, new)
+    edit, digits = Editor(onx), len(str(len(names)))
+    new = {name: edit.unique(f"I{i:0{digits}}_{name}") for i, name in enumerate(names)}
+    rename(onx.graph, new)
     return onx
 
 

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value, trace
+from onnxtrain.graph import Builder, Value
+from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
-from onnxtrain.graph.importer.trace import declared_inputs, read_model
+from onnxtrain.graph.importer.trace import declared_inputs
+from onnxtrain.graph.io.editor import Editor, rename
 from onnxtrain.graph.io.load import ModelLike, load_model
-from onnxtrain.graph.io.protos import all_graphs
+from onnxtrain.graph.io.protos import opsets_of, own_names, tensor_names
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.graph.values import is_float
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
 from onnxtrain.learning.losses import weighted_losses
-from onnxtrain.model import ml_operators
-from onnxtrain.model.editing import claim
 from onnxtrain.model.onnx.outputs import class_scores, regression_output
-from onnxtrain.utils import protos
-from onnxtrain.utils.opsets import export_at, import_default, opsets_of
+from onnxtrain.model.onnx.prepared import refuse_weightless
+from onnxtrain.utils.opsets import export_at, import_default
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]
 
@@ -95,17 +93,18 @@ def add_loss_output(
     model = load_model(onx)
     _free_names(model, loss_name, label_name, weight_name)
     opset = _usable_opset(model)
-    lowered, tensors = _read(model)
+    imported, reader = ImportedModel(model), Builder()
+    tensors = imported.trace(reader, declared_inputs(reader, imported.model))
     outputs = {info.name: tensors[info.name] for info in model.graph.output}
     chosen = _chosen(outputs, output_index)
 
     g = Builder(opset)
     classifies = loss.task == "classification"
     if isinstance(loss, NegLogLearningLoss):
-        scores = _logits(lowered, outputs, chosen, loss)
+        scores = _logits(imported, outputs, chosen, loss)
     else:
         scores = _prediction(model, outputs, chosen)
-    own = protos.own_names(model.graph)
+    own = own_names(model.graph)
     read = [_name(scores, tensors, own), *(penalty or ())]
     inputs = {name: _stand_in(g, name, tensors) for name in read}
     label, predicted, expected = _targets(g, label_name, inputs[read[0]], classifies)
@@ -120,14 +119,10 @@ def add_loss_output(
         opset, g, inputs | new, {loss_name: g.reshape(total, [1, 1])}, "loss"
     ).graph
 
-    if not own.issuperset(read):
-        _take_nodes(model, lowered)
-    public = {name: name for name in (*inputs, *new, loss_name)}
-    protos.make_private(fragment, loss_name, protos.all_names(model.graph) | set(public), public)
-    model.graph.node.extend(fragment.node)
+    model = model if own.issuperset(read) else imported.lowered
+    Editor(model, loss_name).splice(fragment, {name: name for name in (*inputs, *new, loss_name)})
     model.graph.input.extend(info for info in fragment.input if info.name in new)
     model.graph.output.insert(0, fragment.output[0])
-    protos.add_tensors(model, fragment.initializer)
     return model
 
 
@@ -165,7 +160,9 @@ def penalty_loss_onnx(
         raise TypeError(f"Only floats can be penalized, and {name!r} is {weight.dtype}.")
     total = g.reshape(_penalty(name, {"l1": l1 or 0, "l2": l2 or 0}).total(g, weight), [1])
     graph = export_at(BASE_OPSET, g, {"weight": weight}, {"total": total}, "penalty").graph
-    protos.make_private(graph, f"{name}.penalty", {name, *(existing_names or ())}, {"weight": name})
+    Editor(onnx.ModelProto(), f"{name}.penalty", existing_names or ()).splice(
+        graph, {"weight": name}
+    )
     return list(graph.initializer), list(graph.node)
 
 
@@ -184,9 +181,8 @@ def _free_names(model: onnx.ModelProto, loss: str, label: str, weight: str | Non
     if not all(names) or len(set(names)) < len(names):
         raise ValueError(f"loss_name, label_name and weight_name must be distinct names: {names}.")
     if any(label in node.output for node in model.graph.node):
-        moved = claim(f"predicted_{label}", protos.all_names(model.graph))
-        protos.rename(model.graph, {label: moved})
-    defined = set().union(*map(protos.own_names, all_graphs(model.graph)))
+        rename(model.graph, {label: Editor(model).unique(f"predicted_{label}")})
+    defined = tensor_names(model.graph)
     if clashes := [name for name in names if name in defined]:
         raise ValueError(
             f"The model already has {clashes}. Choose another loss_name, label_name or weight_name."
@@ -200,22 +196,6 @@ def _usable_opset(model: onnx.ModelProto) -> int:
         return version
     import_default(model, OLDEST_OPSET)
     return OLDEST_OPSET
-
-
-def _read(model: onnx.ModelProto) -> tuple[ir.Model, dict[str, Value]]:
-    """The model with its linear models written out, and each of its tensors by name."""
-    g, lowered = Builder(), read_model(protos.copy_model(model))
-    ml_operators.lower_linear_models(lowered)
-    hook = functools.partial(ml_operators.build_preprocessing, g)
-    return lowered, trace(g, lowered, declared_inputs(g, lowered), hook=hook)
-
-
-def _take_nodes(model: onnx.ModelProto, source: ir.Model) -> None:
-    """Only nodes and initializers are taken, since onnx-ir loses the type of a ZipMap's output."""
-    graph = ir.to_proto(source).graph
-    del model.graph.node[:], model.graph.initializer[:]
-    model.graph.node.extend(graph.node)
-    protos.add_tensors(model, graph.initializer)
 
 
 def _chosen(outputs: Mapping[str, Value], index: int | str | None) -> Value | None:
@@ -242,14 +222,16 @@ def _prediction(
 
 
 def _logits(
-    model: ir.Model, outputs: Mapping[str, Value], chosen: Value | None, loss: NegLogLearningLoss
+    model: ImportedModel,
+    outputs: Mapping[str, Value],
+    chosen: Value | None,
+    loss: NegLogLearningLoss,
 ) -> Value:
     """The logits. `loss` is set to suit the activation that follows them."""
     ending = class_scores(outputs, chosen)
     if ending.link == "identity":
         # The output of a forest or the like is no logit, although no activation is in sight.
-        for node in model.graph:
-            ml_operators.refuse_weightless(node)
+        refuse_weightless(model)
     if ending.link == "clipped" or ending.class_axis not in (None, -1, ending.scores.rank - 1):
         raise UnsupportedModelError("The log loss needs logits, with the classes on the last axis.")
     if ending.link == "logistic" and loss.multi_class == "auto":

@@ -8,10 +8,15 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from onnxtrain.graph.io.protos import all_graphs
-from onnxtrain.model.editing import claim
-from onnxtrain.utils import protos
-from onnxtrain.utils.opsets import opsets_of, restate
+from onnxtrain.graph.io.editor import Editor, claim
+from onnxtrain.graph.io.protos import (
+    all_graphs,
+    check_model_type,
+    copy_model,
+    opsets_of,
+    tensor_names,
+)
+from onnxtrain.utils.opsets import restate
 
 
 def onnx_rewrite_operator(
@@ -42,22 +47,23 @@ def onnx_rewrite_operator(
     -------
     ModelProto
     """
-    result = protos.copy_model(onx)
-    # Inner graphs come first, since rebuilding a list of nodes copies their subgraphs.
+    result = copy_model(onx)
+    # Inner graphs come first, since they may lie in a node that is replaced.
     graphs = all_graphs(result.graph)[::-1] if recursive else [result.graph]
     graphs = [graph for graph in graphs if any(node.op_type == op_type for node in graph.node)]
-    protos.check_model_type(sub_onx)
+    check_model_type(sub_onx)
     if not graphs:
         return result
-    taken = protos.all_names(result.graph)
+    edit = Editor(result)
     try:
         body = _adopt(result, sub_onx)
         for graph in graphs:
-            nodes: list[onnx.NodeProto] = []
-            for node in graph.node:
-                nodes += _expand(result, node, body, taken) if node.op_type == op_type else [node]
-            del graph.node[:]
-            graph.node.extend(nodes)
+            edit.graph, edit.position = graph, 0
+            for node in list(graph.node):
+                if node.op_type == op_type:
+                    _expand(edit, node, body)
+                else:
+                    edit.position += 1
     except ValueError as error:
         if debug_info:
             error.add_note(f"debug_info: {debug_info}")
@@ -67,7 +73,7 @@ def onnx_rewrite_operator(
 
 def _adopt(model: onnx.ModelProto, sub: onnx.ModelProto) -> onnx.GraphProto:
     """The graph of `sub` at the opset of `model`, which now imports the domains that it needs."""
-    sub = onnx.inliner.inline_local_functions(sub) if sub.functions else protos.copy_model(sub)
+    sub = onnx.inliner.inline_local_functions(sub) if sub.functions else copy_model(sub)
     have = opsets_of(model)
     if "" in have:
         restate(sub, have[""])
@@ -82,10 +88,8 @@ def _adopt(model: onnx.ModelProto, sub: onnx.ModelProto) -> onnx.GraphProto:
     return sub.graph
 
 
-def _expand(
-    model: onnx.ModelProto, node: onnx.NodeProto, body: onnx.GraphProto, taken: set[str]
-) -> list[onnx.NodeProto]:
-    """The nodes that replace `node`. Their initializers are added to `model`."""
+def _expand(edit: Editor, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
+    """Replace `node`, at the editor's position, by a copy of `body`."""
     stored = {tensor.name for tensor in body.initializer}
     formal = [info.name for info in body.input if info.name not in stored]
     inputs, outputs = list(node.input), [name for name in node.output if name]
@@ -107,9 +111,9 @@ def _expand(
     for info, output in zip(body.output, outputs, strict=True):
         name = info.name
         if name in public or name in stored:  # It cannot go by two names.
-            name = claim(name, protos.all_names(copy))
+            name = claim(name, tensor_names(copy))
             copy.node.append(helper.make_node("Identity", [info.name], [name]))
         public[name] = output
-    protos.make_private(copy, node.name or node.op_type, taken, public)
-    protos.add_tensors(model, copy.initializer)
-    return list(copy.node)
+    edit.prefix = node.name or node.op_type
+    edit.splice(copy, public)
+    edit.replace()

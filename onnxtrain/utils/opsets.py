@@ -9,11 +9,10 @@ from onnx import helper, numpy_helper
 
 from onnxtrain.graph import Builder, Op, Value, to_model
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
-from onnxtrain.graph.io.protos import all_graphs
+from onnxtrain.graph.io.protos import all_graphs, check_model_type, opsets_of
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.schemas import find_schema, node_proto
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
-from onnxtrain.utils.protos import check_model_type
 
 _DEFAULT = ("", "ai.onnx")
 
@@ -46,10 +45,6 @@ def get_onnx_opset(onx: onnx.ModelProto, domain: str = "") -> int:
     if (key := "" if domain in _DEFAULT else domain) not in versions:
         raise ValueError(f"The model does not import the domain {domain!r}, only {list(versions)}.")
     return versions[key]
-
-
-def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
-    return {"" if o.domain in _DEFAULT else o.domain: o.version for o in model.opset_import}
 
 
 def import_default(model: onnx.ModelProto, version: int) -> None:

@@ -6,8 +6,15 @@ import pandas as pd
 import pytest
 from scipy.special import expit, softmax
 
-from onnxtrain import LearningRateSGD, OrtClassifier, OrtRegressor, UnsupportedModelError
+from onnxtrain import (
+    LearningRateSGD,
+    OrtClassifier,
+    OrtRegressor,
+    UnsupportedModelError,
+    inspect_model,
+)
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from onnxtrain.autodiff import OrtGradientForwardBackward
 from onnxtrain.model.onnx import frozen
 from onnxtrain.training import data
 from tests.estimator.samples import (
@@ -557,3 +564,21 @@ def test_a_first_state_trains_only_if_it_is_not_zero(learned):
         first=[0], w=normal(1, 3, 4), r=normal(1, 3, 3), h0=normal(1, 1, 3) * learned,
     )  # fmt: skip
     assert ("h0" in OrtRegressor(model, **STEPS).fit(X, Y).trained_coef_) == learned
+
+
+def test_every_front_reads_a_fused_product_as_a_layer():
+    tensors = {"a": normal(3, 4), "w": normal(3, 3)}
+    header = "net (float[N, 4] x) => (float[N, 3] y)"
+    plain = parse(f"{header} {{ h = Gemm<transB=1, alpha=0.5>(x, a) y = MatMul(h, w) }}", **tensors)
+    fused = parse(
+        f"{header} {{ h = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, a) y = MatMul(h, w) }}",
+        **tensors,
+    )
+    fused.opset_import.add(domain="com.microsoft", version=1)
+    trainers = [OrtRegressor(model, **STEPS).fit(X, Y) for model in (fused, plain)]
+    assert_same_weights(*trainers, atol=1e-6)
+    saved = trainers[0].get_trained_onnx()
+    assert saved.graph.node == fused.graph.node
+    np.testing.assert_allclose(run(saved, X32)[0], trainers[0].predict(X), atol=1e-5)
+    assert list(inspect_model(fused).trained) == ["a", "w"]
+    assert list(OrtGradientForwardBackward(fused).weights) == ["a", "w"]

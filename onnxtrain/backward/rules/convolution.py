@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxtrain.backward.registry import Gradients, rule
-from onnxtrain.backward.rules.linear import swap_last_axes
 from onnxtrain.backward.windows import Windows
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.control import swap_last_axes
 
 #: From this many channels on, a pixel is worth copying as one piece.
 _LONG_RUN = 16

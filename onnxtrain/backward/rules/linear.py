@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxtrain.backward.registry import Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.control import swap_last_axes
 
 _MAX_DET_ORDER = 64
 
@@ -68,7 +69,3 @@ def _as_matrix(g: Builder, x: Value, width: int | Value) -> Value:
         return x
     # Reshape merges with its neighbours, but cannot work out -1 beside a size that may be 0.
     return g.reshape(x, [-1, width]) if isinstance(width, int) and width else g.Flatten(x, axis=-1)
-
-
-def swap_last_axes(g: Builder, x: Value) -> Value:
-    return g.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])

@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxtrain.backward.registry import ZERO, Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.gathering import ungather
-from onnxtrain.backward.rules.linear import swap_last_axes
 from onnxtrain.backward.windows import indices_below, known
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.control import swap_last_axes
 
 
 @rule("Resize")

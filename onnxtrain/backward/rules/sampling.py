@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxtrain.backward.registry import Gradients, NoGradientError, decomposition, rule
-from onnxtrain.backward.rules.linear import swap_last_axes
 from onnxtrain.backward.rules.resampling import identity_matrix
 from onnxtrain.backward.windows import Windows, indices_below, spatial_sizes
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.control import swap_last_axes
 
 #: The index of a pixel along one axis, and its weight.
 _Tap = tuple[Value, Value]

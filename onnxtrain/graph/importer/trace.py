@@ -14,10 +14,11 @@ import onnx_ir as ir
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import schemas
 from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.importer.domains import lower
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET, build_upgraded
 from onnxtrain.graph.importer.sequences import RESOLVERS
 from onnxtrain.graph.importer.subgraphs import Subgraph, build_nested
-from onnxtrain.graph.io.protos import to_ir
+from onnxtrain.graph.io.protos import opsets_of, to_ir
 from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, DType, Op, Value, is_float
 
 #: Given a node, its inputs and its attributes, returns its outputs, or None for the usual ones.
@@ -26,23 +27,21 @@ _Scope: TypeAlias = MutableMapping[ir.Value, Value]
 
 
 def read_model(proto: onnx.ModelProto) -> ir.Model:
-    """A model ready for `trace`. It shares tensors with `proto`, so it must not be edited."""
-    model = to_ir(proto)
-    version = default_opset(model)
+    """Convert a model for `trace`. The result shares tensors with `proto`, so do not edit it."""
+    check_opset(proto)
+    return to_ir(proto)
+
+
+def check_opset(proto: onnx.ModelProto) -> None:
+    version = opsets_of(proto).get("", schemas.BASE_OPSET)
     # Early converters of scikit-learn models stamp the lowest opset that has their operators.
     unchanged = ("Identity", "Concat", "Reshape", "Cast", "MatMul", "Softmax", "ArgMax")
-    if version < OLDEST_OPSET and any(
-        not n.domain and n.op_type not in unchanged for n in model.graph
-    ):
+    standard = (node.op_type for node in proto.graph.node if node.domain in ("", "ai.onnx"))
+    if version < OLDEST_OPSET and any(op_type not in unchanged for op_type in standard):
         raise UnsupportedModelError(
             f"The model has opset {version}, and onnxruntime needs {OLDEST_OPSET} or later. "
             "Convert it with onnx.version_converter."
         )
-    return model
-
-
-def default_opset(model: ir.Model) -> int:
-    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", schemas.BASE_OPSET))
 
 
 def declared_inputs(g: Builder, model: ir.Model) -> dict[str, Value]:
@@ -63,10 +62,12 @@ def trace(
     watch: Collection[str] = (),
     hook: Hook | None = None,
     precision: Mapping[DType, DType] | None = None,
+    keep: Collection[str] = (),
 ) -> dict[str, Value]:
     """Build the model's nodes, and return the value of each tensor of its main graph by name.
 
-    Local functions are inlined, and operators are brought to the builder's opset.
+    Local functions are inlined, the operators in `LOWERINGS` are written as their formulas, and
+    the others are brought to the builder's opset.
 
     Parameters
     ----------
@@ -80,17 +81,19 @@ def trace(
         Tried first on every node.
     precision
         Float types to replace by others throughout.
+    keep
+        Domains whose operators are not lowered.
     """
-    for domain, version in model.opset_imports.items():
-        key = "" if domain == "ai.onnx" else domain
-        g.opsets[key] = max(g.opsets.get(key, 1), version)
-    tracer = _Tracer(g, model.functions, given, watch, hook, precision or {})
+    versions = {"" if d == "ai.onnx" else d: v for d, v in model.opset_imports.items()}
+    for domain, version in versions.items():
+        g.opsets[domain] = max(g.opsets.get(domain, 1), version)
+    tracer = _Tracer(g, model.functions, given, watch, hook, precision or {}, keep)
     scope: _Scope = {}
     for value in (*model.graph.inputs, *model.graph.initializers.values()):
         if value.const_value is not None or value.name in given:
             tracer.read(value, scope)
     nodes = model.graph if outputs is None else _needed(model.graph, set(outputs))
-    tracer.run(nodes, scope, _Frame(default_opset(model)))
+    tracer.run(nodes, scope, _Frame(versions.get("", schemas.BASE_OPSET)))
     return {value.name or "": result for value, result in scope.items()}
 
 
@@ -145,6 +148,7 @@ class _Tracer:
     watch: Collection[str]
     hook: Hook | None
     precision: Mapping[DType, DType]
+    keep: Collection[str] = ()
 
     def read(self, value: ir.Value | None, scope: _Scope) -> Value:
         if value is None or not value.name:
@@ -209,6 +213,8 @@ class _Tracer:
         if function := self.functions.get(node.op_identifier()):
             version = function.opset_imports.get("", frame.version)
             return self.call(function, inputs, attributes, version, n_outputs)
+        if node.domain not in self.keep and (results := lower(self.g, kind, inputs, attributes)):
+            return results
         if kind == "Constant":
             return [self.constant(_constant(attributes))]
         if graphs := {name: a for name, a in attributes.items() if isinstance(a, ir.Graph)}:

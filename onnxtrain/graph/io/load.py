@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.ordering import sort_nodes
-from onnxtrain.graph.io.protos import stored_tensors
+from onnxtrain.graph.io.protos import copy_model, stored_tensors
 from onnxtrain.graph.io.validate import check_model, check_model_size, stored_bytes
 
 ModelLike: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
@@ -39,8 +39,7 @@ def load_model(model: ModelLike, *, weights: bool = True) -> onnx.ModelProto:
             raise ValueError(f"{label} is not an ONNX model: it has no outputs or no opset.")
         check_model(proto)  # Before the copy, which overflows the stack on very deep nesting.
         if proto is model:
-            proto = onnx.ModelProto()
-            proto.CopyFrom(model)
+            proto = copy_model(proto)
         sort_nodes(proto)
         if weights:
             _read_external_data(proto, path)

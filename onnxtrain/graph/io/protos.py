@@ -51,11 +51,10 @@ def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def to_ir(proto: onnx.ModelProto) -> ir.Model:
-    """The model, without the types of its maps. It may share its tensors with `proto`."""
-    if any(_holds_map(info.type) for info in _declarations(proto)):
-        original, proto = proto, onnx.ModelProto()
-        proto.CopyFrom(original)
-        for info in _declarations(proto):
+    """Convert to onnx-ir, which has no map types. The result may share tensors with `proto`."""
+    if any(_holds_map(info.type) for info in declarations(proto)):
+        proto = copy_model(proto)
+        for info in declarations(proto):
             if _holds_map(info.type):
                 info.ClearField("type")
     try:
@@ -68,19 +67,41 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
         raise UnsupportedModelError(f"The model is not valid: {reason}") from None
 
 
-def from_ir(model: ir.Model, original: onnx.ModelProto) -> onnx.ModelProto:
-    """The model, with the types of its maps put back from the one that it was read from."""
-    proto = ir.to_proto(model)
-    maps = {info.name: info.type for info in _declarations(original) if _holds_map(info.type)}
-    for info in _declarations(proto):
-        if info.name in maps:
-            info.type.CopyFrom(maps[info.name])
-    return proto
-
-
-def _declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+def declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
     yield from (*proto.graph.input, *proto.graph.output, *proto.graph.value_info)
 
 
 def _holds_map(declared: onnx.TypeProto) -> bool:
     return declared.HasField("map_type") or declared.sequence_type.elem_type.HasField("map_type")
+
+
+def check_model_type(model: object) -> None:
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"Expected an onnx.ModelProto, not {type(model).__name__}. See onnx.load.")
+
+
+def copy_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    check_model_type(model)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
+def own_names(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that a graph defines, without those of its subgraphs."""
+    computed = {name for node in graph.node for name in node.output if name}
+    return computed | {info.name for info in graph.input} | {t.name for t in initializers_of(graph)}
+
+
+def initializers_of(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    return [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+
+
+def tensor_names(graph: onnx.GraphProto) -> set[str]:
+    """The tensors that a graph and its subgraphs define."""
+    return set().union(*map(own_names, all_graphs(graph)))
+
+
+def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+    """The version of each imported domain, with ``""`` for both names of the default one."""
+    return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}

@@ -59,7 +59,7 @@ class Batching:
     ) -> dict[str, Value]:
         """All tensors on the way to the scores, unless the method is "chunked"."""
         hook = _free_reshapes(g, model, self.size, inputs) if self.method == "reshaped" else None
-        return model.trace(g, {**inputs, **others}, [self.scores], mode, hook)
+        return model.trace(g, {**inputs, **others}, mode, hook, outputs=[self.scores])
 
     def _rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
         if self.flattened:
@@ -88,9 +88,8 @@ class Batching:
 
         def one_chunk(*parts: Value) -> list[Value]:
             given = {**dict(zip(inputs, parts, strict=True)), **others}
-            return [
-                self._rows_first(g, model.trace(g, given, [self.scores])[self.scores], self.size)
-            ]
+            scores = model.trace(g, given, outputs=[self.scores])[self.scores]
+            return [self._rows_first(g, scores, self.size)]
 
         (stacked,) = control.scan(g, [], chunks, one_chunk)
         trailing = [g.dim(stacked, axis) for axis in range(2, stacked.rank)]

@@ -1,9 +1,8 @@
-"""An ONNX model made ready to be traced, beside the untouched original."""
+"""Read an ONNX model as training sees it."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,33 +12,33 @@ import onnx
 import onnx_ir as ir
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, DType, Value, trace
-from onnxtrain.graph.importer.trace import Hook, declared_inputs, read_model
+from onnxtrain.graph import Builder, DType, Value
+from onnxtrain.graph.importer.domains.ml import ML
+from onnxtrain.graph.importer.model import ImportedModel
+from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model import ml_operators
 from onnxtrain.model.network import Input, TrainMode
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
-from onnxtrain.model.storage import read_tensors
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-class PreparedModel:
-    """`original` must be a private copy. `dtype` is the precision to compute in, or the file's."""
+class PreparedModel(ImportedModel):
+    """An imported model that takes rows, computes in one precision, and knows its tensors' roles.
+
+    `dtype` is the precision to compute in, or None for the file's.
+    """
 
     def __init__(self, original: onnx.ModelProto, dtype: DType | None = None) -> None:
-        self.original = original
-        self.model = read_model(original)
-        self.slots = ml_operators.lower_linear_models(self.model)
-        self.arrays, self._in_nodes = read_tensors(self.model)
+        super().__init__(original)
         self.op_types = {node.op_type for node in self.model.graph.all_nodes()}
         self.allows_nan = bool(self.op_types & {"Imputer"})
         self.declared = declared_inputs(Builder(), self.model)
@@ -63,7 +62,7 @@ class PreparedModel:
 
     @classmethod
     def open(cls, model: ModelLike, dtype: DType | None = None) -> PreparedModel:
-        """A private copy of the user's model, with the tensors that its exporter merged apart."""
+        """Load a private copy of the user's model, and untie what its exporter merged."""
         proto = load_model(model)
         untie(proto)
         return cls(proto, dtype)
@@ -85,54 +84,41 @@ class PreparedModel:
         self,
         g: Builder,
         given: Mapping[str, Value],
-        outputs: Iterable[str] | None = None,
         mode: TrainMode | None = None,
         hook: Hook | None = None,
+        **options: Any,
     ) -> dict[str, Value]:
-        """The model's tensors by name. `given` holds the inputs, and stand-ins for any others."""
+        """Build the model's tensors in its precision, and in inference mode if `mode` is None."""
 
         def build(
             node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
         ) -> Sequence[Value] | None:
-            return (
-                (hook and hook(node, inputs, attributes))
-                or build_in_mode(g, node, inputs, attributes, mode)
-                or ml_operators.build_preprocessing(g, node, inputs, attributes)
-            )
+            results = hook(node, inputs, attributes) if hook else None
+            return results or build_in_mode(g, node, inputs, attributes, mode)
 
         # A weight trains in one precision, but is read in whichever its part of the model uses.
         stored = {name: self.arrays[name].dtype for name in given if name in self.arrays}
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
-        return trace(
-            g, self.model, {**given, **cast}, outputs=outputs, hook=build, precision=self.precision
-        )
+        return super().trace(g, {**given, **cast}, hook=build, precision=self.precision, **options)
 
-    def trace_as_declared(
-        self, g: Builder, given: Mapping[str, Value], outputs: Iterable[str] | None = None
+    def trace_declared(
+        self, g: Builder, given: Mapping[str, Value], **options: Any
     ) -> dict[str, Value]:
         rows = self.declared_batch or "rows"
         inputs = {name: spec.value(g, name, rows) for name, spec in self.inputs.items()}
-        try:
-            return self.trace(g, {**inputs, **given}, outputs)
-        except ValueError as error:
-            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+        return super().trace_declared(g, {**inputs, **given}, **options)
 
     @cached_property
     def tensors(self) -> dict[str, Value]:
         """Every tensor of the main graph, for inputs of the declared shapes."""
-        return self.trace_as_declared(Builder(bounded=True), {})
+        return self.trace_declared(Builder(bounded=True), {})
 
     @property
     def outputs(self) -> dict[str, Value]:
         return {output.name: self.tensor(output.name) for output in self.original.graph.output}
 
     def tensor(self, name: str) -> Value:
-        if name not in self.tensors:
-            outputs = [output.name for output in self.original.graph.output]
-            close = difflib.get_close_matches(str(name), self.tensors, 3)
-            hint = f", and similar names are {close}" if close else ""
-            raise ValueError(f"The model has no tensor {name!r}. Its outputs are {outputs}{hint}.")
-        return self.tensors[name]
+        return self.find(self.tensors, name)
 
     def name_of(self, value: Value, last: bool = False) -> str:
         """The name of a value of `tensors`, or of the nearest one that it was made from.
@@ -153,7 +139,7 @@ class PreparedModel:
             for name, array in self.arrays.items()
             if is_float(array.dtype)
         }
-        traced = self.trace_as_declared(g, stored, [scores])[scores]
+        traced = self.trace_declared(g, stored, outputs=[scores])[scores]
         roles = find_roles(traced, stored, self.arrays, self.declared_batch)
         kernels = {
             name for name, role in roles.items() if role.kind == "kernel" and not role.reason
@@ -166,7 +152,7 @@ class PreparedModel:
             if name in roles:
                 roles[name] = replace(roles[name], aliases=(*roles[name].aliases, *aliases))
         if all(role.reason for role in roles.values()):
-            self.refuse_weightless()
+            refuse_weightless(self)
             if not kernels and self.model.producer_name != "skl2onnx":
                 # With no layer for them to prepare the data for, they are the model.
                 only = {
@@ -188,12 +174,25 @@ class PreparedModel:
         made_up = paddle.non_parameters(self.original, roles)
         reasons |= dict.fromkeys(made_up, "it was not a parameter in Paddle")
         # Paddle keeps all its weights in Constant nodes, and PyTorch none.
-        if len(kernels & self._in_nodes) < len(kernels - self._in_nodes):
-            for name in self._in_nodes & roles.keys():
+        if len(kernels & self.in_nodes) < len(kernels - self.in_nodes):
+            for name in self.in_nodes & roles.keys():
                 if roles[name].loose or provenance.from_pytorch:
                     reasons[name] = "it is a constant of the model's formulas"
         return reasons
 
-    def refuse_weightless(self) -> None:
-        for node in self.model.graph:
-            ml_operators.refuse_weightless(node)
+
+def weightless_nodes(model: ImportedModel) -> Iterator[tuple[ir.Node, str]]:
+    """Yield each node that predicts from something other than weights, with the reason."""
+    graph = model.model.graph
+    for node in graph:
+        if node.domain == ML and node.op_type.startswith("TreeEnsemble"):
+            yield node, "a tree's output is piecewise constant, so it has no gradient"
+        elif node.op_type in ("SVMClassifier", "SVMRegressor", "CDist"):
+            yield node, "a kernel model predicts from stored rows, not from weights"
+        elif node.op_type == "TopK" and any(other.op_type == "Scan" for other in graph):
+            yield node, "a nearest-neighbours model predicts from stored rows, and has no weights"
+
+
+def refuse_weightless(model: ImportedModel) -> None:
+    for node, why in weightless_nodes(model):
+        raise UnsupportedModelError(f"The model's {node.op_type} node cannot be trained: {why}.")

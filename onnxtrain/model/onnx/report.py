@@ -14,9 +14,8 @@ from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
 from onnxtrain.graph.io.load import ModelLike
-from onnxtrain.model import ml_operators
 from onnxtrain.model.onnx.outputs import class_scores, regression_output
-from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.prepared import PreparedModel, weightless_nodes
 from onnxtrain.model.selection import Selection, select_weights
 
 _MOST_NAMES = 6
@@ -140,27 +139,21 @@ def inspect_model(
 def _blocking(model: PreparedModel, scores: str, trained: Sequence[str]) -> dict[str, str]:
     g = Builder()
     weights = {name: g.input(name, model.dtype, model.arrays[name].shape) for name in trained}
-    result = model.trace_as_declared(g, weights, [scores])[scores]
+    result = model.trace_declared(g, weights, outputs=[scores])[scores]
     try:
-        slopes = gradients(g, [result], [g.like(result)], list(weights.values()))
+        found = gradients(g, [result], [g.like(result)], list(weights.values()))
     except BlockedError as error:
         return error.blocking
     return {
         f"the weight {name!r}": "it is unused, or acts only through piecewise constant operators"
-        for name, slope in zip(weights, slopes, strict=True)
-        if slope is None
+        for name, gradient in zip(weights, found, strict=True)
+        if gradient is None
     }
 
 
 def _weightless_nodes(model: PreparedModel) -> dict[str, str]:
-    found = {}
-    for node in model.model.graph:
-        try:
-            ml_operators.refuse_weightless(node)
-        except UnsupportedModelError as error:
-            name = f"{node.op_type} node {node.name or node.outputs[0].name!r}"
-            found[name] = str(error).partition(": ")[2].rstrip(".")
-    return found
+    found = weightless_nodes(model)
+    return {f"{n.op_type} node {n.name or n.outputs[0].name!r}": why for n, why in found}
 
 
 def _quantized(proto: onnx.ModelProto) -> dict[str, str]:

@@ -18,7 +18,6 @@ from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection
 from onnxtrain.model.source import Source
-from onnxtrain.model.storage import write_tensors
 
 
 @dataclass
@@ -75,7 +74,7 @@ class OnnxSource(Source):
         return replace(self, model=PreparedModel(self.to_onnx(weights), self.model.requested_dtype))
 
     def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
-        return write_tensors(self.model.original, self.changed(weights), self.model.slots)
+        return self.model.with_tensors(self.changed(weights))
 
     def save(self) -> dict[str, Any]:
         dtype = self.model.requested_dtype

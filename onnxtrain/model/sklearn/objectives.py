@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn import linear_model as lm
@@ -20,6 +20,9 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Link
 from onnxtrain.model.source import Outputs
+
+#: A pipeline's steps, each with its name.
+Steps: TypeAlias = list[tuple[str, Any]]
 
 MLPS = (MLPClassifier, MLPRegressor)
 _SGDS = (lm.SGDClassifier, lm.SGDRegressor, lm.Perceptron)

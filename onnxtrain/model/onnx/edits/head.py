@@ -7,13 +7,14 @@ import math
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx import helper
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Op
-from onnxtrain.graph.io.protos import to_ir
-from onnxtrain.graph.schemas import to_element_type
-from onnxtrain.model.editing import Editor
+from onnxtrain.graph.io.editor import Editor, claim, rename
+from onnxtrain.graph.io.protos import copy_model, tensor_names, to_ir
+from onnxtrain.graph.schemas import attributes_of, to_element_type
 from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.source import Outputs
@@ -22,23 +23,13 @@ from onnxtrain.model.source import Outputs
 def attach(
     site: Site, outputs: Outputs, per_position: bool, log: bool, rng: np.random.Generator
 ) -> onnx.ModelProto:
-    """A new model, with fresh weights ``head.weight`` and ``head.bias``."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(site.model.original)
-    # Shapes may change, but the notes on initializers tell weights from constants.
-    stored = {tensor.name for tensor in proto.graph.initializer}
-    proto.graph.ClearField("value_info")
-    proto.graph.value_info.extend(
-        info for info in site.model.original.graph.value_info if info.name in stored
-    )
-    model = to_ir(proto)
+    """Return a copy of the model that ends in fresh weights ``head.weight`` and ``head.bias``."""
+    model = copy_model(site.model.original)
     model.ir_version = max(model.ir_version, 4)  # Earlier ones list weights as inputs.
     edit = Editor(model, "head")
     wide = site.model.tensor(site.features).dtype == "float64"
     dtype = np.dtype(np.float64 if wide and not site.model.requested_dtype else np.float32)
-    x = edit.values[site.features]
-    if site.replaced:
-        x = _replace_convolution(site, edit, outputs.width, rng)
+    x = _replace_convolution(site, edit, outputs.width, rng) if site.replaced else site.features
     x = edit.op("Cast", x, to=to_element_type(dtype))
     x = to_last_axis(site, edit, x) if per_position else pool(site, edit, x, dtype)
     if not site.replaced:
@@ -48,18 +39,35 @@ def attach(
         x = edit.op("Add", edit.op("MatMul", x, kernel), bias)
     rank = 2 + per_position * len(site.positions)
     results = _predictions(edit, x, outputs, rank, dtype, log)
-    model.graph.outputs.clear()
-    model.graph.outputs.extend(results.values())
-    RemoveUnusedNodesPass()(model)
-    for name, value in results.items():
-        value.name = Editor(model, "head").unique(name)
-    return ir.to_proto(model)
+    model = _ending_in(list(results.values()), model, site.model.original)
+    taken = tensor_names(model.graph)
+    rename(model.graph, {info.name: claim(name, taken) for name, info in results.items()})
+    return model
 
 
-def _replace_convolution(
-    site: Site, edit: Editor, width: int, rng: np.random.Generator
-) -> ir.Value:
-    """The scores of each position, from a new convolution and any upsampling after the old."""
+def _ending_in(
+    outputs: list[onnx.ValueInfoProto], model: onnx.ModelProto, original: onnx.ModelProto
+) -> onnx.ModelProto:
+    """Give `model` new outputs, and drop the nodes and weights that only the old ones needed.
+
+    Checkpoints are found by the bytes of the result, so those must not change between releases.
+    """
+    # Shapes may change, but the notes on initializers tell weights from constants.
+    stored = {tensor.name for tensor in original.graph.initializer}
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(x for x in original.graph.value_info if x.name in stored)
+    model.graph.output.extend(outputs)
+    pruned = to_ir(model)
+    for _ in original.graph.output:
+        pruned.graph.outputs.pop(0)
+    RemoveUnusedNodesPass()(pruned)
+    for name in pruned.graph.initializers.keys() - stored:
+        pruned.graph.initializers[name].type = pruned.graph.initializers[name].shape = None
+    return ir.to_proto(pruned)
+
+
+def _replace_convolution(site: Site, edit: Editor, width: int, rng: np.random.Generator) -> str:
+    """Give the last convolution `width` fresh filters, and repeat any upsampling after it."""
     op, *followers = site.replaced
     old = op.inputs[1]
     if old.static_shape is None or op["group"] != 1:
@@ -69,24 +77,25 @@ def _replace_convolution(
     dtype = site.model.arrays.get(old.name, old).dtype
     kernel = _draw(rng, tuple(shape), math.prod(shape) // width, dtype)
     node = _node(site, edit, op)
-    node.resize_inputs(3)
-    node.replace_input_with(1, edit.constant(kernel, "weight"))
-    node.replace_input_with(2, edit.constant(np.zeros(width, dtype), "bias"))
-    x = node.outputs[0]
+    node.input[1:] = edit.constant(kernel, "weight"), edit.constant(np.zeros(width, dtype), "bias")
+    x: str = node.output[0]
+    for info in edit.graph.output:
+        if info.name == x:
+            info.type.tensor_type.ClearField("shape")
     for resize in (_node(site, edit, op) for op in followers if op.kind == "Resize"):
-        inputs = [x, *resize.inputs[1:]]
-        if len(inputs) == 4 and inputs[3] and "axes" not in resize.attributes:
+        inputs, attributes = [x, *resize.input[1:]], attributes_of(resize)
+        if len(inputs) == 4 and inputs[3] and "axes" not in attributes:
             # The sizes to reach count the old channels too.
             channels = (np.arange(len(shape)) == 1).astype(np.int64)
             others = edit.op("Mul", inputs[3], edit.constant(1 - channels, "other_axes"))
             inputs[3] = edit.op("Add", others, edit.constant(width * channels, "channels"))
-        x = edit.op(resize.op_type, *inputs, **resize.attributes)
-    node.outputs[0].shape = None
+        x = edit.op(resize.op_type, *inputs, **attributes)
     return x
 
 
-def _node(site: Site, edit: Editor, op: Op) -> ir.Node:
-    node = edit.values[site.model.name_of(op.output)].producer()
+def _node(site: Site, edit: Editor, op: Op) -> onnx.NodeProto:
+    name = site.model.name_of(op.output)
+    node = next((node for node in edit.graph.node if name in node.output), None)
     if node is None or node.op_type not in (op.kind, "Upsample"):
         raise UnsupportedModelError(
             f"{op!r} lies inside a function, so it cannot be replaced. Use head='append'."
@@ -99,21 +108,20 @@ def _draw(rng: np.random.Generator, shape: tuple[int, ...], fan_in: int, dtype: 
 
 
 def _predictions(
-    edit: Editor, scores: ir.Value, outputs: Outputs, rank: int, dtype: DType, log: bool
-) -> dict[str, ir.Value]:
-    """The outputs of the new model, by name."""
+    edit: Editor, scores: str, outputs: Outputs, rank: int, dtype: DType, log: bool
+) -> dict[str, onnx.ValueInfoProto]:
+    """Add the nodes after the scores. Return the new outputs under the names that they will get."""
 
-    def typed(value: ir.Value, element: DType, has_columns: bool = True) -> ir.Value:
-        value.dtype = ir.DataType(to_element_type(element))
-        value.shape = ir.Shape([None] * (rank - 1) + [outputs.width] * has_columns)
-        return value
+    def typed(name: str, element: DType, has_columns: bool = True) -> onnx.ValueInfoProto:
+        shape = [None] * (rank - 1) + [outputs.width] * has_columns
+        return helper.make_tensor_value_info(name, to_element_type(element), shape)
 
     if outputs.classes is None:
         return {"prediction": typed(edit.op("Exp", scores) if log else scores, dtype)}
     if outputs.multilabel:
         probabilities = edit.op("Sigmoid", scores)
         likely = edit.op("Greater", probabilities, edit.constant(np.array(0.5, dtype), "threshold"))
-        label = typed(edit.op("Cast", likely, to=ir.DataType.INT64), np.dtype(np.int64))
+        label = typed(edit.op("Cast", likely, to=onnx.TensorProto.INT64), np.dtype(np.int64))
     else:
         probabilities = edit.op("Softmax", scores, axis=rank - 1)
         classes = outputs.classes

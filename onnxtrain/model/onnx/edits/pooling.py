@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Shape
+from onnxtrain.graph.io.editor import Editor
 from onnxtrain.graph.schemas import to_element_type
-from onnxtrain.model.editing import Editor
 from onnxtrain.model.onnx.edits.site import Site
 
 
-def to_last_axis(site: Site, edit: Editor, x: ir.Value) -> ir.Value:
+def to_last_axis(site: Site, edit: Editor, x: str) -> str:
     if site.channels_first:
         return edit.op("Transpose", x, perm=[0, *range(2, len(site.shape) + 1), 1])
     return x
 
 
-def pool(site: Site, edit: Editor, x: ir.Value, dtype: DType) -> ir.Value:
+def pool(site: Site, edit: Editor, x: str, dtype: DType) -> str:
     if not site.positions:
         return x
     masks = [
@@ -31,7 +30,7 @@ def pool(site: Site, edit: Editor, x: ir.Value, dtype: DType) -> ir.Value:
             x = edit.op("Transpose", x, perm=[0, len(site.shape), *range(1, len(site.shape))])
         return edit.op("Flatten", edit.op("GlobalAveragePool", x))
     x = to_last_axis(site, edit, x)
-    mask = edit.op("Cast", edit.values[masks[0]], to=to_element_type(dtype))
+    mask = edit.op("Cast", masks[0], to=to_element_type(dtype))
     if _marks_padding(masks[0], site.sample[masks[0]]):
         mask = edit.op("Sub", edit.constant(np.array(1, dtype), "one"), mask)
     row = edit.op("Reshape", mask, edit.constant(np.array([0, 1, -1], np.int64), "row_shape"))

@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxtrain.model.editing import claim
+from onnxtrain.graph.io.editor import claim
 from onnxtrain.model.onnx.exporters.pytorch import FILLER, Provenance, module_of
 
 _FLOATS = tuple(getattr(onnx.TensorProto, t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))

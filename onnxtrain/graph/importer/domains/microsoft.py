@@ -1,29 +1,19 @@
-"""The operators that onnxruntime-training's backward graphs use, written in standard ones."""
+"""The ``com.microsoft`` operators that have a formula in standard ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from onnxtrain.backward.rules.linear import swap_last_axes
-from onnxtrain.graph import ABSENT, Builder, Value
+from onnxtrain.graph.builder import Builder, Lowering
+from onnxtrain.graph.control import swap_last_axes
 from onnxtrain.graph.schemas import make_kind
+from onnxtrain.graph.values import ABSENT, Value
 
 DOMAIN = "com.microsoft"
 #: Hands a model's outputs to the caller, and resumes with their gradients.
 YIELD = make_kind(DOMAIN, "YieldOp")
-
-
-def build_lowered(
-    g: Builder, kind: str, inputs: Sequence[Value], attributes: dict[str, Any]
-) -> Sequence[Value] | None:
-    """The outputs of one of these operators, or None if `kind` is any other."""
-    if kind not in _FORMULAS:
-        return None
-    result = _FORMULAS[kind](g, *inputs, **attributes)
-    return [result] if isinstance(result, Value) else result
 
 
 def _broadcast_gradient_args(g: Builder, a: Value, b: Value) -> Sequence[Value]:
@@ -96,7 +86,7 @@ def _cross_entropy_grad(
     return residual * g.Unsqueeze(share * dy, [1])
 
 
-_BY_NAME: dict[str, Callable[..., Value | Sequence[Value]]] = {
+_BY_NAME: dict[str, Lowering] = {
     "BroadcastGradientArgs": _broadcast_gradient_args,
     "FusedMatMul": _fused_matmul,
     "LogSoftmaxGrad": _flattened(_log_softmax_grad),
@@ -110,4 +100,6 @@ _BY_NAME: dict[str, Callable[..., Value | Sequence[Value]]] = {
     "SoftmaxGrad_13": _softmax_grad,
     "TanhGrad": lambda g, dy, y: dy * (1 - y * y),
 }
-_FORMULAS = {make_kind(DOMAIN, name): formula for name, formula in _BY_NAME.items()}
+LOWERINGS: dict[str, Lowering] = {
+    make_kind(DOMAIN, name): formula for name, formula in _BY_NAME.items()
+}

@@ -1,4 +1,4 @@
-"""Where an ONNX model keeps its float tensors, and writing new values there."""
+"""Find the float tensors that a model stores, and write new values back to them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import numpy_helper
 
-from onnxtrain.graph import Array
-from onnxtrain.graph.io.protos import all_graphs
+from onnxtrain.graph.io.editor import set_tensor
+from onnxtrain.graph.io.protos import all_graphs, copy_model
+from onnxtrain.graph.values import Array
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ def write_tensors(
     proto: onnx.ModelProto, weights: Mapping[str, Array], slots: Mapping[str, Slot]
 ) -> onnx.ModelProto:
     """A copy of `proto` that differs from it only in these weights."""
-    result = onnx.ModelProto()
-    result.CopyFrom(proto)
+    result = copy_model(proto)
     graphs = all_graphs(result.graph)
     initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     nodes = {node.output[0]: node for graph in graphs for node in graph.node if node.output}
@@ -74,19 +73,13 @@ def write_tensors(
         if slot.mirror_axis is not None:
             array = np.concatenate([-array, array], slot.mirror_axis)
         if slot.owner in initializers:
-            _overwrite(initializers[slot.owner], array)
+            set_tensor(initializers[slot.owner], array)
             continue
         attribute = next(a for a in nodes[slot.owner].attribute if slot.attribute in (None, a.name))
         if attribute.type == onnx.AttributeProto.TENSOR:
-            _overwrite(attribute.t, array)
+            set_tensor(attribute.t, array)
         elif attribute.type == onnx.AttributeProto.FLOAT:
             attribute.f = array.item()
         else:
             attribute.floats[:] = array.ravel().tolist()
     return result
-
-
-def _overwrite(tensor: onnx.TensorProto, array: Array) -> None:
-    for field in ("float_data", "double_data", "int32_data"):
-        tensor.ClearField(field)
-    tensor.raw_data = numpy_helper.from_array(array).raw_data

@@ -1,0 +1,25 @@
+"""The registry of non-standard operators that every reader of a model gets in standard ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.importer.domains import microsoft, ml
+from onnxtrain.graph.values import UnknownShapeError, Value
+
+LOWERINGS = ml.LOWERINGS | microsoft.LOWERINGS
+
+
+def lower(
+    g: Builder, kind: str, inputs: Sequence[Value], attributes: dict[str, Any]
+) -> Sequence[Value] | None:
+    """Build an operator's formula. Return None if it has none, or that needs an unknown rank."""
+    if kind not in LOWERINGS:
+        return None
+    try:
+        result = LOWERINGS[kind](g, *inputs, **attributes)
+    except UnknownShapeError:
+        return None
+    return [result] if isinstance(result, Value) else result

@@ -1,0 +1,68 @@
+"""The one way in which the estimators, `autodiff`, `utils` and `inspect_model` read a model."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import onnx
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.importer.domains.ml import ML, lower_linear_models
+from onnxtrain.graph.importer.storage import read_tensors, write_tensors
+from onnxtrain.graph.importer.trace import check_opset, trace
+from onnxtrain.graph.io.protos import to_ir
+from onnxtrain.graph.schemas import BASE_OPSET
+from onnxtrain.graph.values import Array, Value
+
+
+class ImportedModel:
+    """A model that can be traced, with its float tensors by name and a way to write them back.
+
+    Parameters
+    ----------
+    original : ModelProto
+        What `load_model` gives. It is never modified.
+    keep : collection of str
+        Domains whose operators are not lowered to standard ones.
+    """
+
+    def __init__(self, original: onnx.ModelProto, keep: Collection[str] = ()) -> None:
+        check_opset(original)
+        self.original, self._keep = original, keep
+        #: The model with the weights of its linear nodes as tensors, and where those came from.
+        self.lowered, self.slots = (original, {}) if ML in keep else lower_linear_models(original)
+        self.model = to_ir(self.lowered)
+        if not original.functions and all(node.domain for node in original.graph.node):
+            # skl2onnx gives a model without standard operators an opset that older runtimes refuse.
+            self.model.opset_imports[""] = BASE_OPSET
+        #: Every stored float tensor, and the names of those that Constant nodes hold.
+        self.arrays, self.in_nodes = read_tensors(self.model)
+
+    def trace(self, g: Builder, given: Mapping[str, Value], **options: Any) -> dict[str, Value]:
+        """Build the model's tensors. The arguments are those of `graph.trace`."""
+        return trace(g, self.model, given, keep=self._keep, **options)
+
+    def trace_declared(
+        self, g: Builder, given: Mapping[str, Value], **options: Any
+    ) -> dict[str, Value]:
+        """Trace on inputs of the declared shapes, so that any mismatch is the model's fault."""
+        try:
+            return self.trace(g, given, **options)
+        except ValueError as error:
+            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+
+    def find(self, tensors: Mapping[str, Value], name: str) -> Value:
+        """Look up a name that the user gave among the traced `tensors`."""
+        if name not in tensors:
+            outputs = [output.name for output in self.original.graph.output]
+            close = difflib.get_close_matches(str(name), tensors, 3)
+            hint = f", and similar names are {close}" if close else ""
+            raise ValueError(f"The model has no tensor {name!r}. Its outputs are {outputs}{hint}.")
+        return tensors[name]
+
+    def with_tensors(self, arrays: Mapping[str, Array]) -> onnx.ModelProto:
+        """Return a copy of the original that differs from it only in these tensors."""
+        return write_tensors(self.original, arrays, self.slots)
