@@ -10,6 +10,7 @@ import onnx
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.graph import Value
 from onnxtrain.graph.importer.domains.microsoft import YIELD
+from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike
 
 
@@ -113,7 +114,7 @@ def onnx_derivative(
         feedable=grads,
     )
     if path_name is not None:
-        onnx.save(result, path_name)
+        save_model(result, path_name)
     return result
 
 

@@ -8,6 +8,7 @@ import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.graph import ops_behind
+from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike, load_model
 
 
@@ -64,7 +65,7 @@ class GradientGraphBuilder:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result of `build` to a file."""
-        onnx.save(self._result(), path)
+        save_model(self._result(), path)
 
     def _result(self) -> onnx.ModelProto:
         if self._built is None:

@@ -1,18 +1,15 @@
-"""Write results whole or not at all, and never over an input by accident."""
+"""Check that a result can be written, and will not replace an input by accident."""
 
 from __future__ import annotations
 
 import os
-import secrets
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import Message
 
+from onnxtrain.atomic import is_stream
 from onnxtrain.graph.io.load import load_model
 
 
@@ -32,40 +29,12 @@ def check_outputs(
                 )
         if path.is_dir() or output.endswith(("/", os.sep)):
             raise ValueError(f"Cannot write {output}: it is a folder. Give the name of a file.")
-        if _is_stream(output):
+        if is_stream(output):
             continue
         if not path.parent.is_dir():
             raise ValueError(f"Cannot write {output}: the folder {path.parent} does not exist.")
         if not all(os.access(part, os.W_OK) for part in (path.parent, path) if part.exists()):
             raise ValueError(f"Cannot write {output}: permission denied.")
-
-
-@contextmanager
-def replacing(output: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of `output` once it is complete."""
-    if _is_stream(output):
-        with open(output, "wb") as stream:
-            yield stream
-        return
-    path = Path(output).resolve()
-    draft = path.with_name(f".onnxtrain-{secrets.token_hex(8)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), output) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _is_stream(output: str) -> bool:
-    """A pipe or a device, which a rename would destroy."""
-    return os.path.exists(output) and not os.path.isfile(output)
 
 
 def _inputs(model: str, data: Sequence[str | None]) -> dict[Path, str]:

@@ -8,7 +8,6 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.metaestimators import available_if
 
+from onnxtrain.atomic import atomic_write
 from onnxtrain.estimator import lazy, opening, portable, tasks
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.fitting import run_fit
@@ -326,7 +326,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
             Whether a batch also has the input ``sample_weight``.
         """
         step = portable.training_step(self, batch_size, weighted)
-        Path(path).write_bytes(step.SerializeToString())
+        with atomic_write(path) as file:
+            file.write(step.SerializeToString())
 
     def load_training_state(self, state: Mapping[str, ArrayLike]) -> Self:
         """Take over the state that the file of `export_training_step` has reached.

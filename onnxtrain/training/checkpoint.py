@@ -7,7 +7,6 @@ other members. Nothing in it is pickled.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import time
@@ -20,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrain.atomic import atomic_write
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array
 from onnxtrain.training.progress import Progress
@@ -54,18 +54,11 @@ class Checkpoint:
 
     def save(self, progress: Progress) -> None:
         """A save that fails leaves the previous one whole, and does not stop the fit."""
-        draft = self.path.with_suffix(f".{os.urandom(4).hex()}.part")
         try:
-            with draft.open("wb") as file:
+            with atomic_write(self.path) as file:
                 np.savez(file, allow_pickle=False, **_members(progress, self.fingerprint))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
         except OSError as error:
-            warn(f"The checkpoint {self.path} could not be saved: {error}")
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            warn(f"The checkpoint {self.path} could not be saved: {error.strerror}")
 
     def remove(self) -> None:
         """Remove the entry, with any drafts that killed runs left."""

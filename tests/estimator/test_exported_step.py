@@ -245,3 +245,15 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         estimator.load_training_state(state)
     assert_same_weights(estimator, before)
+
+
+def test_a_failed_export_leaves_the_earlier_file(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "step.onnx").write_bytes(b"earlier")
+    trainer = OrtClassifier(max_iter=1).fit(X, X[:, 0] > 0)
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match=r"No space left.*step\.onnx"):
+        trainer.export_training_step(path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == {path: b"earlier"}

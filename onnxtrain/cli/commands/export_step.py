@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from sklearn.base import is_classifier
 
+from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files, metrics
 from onnxtrain.cli.commands.fit import estimator_parameters
 from onnxtrain.cli.messages import listed
@@ -23,7 +24,7 @@ def run(arguments: Namespace) -> None:
     model, features, data = examples.read_labelled(model, arguments.target, arguments)
     start = metrics.untrained(model.estimator(**parameters), data)
     step = training_step(start, parameters.get("batch_size"), arguments.weighted)
-    with files.replacing(arguments.output) as file:
+    with atomic_write(arguments.output) as file:
         file.write(step.SerializeToString())
 
     print(f"Saved {arguments.output}.")

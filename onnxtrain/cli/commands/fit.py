@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files, metrics
 from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.examples import Examples
@@ -64,7 +65,7 @@ def run(arguments: Namespace) -> None:
     trained = estimator.get_trained_onnx()
     record = _record(model, estimator, features, targets)
     record.write(trained)
-    with files.replacing(arguments.output) as file:
+    with atomic_write(arguments.output) as file:
         file.write(trained.SerializeToString())
 
     epochs, rows = counted(estimator.n_iter_, "epoch"), counted(len(training.y), "row")
@@ -77,7 +78,7 @@ def run(arguments: Namespace) -> None:
     metrics.print_metrics({"before": before, "after": after})
     if figure is not None:
         LossCurveDisplay.from_estimator(estimator, ax=figure.subplots())
-        with files.replacing(arguments.plot) as file:
+        with atomic_write(arguments.plot) as file:
             figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import writing
@@ -55,7 +56,7 @@ def run(arguments: Namespace) -> None:
     if not output:
         writing.write_table(columns, sys.stdout.buffer, output)
         return
-    with files.replacing(output) as file:
+    with atomic_write(output) as file:
         writing.write_table(columns, file, output)
 
 
