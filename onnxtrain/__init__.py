@@ -7,12 +7,12 @@ from onnxtrain.errors import ConvergenceError, DeviceError, OnnxTrainError, Unsu
 
 if TYPE_CHECKING:
     from onnxtrain.estimator.display import LossCurveDisplay
-    from onnxtrain.estimator.export import to_onnx
     from onnxtrain.estimator.optimizer import (
         OrtClassifier,
         OrtGradientForwardBackwardOptimizer,
         OrtRegressor,
     )
+    from onnxtrain.estimator.pipeline import to_onnx
     from onnxtrain.graph import Builder, Value
     from onnxtrain.learning import (
         AbsoluteLearningLoss,
@@ -75,7 +75,7 @@ _HOMES = (
     "learning",
     "model.onnx.report",
     "estimator.optimizer",
-    "estimator.export",
+    "estimator.pipeline",
     "estimator.display",
 )
 

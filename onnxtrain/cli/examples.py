@@ -12,9 +12,9 @@ import numpy as np
 from onnxtrain.cli.messages import counted, listed, say
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import Column, Dialect, Table, read_table
-from onnxtrain.estimator.targets import IGNORED
+from onnxtrain.data.tables import RowType
+from onnxtrain.data.targets import IGNORED
 from onnxtrain.graph import Array
-from onnxtrain.model.network import Input
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def read_targets(model: SavedModel, targets: Sequence[Column], known: Array | No
     return y[:, 0] if y.shape[1:] == (1,) else y
 
 
-def _check_width(table: Table, name: str, spec: Input, columns: Sequence[Column]) -> None:
+def _check_width(table: Table, name: str, spec: RowType, columns: Sequence[Column]) -> None:
     sizes = [size for size in spec.shape or () if isinstance(size, int)]
     if spec.shape is None or len(sizes) < len(spec.shape):
         return

@@ -10,13 +10,15 @@ from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import listed, say
 from onnxtrain.cli.saved import SavedModel
 from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
-from onnxtrain.estimator.setup import Request, set_up
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.setup import set_up
+from onnxtrain.estimator.sources import FitData
 
 
 def untrained(estimator: Estimator, examples: Examples) -> Estimator:
     """A copy of `estimator` that predicts with the weights that a fit would start from."""
     twin: Estimator = clone(estimator).set_params(early_stopping=False)
-    vars(twin)["_fitted"] = set_up(twin, Request(examples.X, examples.y), None).start
+    vars(twin)["_fitted"] = set_up(Settings.of(twin), FitData(examples.X, examples.y), None).start
     return twin
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import onnx
 
 from onnxtrain.cli.messages import say
+from onnxtrain.data.targets import Link
 from onnxtrain.learning import BaseLearningLoss
-from onnxtrain.model.network import Link
 
 KEY = "onnxtrain"
 #: Raised when an older reader would misread a record. It skips entries that it does not know.

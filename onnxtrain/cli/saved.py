@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.cli.record import Record
+from onnxtrain.data.targets import Coding
 from onnxtrain.estimator.optimizer import OrtClassifier, OrtRegressor
 from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
-from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
@@ -59,7 +59,7 @@ class SavedModel:
     @cached_property
     def ending(self) -> Ending:
         model, output = self.prepared, self.record.output
-        chosen = None if output is None else model.tensor(output)
+        chosen = model.chosen(output)
         if self.task == CLASSIFICATION:
             return class_scores(model.outputs, chosen)
         return regression_output(model.outputs, chosen, log=self.record.link == "exp")

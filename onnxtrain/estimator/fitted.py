@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from onnxtrain import learning
-from onnxtrain.estimator.opening import check_rows
-from onnxtrain.estimator.targets import Coding
+from onnxtrain.data.inputs import InputSchema
+from onnxtrain.data.tables import Dataset, Rows, RowType, Table, types_of
+from onnxtrain.data.targets import Coding, Link, check_rows
 from onnxtrain.graph import Array, Builder, Value
 from onnxtrain.learning.base import LearningComponent
-from onnxtrain.model.network import Input, Link, Network, Tensors, TrainMode
+from onnxtrain.model.network import Network, Tensors, TrainMode
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import CPU, Device
 from onnxtrain.training.conditioning import Conditioning
-from onnxtrain.training.data import Dataset, Rows, Table, types_of
 from onnxtrain.training.evaluation import Evaluator, Predictor
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.progress import Progress
@@ -32,7 +32,7 @@ FORMAT = 1
 _compiling = threading.Lock()
 
 
-def arranged(network: Network, coding: Coding, inputs: Mapping[str, Input]) -> Network:
+def arranged(network: Network, coding: Coding, inputs: Mapping[str, RowType]) -> Network:
     """The network for these inputs, with its scores laid out for the targets."""
 
     def forward(g: Builder, x: Tensors, weights: Tensors, mode: TrainMode | None) -> Value:
@@ -46,6 +46,7 @@ class Fitted:
     """Never changed: each fit makes a new one, so a failed fit leaves the last one whole."""
 
     source: Source
+    schema: InputSchema
     coding: Coding
     #: The parameters that must stay the same for the fit to be continued.
     identity: Mapping[str, Any]
@@ -80,14 +81,14 @@ class Fitted:
     def network(self) -> Network:
         """The whole model, with the input shapes of the last fit."""
         inputs = {
-            k: Input(spec.dtype, self.row_shapes[k]) for k, spec in self.source.inputs.items()
+            k: RowType(spec.dtype, self.row_shapes[k]) for k, spec in self.source.inputs.items()
         }
         return arranged(self.source.network(self.trained, self.train_mode), self.coding, inputs)
 
     @property
-    def target(self) -> Input:
+    def target(self) -> RowType:
         dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
-        return Input(dtype, self.target_shape)
+        return RowType(dtype, self.target_shape)
 
     def objective(self, network: Network) -> Objective:
         """The fit's objective, for its `network` or the trained part of it."""
@@ -133,6 +134,7 @@ class Fitted:
 
 
 _RECORDS = {
+    "schema": InputSchema,
     "coding": Coding,
     "scale": DataScale,
     "conditioning": Conditioning,
@@ -150,7 +152,7 @@ def _describe(component: LearningComponent) -> Any:
 
 def restore(saved: Mapping[str, Any]) -> Fitted:
     """Pickles call this by its name, which must therefore stay."""
-    state = dict(saved)
+    state = {"schema": {"owner": ""}, **saved}
     if (version := state.pop("format")) > FORMAT:
         raise ValueError(
             f"The estimator was saved in format {version}; this onnxtrain reads up to {FORMAT}."

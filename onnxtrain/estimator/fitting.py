@@ -7,7 +7,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
@@ -15,10 +15,13 @@ from tqdm.auto import tqdm
 
 from onnxtrain.backward import gradients
 from onnxtrain.backward.ort_training import ort_training_gradients
+from onnxtrain.data.tables import Computed, Dataset
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.resuming import set_up_resumable
-from onnxtrain.estimator.setup import Request, Setup
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.setup import Setup
+from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.frozen import FrozenPart, split_frozen
@@ -26,7 +29,6 @@ from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device
 from onnxtrain.training.checkpoint import Checkpoint
 from onnxtrain.training.conditioning import condition
-from onnxtrain.training.data import Computed, Dataset
 from onnxtrain.training.loading import Loader
 from onnxtrain.training.loop import (
     Interrupted,
@@ -43,18 +45,15 @@ from onnxtrain.training.step import Recipe
 from onnxtrain.training.trainer import Trainer
 from onnxtrain.training.trials import find_rate
 
-if TYPE_CHECKING:
-    from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
-
 _LARGE_BYTES = 2**25
 
 
 def run_fit(
-    estimator: Estimator, request: Request, previous: Fitted | None, keep: Callable[[Fitted], None]
+    settings: Settings, request: FitData, previous: Fitted | None, keep: Callable[[Fitted], None]
 ) -> None:
     """Train, and pass the result to `keep`. After Ctrl-C that is the last whole epoch."""
-    setup, checkpoint, saved = set_up_resumable(estimator, request, previous)
-    setup, trainer = prepare(estimator, setup)
+    setup, checkpoint, saved = set_up_resumable(settings, request, previous)
+    setup, trainer = prepare(settings, setup)
     start, plan = setup.start, setup.plan
     trainer.program(plan.batch_size)  # Whatever is wrong with the model shows before any training.
     if previous is None and sum(w.nbytes for w in start.progress.weights.values()) > _LARGE_BYTES:
@@ -68,26 +67,26 @@ def run_fit(
         progress = replace(progress, best_loss=best, best_weights=progress.weights)
     run = functools.partial(run_epochs, trainer, plan, progress, loader, setup.validation)
     measure = measure_on(trainer, setup.data)
-    train(estimator, request, start, plan, progress, run, measure, keep, checkpoint)
+    train(settings, request, start, plan, progress, run, measure, keep, checkpoint)
 
 
-def prepare(estimator: Estimator, setup: Setup) -> tuple[Setup, Trainer]:
+def prepare(settings: Settings, setup: Setup) -> tuple[Setup, Trainer]:
     """The fit as the trained part of the network sees it, conditioned if need be."""
-    start, device = setup.start, Device.parse(estimator.device)
-    frozen, network = _split(estimator, start, setup.data, device)
+    start, device = setup.start, settings.backend.device
+    frozen, network = _split(settings, start, setup.data, device)
     objective = start.objective(network)
     data, validation = _through(frozen, network, setup.data, setup.validation)
     if setup.plan.automatic and start.progress.found_rate is None:
         start = _conditioned(start, objective, data, setup.plan.fresh)
-    differentiate = gradients if estimator.autodiff == "builtin" else ort_training_gradients
+    differentiate = gradients if settings.autodiff == "builtin" else ort_training_gradients
     recipe = Recipe(objective, start.rule, start.conditioning, differentiate)
-    trainer = _trainer(estimator, start, recipe, device)
+    trainer = _trainer(settings, start, recipe, device)
     return replace(setup, start=start, data=data, validation=validation), trainer
 
 
 def train(
-    estimator: Estimator,
-    request: Request,
+    settings: Settings,
+    request: FitData,
     start: Fitted,
     plan: Plan,
     progress: Progress,
@@ -98,7 +97,7 @@ def train(
 ) -> None:
     """Watch `run` go on from `progress`, here or on a cluster, and check and keep its result."""
     try:
-        with _progress_bar(estimator.verbose, plan, progress) as observers:
+        with _progress_bar(settings.verbose, plan, progress) as observers:
             progress = run([*observers, checkpoint] if checkpoint else observers)
     except Interrupted as interrupt:
         keep(replace(start, progress=finish(start.rule, plan, interrupt.progress, measure)))
@@ -106,7 +105,7 @@ def train(
             checkpoint.save(interrupt.progress)
         raise KeyboardInterrupt from None
     progress = finish(start.rule, plan, progress, measure)
-    if not request.partial:
+    if not settings.partial:
         if plan.automatic:
             progress = _no_worse(measure, start, progress)
         _warn(start, plan, progress)
@@ -125,16 +124,18 @@ def _conditioned(start: Fitted, objective: Objective, data: Dataset, fresh: bool
 
 
 def _split(
-    estimator: Estimator, start: Fitted, data: Dataset, device: Device
+    settings: Settings, start: Fitted, data: Dataset, device: Device
 ) -> tuple[FrozenPart | None, Network]:
     """The frozen part of an ONNX model and the rest, as in the last fit if nothing has changed."""
-    key = (start.trained, start.train_mode, start.row_shapes, device, estimator.n_threads)
+    key = (start.trained, start.train_mode, start.row_shapes, device, settings.backend.n_threads)
     source, made_for, parts = start.compiled.get("split", (None, None, None))
     if source is not start.source or made_for != key:
         parts = None, start.network
         if isinstance(start.source, OnnxSource):
             sample = data.features.take(data.spread(2))
-            parts = split_frozen(start.source, start.network, sample, device, estimator.n_threads)
+            parts = split_frozen(
+                start.source, start.network, sample, device, settings.backend.n_threads
+            )
         start.compiled["split"] = start.source, key, parts
     return parts[0], parts[1]
 
@@ -147,8 +148,8 @@ def _through(
         return data, validation
 
     def computed(dataset: Dataset) -> Dataset:
-        rows = Computed(dataset.features, frozen, frozen.rows_per_run)
-        return replace(dataset, features=rows.cached(network.inputs))
+        rows = Computed(dataset.features, frozen, network.inputs, frozen.rows_per_run)
+        return replace(dataset, features=rows.cached())
 
     result = computed(data)
     if validation is not None and validation.features is data.features:
@@ -156,15 +157,15 @@ def _through(
     return result, None if validation is None else computed(validation)
 
 
-def _trainer(estimator: Estimator, start: Fitted, recipe: Recipe, device: Device) -> Trainer:
+def _trainer(settings: Settings, start: Fitted, recipe: Recipe, device: Device) -> Trainer:
     """That of the last fit, if it computes the same."""
     trainer: Trainer | None = start.compiled.get("trainer")
     if (
         trainer is None
-        or (trainer.device, trainer.n_threads) != (device, estimator.n_threads)
+        or (trainer.device, trainer.n_threads) != (device, settings.backend.n_threads)
         or not _same_recipe(trainer.recipe, recipe)
     ):
-        trainer = start.compiled["trainer"] = Trainer(recipe, device, estimator.n_threads)
+        trainer = start.compiled["trainer"] = Trainer(recipe, device, settings.backend.n_threads)
     return trainer
 
 

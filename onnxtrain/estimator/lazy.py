@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from onnxtrain.estimator.features import row_shape
+from onnxtrain.data.dask import by_rows, is_dask
+from onnxtrain.data.inputs import column_names, row_shape
+from onnxtrain.data.tables import Table
+from onnxtrain.data.targets import Coding
 from onnxtrain.estimator.fitted import Fitted
-from onnxtrain.estimator.targets import Coding
 from onnxtrain.graph import Array
 from onnxtrain.model.onnx.source import OnnxSource
-from onnxtrain.training.dask_inputs import by_rows, is_dask
-from onnxtrain.training.data import Table
 
 if TYPE_CHECKING:
     from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
@@ -60,7 +60,7 @@ def _blank_scores(fitted: Fitted, X: Any) -> Array:
     if isinstance(fitted.source, OnnxSource) and len(inputs) == 1 and X.ndim > 1:
         # Sequences and images may have another size than in the fit.
         ((name, spec),) = inputs.items()
-        if name not in getattr(X, "columns", ()):
+        if name not in (column_names(X) or ()):
             shapes = {name: row_shape("X", X.shape[1:], spec)}
     row = {
         name: np.full((1, *shapes[name]), "" if spec.dtype.kind == "O" else 0, spec.dtype)

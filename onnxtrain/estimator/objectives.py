@@ -4,34 +4,21 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from onnxtrain import learning
+from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import warn
-from onnxtrain.estimator.parameters import explicit_penalty
-from onnxtrain.estimator.targets import Coding
-from onnxtrain.estimator.tasks import explicit_loss, is_onnx
-from onnxtrain.model.network import Link
-from onnxtrain.model.sklearn import objectives as sklearn_objectives
-from onnxtrain.model.sklearn.objectives import DataScale
-
-if TYPE_CHECKING:
-    from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
-
-
-def predictor_of(estimator: Estimator) -> Any:
-    """The scikit-learn model whose objective is followed, if there is one."""
-    model = estimator.model
-    return None if is_onnx(model) else sklearn_objectives.split_pipeline(model)[2]
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
 
 
 def resolve_loss(
-    estimator: Estimator, link: Link, coding: Coding, scale: DataScale
+    settings: Settings, link: Link, coding: Coding, scale: DataScale
 ) -> learning.BaseLearningLoss:
-    classifies, predictor = coding.labels is not None, predictor_of(estimator)
-    loss = copy.deepcopy(explicit_loss(estimator.learning_loss))
+    classifies, predictor = coding.labels is not None, settings.predictor
+    loss = copy.copy(settings.loss)
     if loss is None and predictor is not None:
-        loss = sklearn_objectives.loss_of(predictor, scale)
+        loss = loss_of(predictor, scale)
     if loss is None:
         usual = "log_loss" if classifies else "squared_error"
         by_link = {"clipped": "modified_huber", "exp": "poisson"}
@@ -68,21 +55,19 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
         )
 
 
-def resolve_penalty(estimator: Estimator, scale: DataScale) -> learning.BaseLearningPenalty:
-    if (penalty := explicit_penalty(estimator)) is not None:
-        return copy.deepcopy(penalty)
-    if (predictor := predictor_of(estimator)) is None:
+def resolve_penalty(settings: Settings, scale: DataScale) -> learning.BaseLearningPenalty:
+    if settings.penalty is not None:
+        return settings.penalty
+    if settings.predictor is None:
         return learning.NoLearningPenalty()
-    return sklearn_objectives.penalty_of(predictor, scale)
+    return penalty_of(settings.predictor, scale)
 
 
-def warn_of_a_small_first_batch(estimator: Estimator, scale: DataScale, automatic: bool) -> None:
+def warn_of_a_small_first_batch(settings: Settings, scale: DataScale, automatic: bool) -> None:
     """What "auto" takes from the first `partial_fit` stays, however much data follows."""
     more = replace(scale, n_rows=2 * scale.n_rows)
-    by_rows = scale.n_rows < 200 and explicit_penalty(estimator) is None
-    if by_rows and vars(resolve_penalty(estimator, scale)) != vars(
-        resolve_penalty(estimator, more)
-    ):
+    by_rows = scale.n_rows < 200 and settings.penalty is None
+    if by_rows and vars(resolve_penalty(settings, scale)) != vars(resolve_penalty(settings, more)):
         warn(
             f"The penalty is set as if the first partial_fit's {scale.n_rows} rows were all "
             "the data, which makes it strong. Give it more rows, or set learning_penalty."

@@ -15,20 +15,23 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.metaestimators import available_if
 
 from onnxtrain.atomic import atomic_write
-from onnxtrain.estimator import lazy, opening, portable, tasks
+from onnxtrain.data.dask import check_order, has_dask
+from onnxtrain.estimator import lazy, portable, tasks
 from onnxtrain.estimator.fitted import Fitted
 from onnxtrain.estimator.fitting import run_fit
-from onnxtrain.estimator.parameters import with_nested
-from onnxtrain.estimator.setup import Request
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import FitData
+from onnxtrain.estimator.warm_start import architecture
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.model.selection import Selection
-from onnxtrain.model.sklearn.source import SklearnSource
-from onnxtrain.training.dask_inputs import check_order, has_dask
+from onnxtrain.model.sklearn.objectives import split_pipeline
+from onnxtrain.model.sklearn.source import is_fitted
 
 
 def _only_if(
@@ -212,7 +215,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         X_val, y_val : optional
             Data for `validation_losses_` and early stopping.
         """
-        return self._fit(Request(X, y, sample_weight, X_val, y_val), resume=self.warm_start)
+        return self._fit(FitData(X, y, sample_weight, X_val, y_val), resume=self.warm_start)
 
     def partial_fit(
         self,
@@ -225,23 +228,20 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
         `classes` lists every label. The first call needs it, unless the model knows its classes.
         """
-        return self._fit(Request(X, y, sample_weight, classes=classes, partial=True), resume=True)
+        return self._fit(FitData(X, y, sample_weight, classes=classes), resume=True, partial=True)
 
-    def _fit(self, request: Request, resume: bool) -> Self:
-        before = dict(vars(self))
-        previous = before.get("_fitted") if resume else None
+    def _fit(self, request: FitData, resume: bool, partial: bool = False) -> Self:
+        def keep(fitted: Fitted) -> None:
+            for name in ("n_features_in_", "feature_names_in_"):
+                vars(self).pop(name, None)
+            vars(self).update(fitted.schema.attributes, _fitted=fitted)
+
         run = run_fit
         if has_dask(*vars(request).values()):
             from onnxtrain.estimator.cluster import fit_on_cluster as run
-        try:
-            if previous is None:
-                for name in ("n_features_in_", "feature_names_in_"):
-                    vars(self).pop(name, None)
-            run(self, request, previous, keep=lambda fitted: vars(self).update(_fitted=fitted))
-        finally:
-            if vars(self).get("_fitted") is before.get("_fitted"):
-                vars(self).clear()
-                vars(self).update(before)
+        run(
+            Settings.of(self, partial), request, vars(self).get("_fitted") if resume else None, keep
+        )
         return self
 
     # Using the trained model
@@ -287,7 +287,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return convert(self._scores(X))
 
     def _scores(self, X: Any) -> Array:
-        rows = opening.read_features(self, self._state.source, X)
+        rows = self._state.source.read_features(self._state.schema, X)
         return self._state.scores(rows, self.device, self.n_threads)
 
     def get_trained_onnx(self) -> onnx.ModelProto:
@@ -300,11 +300,9 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     def get_trained_sklearn(self) -> Any:
         """A new, fitted scikit-learn model or pipeline with the trained weights."""
-        if not isinstance(source := self._state.source, SklearnSource):
-            raise TypeError(
-                "The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx."
-            )
-        return source.to_sklearn(self._state.progress.weights, self._state.progress.train_losses)
+        return self._state.source.to_sklearn(
+            self._state.progress.weights, self._state.progress.train_losses
+        )
 
     # Training from other languages
 
@@ -325,7 +323,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         weighted : bool, default=False
             Whether a batch also has the input ``sample_weight``.
         """
-        step = portable.training_step(self, batch_size, weighted)
+        step = portable.training_step(self._state, Settings.of(self), batch_size, weighted)
         with atomic_write(path) as file:
             file.write(step.SerializeToString())
 
@@ -418,7 +416,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
                 nested[owner][rest] = value
         for owner, values in nested.items():
             known = owner in self._get_param_names()
-            plain[owner] = known and with_nested(
+            plain[owner] = known and _with_nested(
                 owner, plain.get(owner, getattr(self, owner)), values
             )
         super().set_params(**plain)
@@ -428,6 +426,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         # A pickle may be older than some of the parameters.
         parameters = inspect.signature(OrtGradientForwardBackwardOptimizer).parameters
         vars(self).update({name: p.default for name, p in parameters.items()} | state)
+        if "_fitted" in state:
+            schema = self._state.schema
+            schema.owner = type(self).__name__
+            schema.attributes = {k: v for k, v in state.items() if k.endswith("_in_")}
 
 
 class OrtClassifier(OrtGradientForwardBackwardOptimizer):
@@ -440,3 +442,35 @@ class OrtRegressor(OrtGradientForwardBackwardOptimizer):
     """`OrtGradientForwardBackwardOptimizer` that always regresses."""
 
     _classifies = False
+
+
+def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
+    """Set `params` on a copy of `owner`, which is the value of the parameter `name`."""
+    if not isinstance(owner, BaseEstimator):
+        shown = (
+            repr(owner) if isinstance(owner, str | float | None) else f"a {type(owner).__name__}"
+        )
+        advice = f" Pass {_EXAMPLES[name]} as {name} first." if name in _EXAMPLES else ""
+        raise ValueError(f"Cannot set {name}__{next(iter(params))}: {name} is {shown}.{advice}")
+    changed = copy.deepcopy(owner)
+    (
+        changed.estimator
+        if isinstance(changed, FrozenEstimator) and "estimator" not in params
+        else changed
+    ).set_params(**params)
+    if name == "model" and is_fitted(split_pipeline(changed)[2]):
+        before, after = architecture(owner), architecture(changed)
+        if different := [key for key in after if after[key] != before.get(key)]:
+            raise ValueError(
+                f"Cannot change {different[0]} of a fitted model: its weights belong to this "
+                "architecture. Pass an unfitted model, such as sklearn.clone(model)."
+            )
+    return changed
+
+
+_EXAMPLES = {
+    "model": "a scikit-learn estimator",
+    "learning_loss": "an instance such as HuberLearningLoss()",
+    "learning_penalty": "an instance such as ElasticLearningPenalty()",
+    "learning_rate": "an instance such as LearningRateAdam()",
+}

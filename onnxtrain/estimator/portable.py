@@ -4,27 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
 from onnxtrain.estimator.fitted import Fitted
-from onnxtrain.estimator.setup import class_weight_of
-from onnxtrain.model.sklearn.source import SklearnSource
+from onnxtrain.estimator.settings import Settings
 from onnxtrain.training import portable
 from onnxtrain.training.loop import Plan, step_size
 from onnxtrain.training.step import Recipe
 
-if TYPE_CHECKING:
-    from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
 
-
-def training_step(estimator: Estimator, batch_size: int | None, weighted: bool) -> onnx.ModelProto:
+def training_step(
+    fitted: Fitted, settings: Settings, batch_size: int | None, weighted: bool
+) -> onnx.ModelProto:
     """The step that `partial_fit` would take next."""
-    fitted = estimator._state
-    _check_request(estimator, batch_size, weighted)
+    _check_request(fitted, settings, batch_size, weighted)
     coding, recipe = fitted.coding, _recipe(fitted)
     feeding = portable.Feeding(
         rows=None if batch_size is None else int(batch_size),
@@ -49,20 +45,17 @@ def _recipe(fitted: Fitted) -> Recipe:
     return Recipe(fitted.objective(fitted.network), fitted.rule, fitted.conditioning)
 
 
-def _check_request(estimator: Estimator, batch_size: int | None, weighted: bool) -> None:
-    fitted = estimator._state
+def _check_request(
+    fitted: Fitted, settings: Settings, batch_size: int | None, weighted: bool
+) -> None:
     if batch_size is None:
         if fitted.train_mode:
             raise ValueError("With train_mode=True, the step needs a fixed batch_size.")
     elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise ValueError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
-    if class_weight_of(estimator) is not None and not weighted:
+    if settings.class_weight is not None and not weighted:
         raise ValueError(
             "The step does not apply class_weight. Pass weighted=True, and feed each row's class "
             "weight to its input 'sample_weight'."
         )
-    if isinstance(fitted.source, SklearnSource) and fitted.source.steps:
-        raise ValueError(
-            "The step cannot hold the transformers of a pipeline. Put them ahead of this "
-            "estimator in a Pipeline, and feed the step what they give."
-        )
+    fitted.source.check_self_contained()

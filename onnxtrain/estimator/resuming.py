@@ -5,49 +5,41 @@ from __future__ import annotations
 import hashlib
 import types
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset, Rows, row_bytes, slices, types_of
 from onnxtrain.estimator.fitted import Fitted
-from onnxtrain.estimator.setup import Request, Setup, set_up
-from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.setup import Setup, set_up
+from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.checkpoint import Checkpoint
-from onnxtrain.training.data import Dataset, Rows, row_bytes, slices, types_of
 from onnxtrain.training.progress import Progress
-
-if TYPE_CHECKING:
-    from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
 
 _LIBRARIES = ("onnxtrain", "sklearn", "abc", "builtins")
 
 
 def set_up_resumable(
-    estimator: Estimator, request: Request, previous: Fitted | None
+    settings: Settings, request: FitData, previous: Fitted | None
 ) -> tuple[Setup, Checkpoint | None, Progress | None]:
     """The fit, its checkpoint if it is to have one, and the progress that was saved there."""
-    if estimator.checkpoint is None or request.partial:
-        return set_up(estimator, request, previous), None, None
+    if settings.checkpoint is None or settings.partial:
+        return set_up(settings, request, previous), None, None
     # A fit without a seed is known by a stand-in, and goes on with the seed that it drew before.
-    unseeded = previous is None and estimator.random_state is None
-    setup = set_up(estimator, request, previous, seed=0 if unseeded else None)
-    checkpoint = Checkpoint(estimator.checkpoint, fingerprint(setup, estimator.autodiff, unseeded))
+    unseeded = previous is None and settings.random_state is None
+    setup = set_up(settings, request, previous, seed=0 if unseeded else None)
+    checkpoint = Checkpoint(settings.checkpoint, fingerprint(setup, settings.autodiff, unseeded))
     saved = checkpoint.load()
     if unseeded:
-        setup = set_up(estimator, request, previous, seed=saved.seed if saved else None)
+        setup = set_up(settings, request, previous, seed=saved.seed if saved else None)
     return setup, checkpoint, saved
 
 
 def fingerprint(setup: Setup, *settings: object) -> str:
     """Stored checkpoints are found by this, so what it reads must not change between releases."""
     start, plan, source = setup.start, setup.plan, setup.start.source
-    if isinstance(source, OnnxSource):
-        model: Any = [
-            source.model.original.SerializeToString(deterministic=True),
-            source.batching.scores,
-        ]
-    else:
-        model = [dict(source.arrays), getattr(source.save()["predictor"], "activation", None)]
+    model = source.content()
     progress = start.progress
     parts = [
         [model, source.dtype.name, start.trained, start.train_mode, *settings],
@@ -69,7 +61,7 @@ def fingerprint(setup: Setup, *settings: object) -> str:
 
 
 def _content(data: Dataset) -> list[Any]:
-    return [_blocks(data.features), _blocks(data.target), data.weights, data.subset]
+    return [_blocks(data.features), _blocks(data.target), data.sample_weight, data.subset]
 
 
 def _blocks(rows: Rows) -> Iterator[Any]:

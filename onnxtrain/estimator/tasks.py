@@ -24,7 +24,7 @@ def is_onnx(model: object) -> bool:
     return isinstance(model, onnx.ModelProto | bytes | str | os.PathLike)
 
 
-def explicit_loss(learning_loss: Any) -> BaseLearningLoss | None:
+def _named_loss(learning_loss: Any) -> BaseLearningLoss | None:
     return None if is_auto(learning_loss) else BaseLearningLoss.select(learning_loss)
 
 
@@ -32,25 +32,24 @@ def is_auto(parameter: object) -> bool:
     return isinstance(parameter, str) and parameter == "auto"
 
 
-def stated_task(model: Any, learning_loss: Any) -> bool | None:
-    """Whether to classify, if a scikit-learn model or the loss says. ``model=None`` regresses."""
+def stated_task(model: Any, loss: BaseLearningLoss | None) -> bool | None:
+    """Tell whether to classify, if a scikit-learn model or the loss says. No model regresses."""
     if model is not None and not is_onnx(model):
         return bool(is_classifier(split_pipeline(model)[2]))
-    loss = explicit_loss(learning_loss)
     if loss is not None and loss.task is not None:
         return loss.task == "classification"
     return False if model is None else None
 
 
 def graph_classifies(model: PreparedModel, output: str | None) -> bool:
-    """Whether the graph ends in probabilities or labels."""
-    return class_scores(model.outputs, None if output is None else model.tensor(output)).classifies
+    """Tell whether the graph ends in probabilities or labels."""
+    return class_scores(model.outputs, model.chosen(output)).classifies
 
 
 def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
-    """For tags, which must not raise: whatever is wrong, `fit` will say."""
+    """Tell the task of an unfitted estimator. Tags must not raise, so errors wait for `fit`."""
     try:
-        if (stated := stated_task(model, learning_loss)) is not None:
+        if (stated := stated_task(model, _named_loss(learning_loss))) is not None:
             return stated
         if (key := (_structure(model), output)) not in _endings:
             if len(_endings) > 64:
@@ -72,9 +71,9 @@ def _structure(model: Any) -> Hashable:
 
 
 def gives_probabilities(model: Any, learning_loss: Any) -> bool:
-    """Whether a classifier with these parameters has `predict_proba`."""
+    """Tell whether a classifier with these parameters has `predict_proba`."""
     try:
-        loss = explicit_loss(learning_loss)
+        loss = _named_loss(learning_loss)
     except (ValueError, TypeError):
         return True
     if isinstance(loss, NegLogLearningLoss):

@@ -4,24 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
-from onnxtrain.graph import Array, Builder, DType, Shape, Value
+from onnxtrain.data.tables import RowType
+from onnxtrain.graph import Array, Builder, DType, Value
 
-#: How a model turns its scores into predictions. "clipped" gives modified Huber's probabilities.
-Link: TypeAlias = Literal["identity", "exp", "softmax", "logistic", "clipped"]
 Tensors: TypeAlias = Mapping[str, Value]
-
-
-@dataclass(frozen=True)
-class Input:
-    """The type of one row of a model's input. `shape` is None if the model does not say."""
-
-    dtype: DType
-    shape: Shape | None
-
-    def value(self, g: Builder, name: str, rows: int | str) -> Value:
-        return g.input(name, self.dtype, None if self.shape is None else (rows, *self.shape))
 
 
 @dataclass
@@ -41,7 +29,7 @@ Forward: TypeAlias = Callable[[Builder, Tensors, Tensors, TrainMode | None], Val
 class Network:
     """A function from a batch of rows and some weights to scores, with the rows first."""
 
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, RowType]
     #: ``forward(g, inputs, weights, mode)``. Weights that are not given keep the model's values.
     forward: Forward
     dtype: DType

@@ -3,36 +3,25 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
+from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs
+from onnxtrain.data.tables import Rows, RowType
+from onnxtrain.data.targets import Link
 from onnxtrain.graph import Array, DType
-from onnxtrain.model.network import Input, Link, Network
+from onnxtrain.model.network import Network
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """What a model must predict, for building one that fits the targets."""
-
-    #: The number of scores for each row, or for each position.
-    width: int
-    #: None for a regressor.
-    classes: Array | None = None
-    multilabel: bool = False
-    #: The rank of the targets, rows included.
-    rank: int = 1
 
 
 class Source(ABC):
     """A private copy of a model, which gives a `Network` and takes trained weights back."""
 
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, RowType]
     dtype: DType
     link: Link
     #: The labels that the model itself gives to its columns of scores, if it does.
@@ -58,8 +47,34 @@ class Source(ABC):
         """A new ONNX model with these weights."""
 
     @abstractmethod
+    def to_onnx_after(
+        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+    ) -> onnx.ModelProto:
+        """Make an ONNX model that first puts `columns` through a pipeline's fitted `steps`."""
+
+    @abstractmethod
+    def content(self) -> list[Any]:
+        """List what tells this model from any other. Checkpoints are found by it."""
+
+    @abstractmethod
     def save(self) -> dict[str, Any]:
         """The state to pickle."""
+
+    def read_features(self, schema: InputSchema, X: Any) -> Rows:
+        """Check `X` against the columns of the first fit, and match it to `inputs`."""
+        return read_inputs(schema, X, self.inputs, self.allows_nan, reset=False)
+
+    def with_settings(self, predictor: Any) -> Source:
+        """Keep the weights, and take on a scikit-learn predictor's loss, alpha and the like."""
+        return self
+
+    def to_sklearn(self, weights: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+        """Make a fitted scikit-learn model with these weights and this curve of training losses."""
+        raise TypeError("The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx.")
+
+    def check_self_contained(self) -> None:
+        """Raise ValueError if X must go through Python code before the network can read it."""
+        return
 
     def present(self, weights: Mapping[str, Array]) -> dict[str, Array]:
         """The weights in the shapes that the user knows them by."""

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask
+import narwhals.stable.v2 as nw
 import numpy as np
 from dask.core import flatten
 from distributed import Client, Future, get_client, get_worker, worker_client
+from scipy.sparse import issparse, vstack
 
-from onnxtrain.training.dask_inputs import by_rows, check_order, is_dask
-from onnxtrain.training.data import Index
+from onnxtrain.data.dask import by_rows, check_order, is_dask
+from onnxtrain.data.inputs import is_pandas
+from onnxtrain.data.tables import Index
 
 
 @dataclass(frozen=True)
@@ -53,22 +56,16 @@ def _in_task() -> bool:
 
 
 def take_rows(part: Any, index: Index) -> Any:
-    return getattr(part, "iloc", part)[index]
+    return part.iloc[index] if is_pandas(part) else part[index]
 
 
 def stack_rows(parts: Sequence[Any]) -> Any:
     """One array, sparse matrix or frame from several."""
     if len(parts) == 1:
         return parts[0]
-    if hasattr(parts[0], "iloc"):
-        import pandas
-
-        return pandas.concat(parts)
-    if hasattr(parts[0], "tocsr"):
-        from scipy.sparse import vstack
-
-        return vstack(parts, format="csr")
-    return np.concatenate(parts)
+    if is_pandas(parts[0]):
+        return nw.get_native_namespace(parts[0]).concat(parts)
+    return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
 
 
 def find_blocks(client: Client, collections: dict[str, Any]) -> list[Block]:
@@ -118,8 +115,8 @@ def _futures(client: Client, persisted: Any) -> list[Future]:
 
 def _send(client: Client, value: Any) -> Future:
     """As part of a task, which the scheduler can run again. What is scattered can be lost."""
-    part = value if hasattr(value, "shape") else np.asarray(value)
-    part = part.tocsr() if hasattr(part, "tocsr") else part
+    part: Any = value if hasattr(value, "shape") else np.asarray(value)
+    part = part.tocsr() if issparse(part) else part
     future: Future = client.submit(stack_rows, [part], pure=False)
     return future
 

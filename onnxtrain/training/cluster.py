@@ -14,9 +14,9 @@ from typing import Any
 
 from distributed import Client, Future
 
+from onnxtrain.data.tables import slices
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.training.blocks import Block, by_worker
-from onnxtrain.training.data import slices
 from onnxtrain.training.loop import Interrupted, Observer, Plan, count_epoch, judge, step_size
 from onnxtrain.training.progress import Progress
 from onnxtrain.training.shards import Arrays, Round, Shard, State, average

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset, row_bytes
 from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Tensors
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Session
 from onnxtrain.runtime.cost import size_of
-from onnxtrain.training.data import Dataset, row_bytes
 from onnxtrain.training.objective import Objective
 
 # Spreads within this factor of 1 are left alone, which spares the step some nodes.
@@ -70,8 +70,8 @@ def condition(
     """
     network = objective.network
     rows = data.spread(max(32, min(2000, 2**24 // max(row_bytes(network.inputs), 1))))
-    if data.weights is not None and data.weights[rows].any():
-        rows = rows[data.weights[rows] > 0]
+    if data.sample_weight is not None and data.sample_weight[rows].any():
+        rows = rows[data.sample_weight[rows] > 0]
     g = Builder()
     inputs, tensors = network.input_values(g, len(rows)), network.weight_values(g)
     scores = network.forward(g, inputs, tensors, None)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset, Rows, slices
 from onnxtrain.graph import Array, Builder, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Network
 from onnxtrain.runtime import Device, Session, choose_threads
 from onnxtrain.runtime.cost import estimate_seconds, size_of
-from onnxtrain.training.data import Dataset, Rows, slices
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import input_key, weight_key
 
@@ -98,5 +98,7 @@ class Evaluator:
         """The mean of the weighted losses, and the penalty."""
         losses, penalty = self.losses(state, data)
         with np.errstate(all="ignore"):
-            weighted = losses if data.weights is None else losses * data.weights[data.order()]
+            weighted = (
+                losses if data.sample_weight is None else losses * data.sample_weight[data.order()]
+            )
             return float(weighted.mean()), penalty

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset, row_bytes, types_of
 from onnxtrain.graph import Array, Builder
 from onnxtrain.runtime import Device, DeviceValue, Session
-from onnxtrain.training.data import Dataset, row_bytes, types_of
 from onnxtrain.training.step import input_key
 
 # The most bytes of data that are kept on a device. WebGPU promises no larger buffer.

@@ -9,11 +9,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset
 from onnxtrain.errors import ConvergenceError
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.runtime import Buffers
-from onnxtrain.training.data import Dataset
 from onnxtrain.training.loading import Loader
 from onnxtrain.training.progress import Progress
 from onnxtrain.training.step import weight_key

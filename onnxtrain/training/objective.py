@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxtrain.data.tables import RowType
+from onnxtrain.data.targets import UNLABELLED
 from onnxtrain.graph import Builder, DType, Value
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
-from onnxtrain.model.network import Input, Network, Tensors
-
-#: The class index of a position that has no label, such as padding.
-UNLABELLED = -1
+from onnxtrain.model.network import Network, Tensors
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Objective:
     loss: BaseLearningLoss
     penalty: BaseLearningPenalty
     #: A row of targets: floats, or int32 class indices with a last axis of size 1.
-    target: Input
+    target: RowType
     classifies: bool
 
     def losses(self, g: Builder, scores: Value, target: Value) -> Value:

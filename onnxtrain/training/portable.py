@@ -9,12 +9,13 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from onnxtrain.data.targets import UNLABELLED
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Builder, Value, control, to_model
 from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.ort.state import next_name
-from onnxtrain.training.objective import UNLABELLED, Objective
+from onnxtrain.training.objective import Objective
 from onnxtrain.training.progress import Progress
 from onnxtrain.training.step import Recipe, StepGraph, build_step, input_key, weight_key
 

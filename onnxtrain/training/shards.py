@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from onnxtrain.data.tables import Dataset
 from onnxtrain.graph import Array
-from onnxtrain.training.data import Dataset
 from onnxtrain.training.loading import Loader
 from onnxtrain.training.loop import measure_on
 from onnxtrain.training.step import CORRECTION, GRADIENTS, memory_key
@@ -126,7 +126,11 @@ class Shard:
         trainer, _, held = self._work
         if held is None:
             return 0.0, 0.0
-        mass = len(held) if held.weights is None else float(held.weights[held.order()].sum())
+        mass = (
+            len(held)
+            if held.sample_weight is None
+            else float(held.sample_weight[held.order()].sum())
+        )
         return measure_on(trainer, held)(weights)[0] * len(held), mass
 
 

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from onnxtrain.data.tables import slices
 from onnxtrain.graph import Array, DType
 from onnxtrain.runtime import Buffers, Device, DeviceValue, Stateful
 from onnxtrain.runtime.cache import cached
-from onnxtrain.training.data import slices
 from onnxtrain.training.evaluation import Evaluator
 from onnxtrain.training.loading import Loader
 from onnxtrain.training.program import TOTAL, Program, compile_program
@@ -115,8 +115,8 @@ class Trainer:
         index = np.concatenate([rows, np.full(filling, rows[-1])]) if filling else rows
         made = dict(loader.load(index.reshape(*stack, size)))
         counts, share = _even_shares(len(rows), size, dtype)
-        if loader.data.weights is not None:
-            share = (share * loader.data.weights[index]).astype(dtype)
+        if loader.data.sample_weight is not None:
+            share = (share * loader.data.sample_weight[index]).astype(dtype)
         made |= {"rows": counts.reshape(stack), "share": share.reshape(*stack, size, 1)}
         if "rate" in program.batch or "count" in program.batch:
             number = np.arange(steps_done + 1, steps_done + 1 + n_steps).astype(dtype)

@@ -15,8 +15,8 @@ from onnxtrain import (
 )
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.autodiff import OrtGradientForwardBackward
+from onnxtrain.data import tables
 from onnxtrain.model.onnx import frozen
-from onnxtrain.training import data
 from tests.estimator.samples import (
     CODES,
     TARGETS,
@@ -401,7 +401,7 @@ def test_the_frozen_part_is_computed_once_within_a_budget(monkeypatch, budget, p
         "__call__",
         lambda self, x: counts.append(len(x["x"])) or compute(self, x),
     )
-    monkeypatch.setattr(data, "CACHE_BUDGET", budget)
+    monkeypatch.setattr(tables, "CACHE_BUDGET", budget)
     assert_same_weights(OrtClassifier(network(), 1, **options).fit(X, CODES), whole, atol=1e-6)
     assert sum(counts) // 90 == passes
 

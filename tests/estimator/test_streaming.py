@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnxtrain import OrtClassifier, OrtRegressor
-from onnxtrain.estimator import features
+from onnxtrain.data import inputs
 from onnxtrain.training import evaluation, program
 from tests.estimator import samples
 from tests.support import normal, parse
@@ -29,7 +29,7 @@ def _small_chunks(monkeypatch):
     """The usual ones are nearly as large as the data here."""
     monkeypatch.setattr(evaluation, "_RUN_ELEMENTS", 2**16)
     monkeypatch.setattr(program, "_CALL_BYTES", 2**18)
-    monkeypatch.setattr(features, "_PIECE", 2**16)
+    monkeypatch.setattr(inputs, "_PIECE", 2**16)
 
 
 def mapped(folder, array, name="X"):
@@ -98,7 +98,7 @@ def test_what_a_pipeline_makes_dense_is_not_kept_beyond_the_budget(monkeypatch):
     svd = FrozenEstimator(TruncatedSVD(100, n_iter=1, random_state=0).fit(X[:200]))
     model = make_pipeline(svd, LogisticRegression())
     kept = OrtClassifier(model, **QUICK).fit(X, LABELS)
-    monkeypatch.setattr(features, "CACHE_BUDGET", LIMIT)
+    monkeypatch.setattr(inputs, "CACHE_BUDGET", LIMIT)
     streamed = OrtClassifier(model, **QUICK)
     assert peak_of_fit_and_predict(streamed, X) < LIMIT
     samples.assert_same_weights(streamed, kept, atol=1e-6)

@@ -6,9 +6,11 @@ import numpy as np
 from sklearn.linear_model import Lasso
 
 from onnxtrain import LearningRateSGD, OrtRegressor
+from onnxtrain.data.tables import Joined, Table
 from onnxtrain.estimator.fitting import prepare
-from onnxtrain.estimator.setup import Request, set_up
-from onnxtrain.training.data import Joined, Table
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.setup import set_up
+from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.shards import Round, Shard, State, average
 from tests.estimator.samples import TARGETS, X
 
@@ -18,7 +20,8 @@ ROWS, Y = X[ORDER], TARGETS["single"][ORDER]
 
 def prepared(model=None):
     estimator = OrtRegressor(model, learning_rate=LearningRateSGD(), random_state=0)
-    return prepare(estimator, set_up(estimator, Request(ROWS, Y), None))
+    settings = Settings.of(estimator)
+    return prepare(settings, set_up(settings, FitData(ROWS, Y), None))
 
 
 def run(setup, trainer, datasets, step_sizes, n_rounds, n_steps):

@@ -10,6 +10,7 @@ from onnxtrain.cli.commands.fit import estimator_parameters
 from onnxtrain.cli.messages import listed
 from onnxtrain.cli.saved import SavedModel
 from onnxtrain.estimator.portable import training_step
+from onnxtrain.estimator.settings import Settings
 
 
 def run(arguments: Namespace) -> None:
@@ -23,7 +24,9 @@ def run(arguments: Namespace) -> None:
     model = SavedModel.open(arguments, None if loss is None else loss.task)
     model, features, data = examples.read_labelled(model, arguments.target, arguments)
     start = metrics.untrained(model.estimator(**parameters), data)
-    step = training_step(start, parameters.get("batch_size"), arguments.weighted)
+    step = training_step(
+        start._state, Settings.of(start), parameters.get("batch_size"), arguments.weighted
+    )
     with atomic_write(arguments.output) as file:
         file.write(step.SerializeToString())
 

@@ -13,13 +13,13 @@ from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import writing
-from onnxtrain.estimator.features import as_table
+from onnxtrain.data.inputs import as_table
+from onnxtrain.data.targets import Coding
 from onnxtrain.estimator.fitted import arranged
-from onnxtrain.estimator.opening import sample_for
-from onnxtrain.estimator.targets import Coding
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
+from onnxtrain.model.onnx.batch_axis import sample_for
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device
 from onnxtrain.training.evaluation import Predictor

@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.data.tables import Rows, RowType, spread
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Builder, Value, control
 from onnxtrain.graph.importer.trace import Hook
 from onnxtrain.graph.schemas import RANDOM
-from onnxtrain.model.network import Input, Tensors, TrainMode
+from onnxtrain.model.network import Tensors, TrainMode
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.runtime import ExecutionError, Session
@@ -219,7 +220,7 @@ def _describe(name: str, shape: tuple[int, ...], size: int) -> Batching:
 def _run_prepared(model: PreparedModel, batching: Batching, sample: Mapping[str, Array]) -> Array:
     g = Builder()
     inputs = {
-        name: Input(x.dtype, x.shape[1:]).value(g, name, len(x)) for name, x in sample.items()
+        name: RowType(x.dtype, x.shape[1:]).value(g, name, len(x)) for name, x in sample.items()
     }
     scores = batching.forward(model, g, inputs, {}, None)
     if scores.dims[0] != len(next(iter(sample.values()))):
@@ -258,3 +259,8 @@ def _is_stochastic(model: PreparedModel) -> bool:
         )
 
     return any(is_training(node) for node in model.model.graph.all_nodes())
+
+
+def sample_for(model: PreparedModel, rows: Rows) -> dict[str, Array]:
+    """Pick five rows to try a model on, or seven if five is its own batch size."""
+    return rows.take(np.resize(spread(len(rows), 5), 5 if model.declared_batch != 5 else 7))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from onnxtrain.data.tables import RowType
 from onnxtrain.graph import Array, Builder, Value, ops_behind
 from onnxtrain.graph.values import values_after
-from onnxtrain.model.network import Input, Network, Tensors, TrainMode
+from onnxtrain.model.network import Network, Tensors, TrainMode
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Device, Session, choose_threads
 from onnxtrain.runtime.cost import estimate_seconds
@@ -62,7 +63,7 @@ def split_frozen(
         known = {other: cached[name] for name in names for other in synonyms[name]}
         return network.forward(g, shapes, {**known, **weights}, mode)
 
-    rest = {name: Input(x.dtype, x.shape[1:]) for name, x in results.items()}
+    rest = {name: RowType(x.dtype, x.shape[1:]) for name, x in results.items()}
     return frozen, replace(network, inputs=rest, forward=forward)
 
 

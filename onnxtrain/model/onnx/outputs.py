@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrain.data.targets import Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past
-from onnxtrain.model.network import Link
 
 _EXTRACT = "ai.onnx.ml::ArrayFeatureExtractor"
 

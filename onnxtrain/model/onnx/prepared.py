@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, DType, Value
 from onnxtrain.graph.importer.domains.ml import ML
@@ -20,7 +21,7 @@ from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model.network import Input, TrainMode
+from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
@@ -68,9 +69,9 @@ class PreparedModel(ImportedModel):
         return cls(proto, dtype)
 
     @cached_property
-    def inputs(self) -> dict[str, Input]:
+    def inputs(self) -> dict[str, RowType]:
         return {
-            name: Input(self.precision.get(x.dtype, x.dtype), x.shape and x.shape[1:])
+            name: RowType(self.precision.get(x.dtype, x.dtype), x.shape and x.shape[1:])
             for name, x in self.declared.items()
         }
 
@@ -119,6 +120,10 @@ class PreparedModel(ImportedModel):
 
     def tensor(self, name: str) -> Value:
         return self.find(self.tensors, name)
+
+    def chosen(self, output: str | None) -> Value | None:
+        """Look up the tensor that the parameter ``output`` names, if it is set."""
+        return None if output is None else self.tensor(output)
 
     def name_of(self, value: Value, last: bool = False) -> str:
         """The name of a value of `tensors`, or of the nearest one that it was made from.

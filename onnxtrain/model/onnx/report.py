@@ -109,7 +109,7 @@ def inspect_model(
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in prepared.inputs}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     try:
-        chosen = None if output is None else prepared.tensor(output)
+        chosen = prepared.chosen(output)
         ending = class_scores(prepared.outputs, chosen)
         if not ending.classifies:
             ending = regression_output(prepared.outputs, chosen, log=False)

@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.targets import Link
+from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array
-from onnxtrain.model.network import Link, Network
+from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.batch_axis import Batching, find_batching
+from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.outputs import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
@@ -75,6 +79,17 @@ class OnnxSource(Source):
 
     def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
         return self.model.with_tensors(self.changed(weights))
+
+    def to_onnx_after(
+        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+    ) -> onnx.ModelProto:
+        if len(self.inputs) > 1:
+            raise UnsupportedModelError("A pipeline cannot feed a model with several inputs.")
+        prepend(model := self.to_onnx(weights), steps, columns, self.dtype)
+        return model
+
+    def content(self) -> list[Any]:
+        return [self.model.original.SerializeToString(deterministic=True), self.batching.scores]
 
     def save(self) -> dict[str, Any]:
         dtype = self.model.requested_dtype

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,39 +12,11 @@ from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import SGDClassifier
 from sklearn.pipeline import Pipeline
 
+from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import DType
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The data that a model takes."""
-
-    #: The shape of a row: () for a list of texts.
-    shape: tuple[int, ...]
-    #: The names of a frame's columns.
-    names: list[str] | None
-    #: For each column of a frame, or once for an array: "float", "int" or "string".
-    kinds: list[str]
-
-    @classmethod
-    def of(cls, X: Any) -> Columns:
-        names = list(getattr(X, "columns", []))
-        if names and all(isinstance(name, str) for name in names):
-            return cls((len(names),), names, [_kind(X[name][:1000]) for name in names])
-        if hasattr(X, "tocsr"):
-            return cls(X.shape[1:], None, ["float"])
-        head = np.asarray(X[:1000])
-        return cls(head.shape[1:], None, [_kind(head)])
-
-
-def _kind(column: Any) -> str:
-    array = np.asarray(column)
-    if array.dtype.kind in "OUS" and any(isinstance(item, str | bytes) for item in array.flat):
-        return "string"
-    return "int" if array.dtype.kind in "iub" else "float"
 
 
 def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
@@ -101,7 +72,7 @@ def run_skl2onnx(
     return proto
 
 
-def _initial_types(model: Any, columns: Columns, dtype: DType) -> list[tuple[str, Any]]:
+def _initial_types(model: Any, columns: Columns, dtype: DType) -> Steps:
     """One matrix, unless the model picks a frame's columns by name or some of them hold text."""
     from skl2onnx.common import data_types
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from sklearn import linear_model as lm
@@ -16,13 +16,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.svm import LinearSVC, LinearSVR
 
 from onnxtrain import learning
+from onnxtrain.data.inputs import Steps
+from onnxtrain.data.targets import Link, Outputs
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array
-from onnxtrain.model.network import Link
-from onnxtrain.model.source import Outputs
-
-#: A pipeline's steps, each with its name.
-Steps: TypeAlias = list[tuple[str, Any]]
 
 MLPS = (MLPClassifier, MLPRegressor)
 _SGDS = (lm.SGDClassifier, lm.SGDRegressor, lm.Perceptron)
@@ -43,7 +40,7 @@ _WHY_NOT = {
 }
 
 
-def split_pipeline(model: Any) -> tuple[list[tuple[str, Any]], str | None, Any]:
+def split_pipeline(model: Any) -> tuple[Steps, str | None, Any]:
     """The steps ahead of the predictor, the predictor's name in the pipeline, and the predictor."""
     while isinstance(model, FrozenEstimator):
         model = model.estimator
@@ -55,7 +52,7 @@ def split_pipeline(model: Any) -> tuple[list[tuple[str, Any]], str | None, Any]:
     return steps, f"{name}-{inner_name}" if inner_name else name, predictor
 
 
-def working_steps(steps: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+def working_steps(steps: Steps) -> Steps:
     """The transformers themselves: none that is frozen, nested in a pipeline, or "passthrough"."""
     found = []
     for name, step in steps:

@@ -13,17 +13,21 @@ from typing import Any
 
 import numpy as np
 import onnx
+from scipy.sparse import issparse
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
+from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_through
+from onnxtrain.data.tables import Rows, RowType
+from onnxtrain.data.targets import Outputs
 from onnxtrain.graph import Array, Builder, DType, Value
-from onnxtrain.model.network import Input, Network, Tensors, TrainMode
+from onnxtrain.model.network import Network, Tensors, TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import Selection, draw_weights
-from onnxtrain.model.sklearn.export import Columns, convert
-from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, link_of
-from onnxtrain.model.source import Outputs, Source
+from onnxtrain.model.sklearn.export import convert
+from onnxtrain.model.sklearn.objectives import MLPS, check_supported, is_multilabel, link_of
+from onnxtrain.model.source import Source
 
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
 #: The parameters that a fitted model's weights depend on.
@@ -55,7 +59,7 @@ class SklearnSource(Source):
 
     predictor: Any
     #: The fitted steps ahead of the predictor, and its own name, if it ends a pipeline.
-    steps: list[tuple[str, Any]]
+    steps: Steps
     name: str | None
     #: The data that the whole pipeline takes.
     columns: Columns
@@ -68,13 +72,13 @@ class SklearnSource(Source):
         self.classes = self.outputs.classes
         first = self.arrays[self._layers[0][0]]
         self.n_features = first.shape[0 if isinstance(self.predictor, MLPS) else 1]
-        self.inputs = {"X": Input(self.dtype, (self.n_features,))}
+        self.inputs = {"X": RowType(self.dtype, (self.n_features,))}
 
     @classmethod
     def open(
         cls,
         predictor: Any,
-        steps: list[tuple[str, Any]],
+        steps: Steps,
         name: str | None,
         columns: Columns,
         *,
@@ -166,14 +170,27 @@ class SklearnSource(Source):
             vars(template).pop(made_up, None)
         return template.set_params(**params)
 
-    def with_parameters(self, params: Mapping[str, Any]) -> SklearnSource:
-        """The same weights in a predictor with other settings, such as its loss or its alpha."""
-        if repr(params) == repr(self.predictor.get_params()):
+    def read_features(self, schema: InputSchema, X: Any) -> Rows:
+        if self.steps:
+            return read_through(schema, X, self.steps, self.inputs)
+        return super().read_features(schema, X)
+
+    def check_self_contained(self) -> None:
+        if self.steps:
+            raise ValueError(
+                "The step cannot hold the transformers of a pipeline. Put them ahead of this "
+                "estimator in a Pipeline, and feed the step what they give."
+            )
+
+    def with_settings(self, predictor: Any) -> SklearnSource:
+        if predictor is None:
+            return self
+        check_supported(predictor)
+        if repr(params := predictor.get_params()) == repr(self.predictor.get_params()):
             return self
         return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
 
     def to_sklearn(self, weights: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
-        """A new fitted model, or pipeline, with these weights and this curve of training losses."""
         arrays = {name: array.copy() for name, array in self.with_weights(weights).arrays.items()}
         predictor = copy.deepcopy(self._template)
         if isinstance(predictor, MLPS):
@@ -193,6 +210,16 @@ class SklearnSource(Source):
 
     def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
         return convert(self.to_sklearn(weights), self.columns, self.dtype)
+
+    def to_onnx_after(
+        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+    ) -> onnx.ModelProto:
+        return convert(
+            Pipeline([*steps, ("predictor", self.to_sklearn(weights))]), columns, self.dtype
+        )
+
+    def content(self) -> list[Any]:
+        return [dict(self.arrays), getattr(self.predictor, "activation", None)]
 
     def save(self) -> dict[str, Any]:
         return {
@@ -245,7 +272,7 @@ def _hidden_sizes(predictor: Any) -> list[int]:
 def read_weights(predictor: Any) -> dict[str, Array]:
     if not isinstance(predictor, MLPS):
         coef = predictor.coef_
-        coef = np.atleast_2d(coef.toarray() if hasattr(coef, "toarray") else coef)
+        coef = np.atleast_2d(coef.toarray() if issparse(coef) else coef)
         intercept = np.broadcast_to(predictor.intercept_, len(coef)).astype(coef.dtype)
         return {"coef_": coef, "intercept_": intercept}
     if (sizes := [len(bias) for bias in predictor.intercepts_[:-1]]) != _hidden_sizes(predictor):

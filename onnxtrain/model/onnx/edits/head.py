@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx import helper
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from onnxtrain.data.targets import Outputs
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Op
 from onnxtrain.graph.io.editor import Editor, claim, rename
@@ -17,7 +18,6 @@ from onnxtrain.graph.io.protos import copy_model, tensor_names, to_ir
 from onnxtrain.graph.schemas import attributes_of, to_element_type
 from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis
 from onnxtrain.model.onnx.edits.site import Site
-from onnxtrain.model.source import Outputs
 
 
 def attach(

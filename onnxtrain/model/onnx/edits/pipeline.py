@@ -7,12 +7,12 @@ import onnx
 from onnx import helper
 from sklearn.pipeline import Pipeline
 
+from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.graph import DType
 from onnxtrain.graph.io.editor import Editor, rename
 from onnxtrain.graph.io.protos import opsets_of, tensor_names
 from onnxtrain.graph.schemas import BASE_OPSET, read_type
-from onnxtrain.model.sklearn.export import Columns, run_skl2onnx
-from onnxtrain.model.sklearn.objectives import Steps
+from onnxtrain.model.sklearn.export import run_skl2onnx
 
 
 def prepend(model: onnx.ModelProto, steps: Steps, columns: Columns, dtype: DType) -> None:

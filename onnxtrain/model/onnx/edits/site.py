@@ -39,7 +39,7 @@ class Site:
     def find(
         cls, model: PreparedModel, kind: str, output: str | None, sample: Mapping[str, Array]
     ) -> Site:
-        chosen = None if output is None else model.tensor(output)
+        chosen = model.chosen(output)
         replaced: list[Op] = []
         if kind == "append":
             features = regression_output(model.outputs, chosen, log=False).scores

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from onnxtrain.data.inputs import is_pandas
+
 
 def is_dask(value: object) -> bool:
     """Whether it is a Dask array, frame or series."""
@@ -28,11 +30,7 @@ def check_order(collections: dict[str, Any]) -> None:
     if not getattr(frame, "known_divisions", False):
         return
     for name, value in others:
-        if (
-            hasattr(value, "iloc")
-            and not is_dask(value)
-            and not value.index.is_monotonic_increasing
-        ):
+        if is_pandas(value) and not value.index.is_monotonic_increasing:
             raise ValueError(
                 f"{first} is a Dask frame that is sorted by its index, and {name} is not, so their "
                 f"rows may not match. Pass {name}.sort_index(), or {name}.to_numpy() if they do."

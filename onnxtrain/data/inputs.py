@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import mmap
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+import narwhals.stable.v2 as nw
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_array, validate_data
 
+from onnxtrain.data.tables import CACHE_BUDGET, Index, Rows, RowType, Table, row_bytes, slices
 from onnxtrain.graph import Array, DType
-from onnxtrain.model.network import Input
-from onnxtrain.training.data import CACHE_BUDGET, Index, Rows, Table, row_bytes, slices
+
+#: A pipeline's steps, each with its name.
+Steps: TypeAlias = list[tuple[str, Any]]
 
 # `check_values` tests for NaN without a temporary array, and can say where it is.
 _NUMERIC: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
@@ -25,33 +30,98 @@ _NUMERIC: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True, "ensure_al
 _PIECE = 2**18
 
 
-def read_matrix(estimator: BaseEstimator, X: Any, reset: bool, **options: Any) -> Any:
-    """`X` as an array or a CSR matrix, after checking its columns against those of the fit."""
-    known = vars(estimator)
-    # scikit-learn's validation takes longer than a whole prediction for one row.
-    plain = type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind == "f" and X.size > 0
-    if plain and (X.ndim == 2 or "allow_nd" not in options) and "feature_names_in_" not in known:
-        if reset:
-            known["n_features_in_"] = X.shape[1]
-        if X.shape[1] == known.get("n_features_in_"):
-            return X
-    return validate_data(estimator, X, reset=reset, **(_NUMERIC | options))
+@dataclass
+class InputSchema:
+    """The columns of X in a first fit, against which any later X is checked."""
+
+    #: The name of the estimator's class, for messages.
+    owner: str
+    #: ``n_features_in_`` and ``feature_names_in_``, as far as X has them.
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def read_matrix(self, X: Any, reset: bool, **options: Any) -> Any:
+        """Convert `X` to an array or a CSR matrix, and record (`reset`) or check its columns."""
+        known = self.attributes
+        # scikit-learn's validation takes longer than a whole prediction for one row.
+        plain = type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind == "f" and X.size > 0
+        if (
+            plain
+            and (X.ndim == 2 or "allow_nd" not in options)
+            and "feature_names_in_" not in known
+        ):
+            if reset:
+                known["n_features_in_"] = X.shape[1]
+            if X.shape[1] == known.get("n_features_in_"):
+                return X
+        return self._validate(X, reset=reset, **(_NUMERIC | options))
+
+    def note_columns(self, X: Any, reset: bool) -> None:
+        """Record or check the names and the number of columns, and convert nothing."""
+        if np.ndim(X[:1] if isinstance(X, list) else X) > 1:
+            self._validate(X, reset=reset, skip_check_array=True)
+
+    def _validate(self, X: Any, **options: Any) -> Any:
+        stand_in = _estimator_class(self.owner)()
+        stand_in.__dict__ = self.attributes
+        return validate_data(stand_in, X, **options)
 
 
-def note_columns(estimator: BaseEstimator, X: Any, reset: bool) -> None:
-    """Record or check the names and the number of columns, and leave the rest to others."""
-    if np.ndim(X[:1] if isinstance(X, list) else X) > 1:
-        validate_data(estimator, X, reset=reset, skip_check_array=True)
+@functools.cache
+def _estimator_class(name: str) -> type:
+    """scikit-learn's validation writes to an estimator, and names its class in messages."""
+    return type(name, (BaseEstimator,), {})
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The shape, the names and the kinds of the columns that an exported model takes."""
+
+    #: The shape of a row: () for a list of texts.
+    shape: tuple[int, ...]
+    #: The names of a frame's columns.
+    names: list[str] | None
+    #: For each column of a frame, or once for an array: "float", "int" or "string".
+    kinds: list[str]
+
+    @classmethod
+    def of(cls, X: Any) -> Columns:
+        names = column_names(X)
+        if names and all(isinstance(name, str) for name in names):
+            return cls((len(names),), names, [_kind(X[name][:1000]) for name in names])
+        if issparse(X):
+            return cls(X.shape[1:], None, ["float"])
+        head = np.asarray(X[:1000])
+        return cls(head.shape[1:], None, [_kind(head)])
+
+
+def _kind(column: Any) -> str:
+    array = np.asarray(column)
+    if array.dtype.kind in "OUS" and any(isinstance(item, str | bytes) for item in array.flat):
+        return "string"
+    return "int" if array.dtype.kind in "iub" else "float"
+
+
+def is_pandas(X: Any) -> bool:
+    """Tell whether `X` is a frame or a series with pandas' interface."""
+    return nw.dependencies.is_pandas_like_dataframe(X) or nw.dependencies.is_pandas_like_series(X)
+
+
+def column_names(X: Any) -> list[Any] | None:
+    """List the columns of a frame of any library. Return None if `X` is no frame."""
+    if nw.dependencies.is_pandas_like_dataframe(X):
+        return list(X.columns)  # Narwhals refuses a repeated name, even of an unused column.
+    frame = nw.from_native(X, pass_through=True)
+    return frame.columns if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 
 
 def read_inputs(
-    estimator: BaseEstimator, X: Any, inputs: Mapping[str, Input], allows_nan: bool, reset: bool
+    schema: InputSchema, X: Any, inputs: Mapping[str, RowType], allows_nan: bool, reset: bool
 ) -> Table:
-    """The rows of each of a model's inputs."""
+    """Match `X` to a model's inputs, and check its values. Arrays are not copied."""
     fields = _fields(X)
     if len(inputs) == 1 and not (fields and (_is_record(X) or fields == list(inputs))):
         ((name, spec),) = inputs.items()
-        return as_table({name: _read_only_input(estimator, X, spec, reset)}, inputs, allows_nan)
+        return as_table({name: _read_only_input(schema, X, spec, reset)}, inputs, allows_nan)
     if fields is None:
         raise ValueError(
             f"The model has several inputs, {list(inputs)}. Pass X as a dict, a frame or a "
@@ -62,51 +132,51 @@ def read_inputs(
         found = {name: column.shape[0] for name, column in columns.items()}
         raise ValueError(f"The inputs must have the same, positive number of rows, not {found}.")
     if reset:
-        vars(estimator).update(
+        schema.attributes.update(
             n_features_in_=len(fields), feature_names_in_=np.array(fields, object)
         )
     return as_table(columns, inputs, allows_nan)
 
 
-def _read_only_input(estimator: BaseEstimator, X: Any, spec: Input, reset: bool) -> Any:
+def _read_only_input(schema: InputSchema, X: Any, spec: RowType, reset: bool) -> Any:
     is_text = spec.dtype.kind == "O"
     options: dict[str, Any] = {"dtype": None} if is_text else {}
     if (is_text or spec.shape == ()) and np.ndim(X) == 1:
         X = np.asarray(X)[:, None]
-    if not reset and spec.shape and isinstance(spec.shape[0], str) and not hasattr(X, "columns"):
+    if not reset and spec.shape and isinstance(spec.shape[0], str) and not column_names(X):
         return check_array(X, **(_NUMERIC | options))  # Such as sequences of another length.
-    return read_matrix(estimator, X, reset, **options)
+    return schema.read_matrix(X, reset, **options)
 
 
 def _is_record(X: Any) -> bool:
-    return isinstance(X, Mapping) or getattr(getattr(X, "dtype", None), "names", None) is not None
+    return isinstance(X, Mapping) or (isinstance(X, np.ndarray) and X.dtype.names is not None)
 
 
 def _fields(X: Any) -> list[str] | None:
     if isinstance(X, np.ndarray):
         return list(X.dtype.names) if X.dtype.names else None
-    if isinstance(X, Mapping) and not hasattr(X, "tocsr"):
+    if isinstance(X, Mapping) and not issparse(X):
         return list(X)
-    return list(X.columns) if hasattr(X, "columns") else None
+    return column_names(X)
 
 
 def _match(name: str, fields: list[str]) -> str:
-    """Converters turn a column's name into an identifier."""
+    """Find an input's column. Converters turn a column's name into an identifier."""
     if name in fields:
         return name
     similar = [
-        field
-        for field in fields
-        if re.sub(r"\W", "_", str(field)) in (name, name[1:] if name[:1] == "_" else name)
+        each
+        for each in fields
+        if re.sub(r"\W", "_", str(each)) in (name, name[1:] if name[:1] == "_" else name)
     ]
     if len(similar) != 1:
         raise ValueError(f"X has nothing for the model's input {name!r}. It has {fields}.")
     return similar[0]
 
 
-def _column(X: Any, field: str, spec: Input) -> Any:
-    column = X[field]
-    if hasattr(column, "tocsr"):
+def _column(X: Any, name: str, spec: RowType) -> Any:
+    column = X[name]
+    if issparse(column):
         return column.tocsr()
     array = np.asarray(column)
     try:
@@ -115,20 +185,20 @@ def _column(X: Any, field: str, spec: Input) -> Any:
         if spec.dtype.kind != "O" and array.dtype.kind not in "biuf":
             array = check_array(array, ensure_2d=False, **_NUMERIC)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"X[{field!r}] does not fit an input of {spec.dtype}: {error}") from None
+        raise ValueError(f"X[{name!r}] does not fit an input of {spec.dtype}: {error}") from None
     return np.atleast_1d(array)
 
 
-def as_table(columns: Mapping[str, Any], inputs: Mapping[str, Input], allows_nan: bool) -> Table:
+def as_table(columns: Mapping[str, Any], inputs: Mapping[str, RowType], allows_nan: bool) -> Table:
     types = {}
     for name, spec in inputs.items():
         label = "X" if len(inputs) == 1 else f"X[{name!r}]"
-        types[name] = Input(spec.dtype, row_shape(label, columns[name].shape[1:], spec))
+        types[name] = RowType(spec.dtype, row_shape(label, columns[name].shape[1:], spec))
         check_values(label, columns[name], spec.dtype, allows_nan)
     return Table(columns, types)
 
 
-def row_shape(label: str, given: tuple[int, ...], spec: Input) -> tuple[int, ...]:
+def row_shape(label: str, given: tuple[int, ...], spec: RowType) -> tuple[int, ...]:
     """The shape to give each row. Flat rows and missing axes of size 1 are made to fit."""
     wanted = spec.shape
     if wanted is None or given == wanted:
@@ -207,18 +277,18 @@ def is_on_disk(X: Any) -> bool:
     return isinstance(X, mmap.mmap)
 
 
-def steps_to_fit(steps: list[tuple[str, Any]]) -> list[str]:
+def steps_to_fit(steps: Steps) -> list[str]:
     """The names of those of an unfitted pipeline's steps that have to see the data first."""
     return [name for name, step in steps if not isinstance(step, FrozenEstimator | str | None)]
 
 
-def transformed(steps: list[tuple[str, Any]], X: Any) -> Any:
+def transformed(steps: Steps, X: Any) -> Any:
     for _, step in steps:
         X = X if step is None or isinstance(step, str) else step.transform(X)
     return check_array(X, **_NUMERIC)
 
 
-def first_row_after(steps: list[tuple[str, Any]], X: Any) -> Any:
+def first_row_after(steps: Steps, X: Any) -> Any:
     return transformed(steps, copy.deepcopy(X[:1]))  # A step may work in place.
 
 
@@ -227,8 +297,8 @@ class Transformed:
     """The rows of an array or a CSR matrix, put through a pipeline's steps as they are read."""
 
     X: Any
-    steps: list[tuple[str, Any]]
-    inputs: Mapping[str, Input]
+    steps: Steps
+    types: Mapping[str, RowType]
 
     def __len__(self) -> int:
         return int(self.X.shape[0])
@@ -236,21 +306,15 @@ class Transformed:
     def take(self, index: Index) -> dict[str, Array]:
         # A step that works in place must not be handed a view of the file.
         rows = transformed(self.steps, self.X[index].copy())
-        return as_table({"X": rows}, self.inputs, allows_nan=False).take(slice(None))
+        return as_table({"X": rows}, self.types, allows_nan=False).take(slice(None))
 
 
-def read_through(
-    estimator: BaseEstimator,
-    X: Any,
-    steps: list[tuple[str, Any]],
-    inputs: Mapping[str, Input],
-    reset: bool,
-) -> Rows:
-    """The rows that a pipeline's fitted steps make of `X`."""
-    note_columns(estimator, X, reset)
+def read_through(schema: InputSchema, X: Any, steps: Steps, inputs: Mapping[str, RowType]) -> Rows:
+    """Put `X` through a pipeline's fitted steps: now, or batch by batch if it is too large."""
+    schema.note_columns(X, reset=False)
     if is_on_disk(X):
         return Transformed(np.asarray(X), steps, inputs)
-    if hasattr(X, "tocsr") and X.shape[0] * row_bytes(inputs) > CACHE_BUDGET:
+    if issparse(X) and X.shape[0] * row_bytes(inputs) > CACHE_BUDGET:
         X = X.tocsr()
         if isinstance(first_row_after(steps, X), np.ndarray):
             return Transformed(X, steps, inputs)

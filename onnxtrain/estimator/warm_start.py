@@ -6,33 +6,28 @@ import hashlib
 import math
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 
 from onnxtrain.estimator.fitted import Fitted
-from onnxtrain.estimator.objectives import predictor_of
-from onnxtrain.estimator.parameters import architecture, requested_dtype
-from onnxtrain.model.sklearn.objectives import check_supported
-from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, read_weights
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
+from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted, read_weights
 from onnxtrain.model.source import Source
-
-if TYPE_CHECKING:
-    from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
 
 # Each partial_fit checks that the model is the same, so larger tensors count by their shape alone.
 _COMPARED = 4096
 
 
-def identity_of(estimator: Estimator) -> dict[str, Any]:
+def identity_of(settings: Settings) -> dict[str, Any]:
     """The parameters that cannot change while a fit is continued."""
-    dtype = requested_dtype(estimator)
     return {
-        "model": _model_identity(estimator.model, predictor_of(estimator)),
-        "output": estimator.output,
-        "head": estimator.head,
-        "dtype": dtype and dtype.name,
+        "model": _model_identity(settings.model, settings.predictor),
+        "output": settings.output,
+        "head": settings.head,
+        "dtype": settings.dtype and settings.dtype.name,
     }
 
 
@@ -67,19 +62,15 @@ def _digest(parts: list[bytes]) -> str:
     return hashlib.sha256(b" ".join(parts)).hexdigest()
 
 
-def continued_source(estimator: Estimator, previous: Fitted) -> Source:
+def continued_source(settings: Settings, previous: Fitted) -> Source:
     """The last fit's model, with the settings that the estimator's scikit-learn model now has."""
-    now = identity_of(estimator)
+    now = identity_of(settings)
     if changed := [name for name in now if now[name] != previous.identity[name]]:
         raise ValueError(
             f"{changed[0]} has changed since the last fit, which therefore cannot be continued. "
             "Call fit with warm_start=False to start again."
         )
-    source, predictor = previous.source, predictor_of(estimator)
-    if predictor is None or not isinstance(source, SklearnSource):
-        return source
-    check_supported(predictor)
-    return source.with_parameters(predictor.get_params())
+    return previous.source.with_settings(settings.predictor)
 
 
 def continuing(start: Fitted, previous: Fitted | None, partial: bool) -> Fitted:
@@ -102,3 +93,27 @@ def continuing(start: Fitted, previous: Fitted | None, partial: bool) -> Fitted:
     if start.automatic:
         progress = replace(progress, horizon=start.progress.horizon, found_at=progress.epoch)
     return replace(start, progress=progress)
+
+
+def architecture(model: Any) -> dict[str, Any]:
+    """What a scikit-learn model's weights depend on."""
+    steps, _, predictor = split_pipeline(model)
+    shape = {
+        key: np.ravel(getattr(predictor, key)).tolist()
+        for key in ARCHITECTURE
+        if hasattr(predictor, key)
+    }
+    for name, step in working_steps(steps):
+        params = step.get_params() if hasattr(step, "get_params") else {}
+        shape[name] = type(step).__name__
+        shape |= {f"{name}__{key}": str(value) for key, value in params.items() if _is_plain(value)}
+    return {"the type": type(predictor).__name__, **shape}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a parameter prints the same in every process. Those of nested steps come apart."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | np.generic | np.ndarray | None)

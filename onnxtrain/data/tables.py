@@ -1,16 +1,15 @@
-"""Training data, read a few batches at a time so that it is never copied whole."""
+"""Hold the data so that it is read a few batches at a time, and never copied whole."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array
-from onnxtrain.model.network import Input
+from onnxtrain.graph import Array, Builder, DType, Shape, Value
 
 Index: TypeAlias = Array | slice
 
@@ -18,8 +17,22 @@ Index: TypeAlias = Array | slice
 CACHE_BUDGET = 2**30
 
 
+@dataclass(frozen=True)
+class RowType:
+    """The dtype and the shape of one row. `shape` is None if a model does not declare it."""
+
+    dtype: DType
+    shape: Shape | None
+
+    def value(self, g: Builder, name: str, rows: int | str) -> Value:
+        return g.input(name, self.dtype, None if self.shape is None else (rows, *self.shape))
+
+
 class Rows(Protocol):
     """Named arrays with the same number of rows."""
+
+    @property
+    def types(self) -> Mapping[str, RowType]: ...
 
     def __len__(self) -> int: ...
 
@@ -31,7 +44,7 @@ class Table:
     """Arrays, memory maps or CSR matrices. Rows take their `types` as they are read."""
 
     columns: Mapping[str, Any]
-    types: Mapping[str, Input]
+    types: Mapping[str, RowType]
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array]) -> Table:
@@ -44,7 +57,7 @@ class Table:
         return {name: _take(self.columns[name], index, spec) for name, spec in self.types.items()}
 
 
-def _take(column: Any, index: Index, spec: Input) -> Array:
+def _take(column: Any, index: Index, spec: RowType) -> Array:
     if not isinstance(column, np.ndarray):
         rows = column[index].astype(spec.dtype).toarray()
     elif isinstance(index, slice) or not column.flags.c_contiguous:
@@ -61,24 +74,20 @@ class Computed:
 
     source: Rows
     function: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    types: Mapping[str, RowType]
     chunk: int
 
     def __len__(self) -> int:
         return len(self.source)
 
     def take(self, index: Index) -> dict[str, Array]:
-        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
-        results: dict[str, Array] = {}
-        for part in slices(len(rows), self.chunk):
-            for name, array in self.function(self.source.take(rows[part])).items():
-                if name not in results:
-                    results[name] = np.empty((len(rows), *array.shape[1:]), array.dtype)
-                results[name][part] = array
-        return results
+        rows = _numbers(index, len(self))
+        parts = slices(len(rows), self.chunk)
+        return _assemble(len(rows), ((p, self.function(self.source.take(rows[p]))) for p in parts))
 
-    def cached(self, types: Mapping[str, Input]) -> Rows:
-        """The same rows, computed once, if they fit the budget."""
-        fits = len(self) * row_bytes(types) <= CACHE_BUDGET
+    def cached(self) -> Rows:
+        """Compute the rows once, if they fit `CACHE_BUDGET`."""
+        fits = len(self) * row_bytes(self.types) <= CACHE_BUDGET
         return Table.of(self.take(slice(None))) if fits else self
 
 
@@ -86,32 +95,46 @@ class Joined:
     """The rows of several sources, one after another."""
 
     def __init__(self, sources: Sequence[Rows]) -> None:
-        self._sources = sources
+        self._sources, self.types = sources, sources[0].types
         self._edges = np.cumsum([0, *map(len, sources)])
 
     def __len__(self) -> int:
         return int(self._edges[-1])
 
     def take(self, index: Index) -> dict[str, Array]:
-        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else index
+        rows = _numbers(index, len(self))
         owners = np.searchsorted(self._edges, rows, "right") - 1
-        results: dict[str, Array] = {}
-        for owner in np.unique(owners):
-            places = np.flatnonzero(owners == owner)
-            for name, array in self._sources[owner].take(rows[places] - self._edges[owner]).items():
-                if name not in results:
-                    results[name] = np.empty((len(rows), *array.shape[1:]), array.dtype)
-                results[name][places] = array
-        return results
+        local = rows - self._edges[owners]
+        places = {owner: np.flatnonzero(owners == owner) for owner in np.unique(owners)}
+        return _assemble(
+            len(rows), ((p, self._sources[i].take(local[p])) for i, p in places.items())
+        )
+
+
+def _numbers(index: Index, n_rows: int) -> Array:
+    return np.arange(*index.indices(n_rows)) if isinstance(index, slice) else index
+
+
+def _assemble(n_rows: int, parts: Iterable[tuple[Index, Mapping[str, Array]]]) -> dict[str, Array]:
+    """Fill whole arrays from parts, of which only one is in memory at a time."""
+    results: dict[str, Array] = {}
+    for place, arrays in parts:
+        for name, array in arrays.items():
+            if name not in results:
+                results[name] = np.empty((n_rows, *array.shape[1:]), array.dtype)
+            results[name][place] = array
+    return results
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The inputs, targets and sample weights of some rows."""
+
     features: Rows
     #: One column, named "target".
     target: Rows
     #: Sample weight times class weight, for each row of `features`.
-    weights: Array | None = None
+    sample_weight: Array | None = None
     #: The rows that belong to the dataset, if not all.
     subset: Array | None = None
 
@@ -119,11 +142,11 @@ class Dataset:
         return len(self.features if self.subset is None else self.subset)
 
     def only(self, rows: Array) -> Dataset:
-        """The dataset of these rows of `features`."""
+        """Keep only these rows of `features`, without copying them."""
         return replace(self, subset=rows)
 
     def order(self, rng: np.random.Generator | None = None) -> Array:
-        """Its rows of `features`, shuffled if there is a generator."""
+        """List the dataset's rows of `features`, shuffled if there is a generator."""
         if self.subset is not None:
             rows = self.subset.copy()
         else:
@@ -133,7 +156,7 @@ class Dataset:
         return rows
 
     def spread(self, count: int) -> Array:
-        """Up to `count` of its rows of `features`, evenly spaced."""
+        """Pick up to `count` of the dataset's rows of `features`, evenly spaced."""
         picks = spread(len(self), count)
         return picks if self.subset is None else self.subset[picks]
 
@@ -146,11 +169,11 @@ def slices(n_rows: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
-def types_of(arrays: Mapping[str, Array]) -> dict[str, Input]:
-    return {name: Input(array.dtype, array.shape[1:]) for name, array in arrays.items()}
+def types_of(arrays: Mapping[str, Array]) -> dict[str, RowType]:
+    return {name: RowType(array.dtype, array.shape[1:]) for name, array in arrays.items()}
 
 
-def row_bytes(types: Mapping[str, Input]) -> int:
+def row_bytes(types: Mapping[str, RowType]) -> int:
     return sum(
         spec.dtype.itemsize * math.prod(int(size) for size in spec.shape or ())
         for spec in types.values()

@@ -5,15 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import onnx
-from sklearn.pipeline import Pipeline
 
-from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.estimator.features import check_names
+from onnxtrain.data.inputs import Columns, check_names
 from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer
-from onnxtrain.model.onnx.edits.pipeline import prepend
-from onnxtrain.model.sklearn.export import Columns, convert
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
-from onnxtrain.model.sklearn.source import SklearnSource
 
 
 def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
@@ -32,22 +27,14 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
         It has one input, or one for each column of a frame whose columns are picked by name or
         hold text.
     """
-    steps, name, estimator = split_pipeline(getattr(pipeline, "best_estimator_", pipeline))
+    steps, _, estimator = split_pipeline(getattr(pipeline, "best_estimator_", pipeline))
     if not isinstance(estimator, OrtGradientForwardBackwardOptimizer):
         raise TypeError(
             f"The pipeline ends in {type(estimator).__name__}, not in an estimator of onnxtrain. "
             "Convert it with skl2onnx."
         )
-    source = estimator._state.source
-    steps = working_steps(steps)
-    if not steps:
+    if not (steps := working_steps(steps)):
         return estimator.get_trained_onnx()
-    check_names(steps[0][1], Columns.of(X).names)
-    if isinstance(source, SklearnSource):
-        whole = Pipeline([*steps, (name, estimator.get_trained_sklearn())])
-        return convert(whole, Columns.of(X), source.dtype)
-    if len(source.inputs) > 1:
-        raise UnsupportedModelError("A pipeline cannot feed a model with several inputs.")
-    trained = estimator.get_trained_onnx()
-    prepend(trained, steps, Columns.of(X), source.dtype)
-    return trained
+    fitted, columns = estimator._state, Columns.of(X)
+    check_names(steps[0][1], columns.names)
+    return fitted.source.to_onnx_after(steps, columns, fitted.progress.weights)

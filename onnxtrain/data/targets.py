@@ -3,26 +3,43 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from scipy.sparse import issparse
 from scipy.special import expit
 from sklearn.exceptions import DataConversionWarning
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array
 
+from onnxtrain.data.inputs import check_values, pieces
+from onnxtrain.data.tables import Index, RowType, Table
 from onnxtrain.errors import warn
-from onnxtrain.estimator.features import check_values, pieces
 from onnxtrain.graph import Array, Builder, DType, Value
-from onnxtrain.model.network import Input, Link
-from onnxtrain.model.source import Outputs
-from onnxtrain.training.data import Index, Table
-from onnxtrain.training.objective import UNLABELLED
 
 #: In per-position targets, the label of a position to leave out, as in PyTorch.
 IGNORED = -100
+#: The class index of a position that has no label, such as padding.
+UNLABELLED = -1
+
+#: How a model turns its scores into predictions. "clipped" gives modified Huber's probabilities.
+Link: TypeAlias = Literal["identity", "exp", "softmax", "logistic", "clipped"]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a model must predict, for building one that fits the targets."""
+
+    #: The number of scores for each row, or for each position.
+    width: int
+    #: None for a regressor.
+    classes: Array | None = None
+    multilabel: bool = False
+    #: The rank of the targets, rows included.
+    rank: int = 1
 
 
 def require_target(y: Any) -> None:
@@ -36,7 +53,7 @@ def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
     options: dict[str, Any] = {"ensure_2d": False, "allow_nd": True, "input_name": name}
     try:
         if not _is_finite_array(y):
-            y = check_array(y.toarray() if hasattr(y, "toarray") else y, dtype=None, **options)
+            y = check_array(y.toarray() if issparse(y) else y, dtype=None, **options)
     except TypeError as error:  # pandas' NA cannot even be compared.
         raise ValueError(f"{name} has missing or unusable values: {error}") from None
     if classifies is False and y.dtype.kind in "OUS":
@@ -197,7 +214,7 @@ class Coding:
                     "The model takes multilabel targets, so y must be a matrix of 0 and 1."
                 )
             check_values("y", y, dtype)
-            return Table({"target": y}, {"target": Input(dtype, y.shape[1:] or (1,))})
+            return Table({"target": y}, {"target": RowType(dtype, y.shape[1:] or (1,))})
         if y.ndim != self.rank:
             raise ValueError(
                 f"y has shape {list(y.shape)}, but the model takes labels of rank {self.rank}."
@@ -212,7 +229,7 @@ class Coding:
                 f"{self.labels.tolist()[:20]}."
             )
         table = np.array([codes[label] for label in present.tolist()], np.int32)
-        types = {"target": Input(table.dtype, (*y.shape[1:], 1))}
+        types = {"target": RowType(table.dtype, (*y.shape[1:], 1))}
         coded = _Coded({"target": y}, types, present, table)
         # A label for each position can take as much room as X.
         return coded if y.ndim > 1 else Table.of(coded.take(slice(None)))
@@ -281,3 +298,10 @@ def _labels_for(found: Array, count: int) -> Array:
         f"{found.tolist()[:10]}. Give column numbers from 0 to {count - 1} as labels, or pass "
         "head='replace' for a new last layer."
     )
+
+
+def check_rows(rows: Sized, y: Array) -> None:
+    if len(rows) != len(y):
+        raise ValueError(
+            f"X has {len(rows)} rows and y has {len(y)}: inconsistent numbers of samples."
+        )

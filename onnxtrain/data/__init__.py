@@ -1,0 +1,1 @@
+"""Read X, y and the sample weights, and cut them into batches."""

@@ -1,0 +1,65 @@
+"""Combine sample weights and class weights into one factor for each row."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.validation import check_array
+
+from onnxtrain.data.tables import Table
+from onnxtrain.data.targets import Coding
+from onnxtrain.graph import Array
+
+
+def read_sample_weight(sample_weight: Any, n_rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    if np.ndim(np.asarray(sample_weight)) == 0:
+        sample_weight = np.full(n_rows, sample_weight)
+    array = check_array(
+        sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
+    )
+    if array.shape != (n_rows,):
+        raise ValueError(f"sample_weight has shape {array.shape}, but there are {n_rows} rows.")
+    if array.min() < 0:
+        raise ValueError(f"sample_weight must not be negative, but it holds {array.min()}.")
+    return np.asarray(array)
+
+
+def class_weights(
+    class_weight: Any, coding: Coding, target: Table, sample_weight: Array | None
+) -> Array | None:
+    """Compute a factor for each of the model's classes."""
+    if class_weight is None:
+        return None
+    if coding.labels is None or coding.rank > 1:
+        raise ValueError("class_weight needs a classifier with one label for each row.")
+    if isinstance(class_weight, str):
+        codes = target.columns["target"].ravel()
+        totals = np.bincount(codes, sample_weight, len(coding.labels))
+        # Unlike scikit-learn's, this copes with classes of the model that y does not have.
+        return np.asarray(
+            totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, np.inf)
+        )
+    factors = compute_class_weight(class_weight, classes=coding.labels, y=coding.labels)
+    if not np.isfinite(factors).all() or factors.min() < 0:
+        raise ValueError(
+            f"class_weight must hold finite, non-negative numbers, not {class_weight}."
+        )
+    return np.asarray(factors)
+
+
+def row_weights(target: Table, sample_weight: Array | None, factors: Array | None) -> Array | None:
+    if factors is None:
+        return sample_weight
+    by_class: Array = factors[target.columns["target"].ravel()]
+    return by_class if sample_weight is None else by_class * sample_weight
+
+
+def check_mean(mean_weight: float) -> None:
+    if not mean_weight > 0:
+        raise ValueError(
+            "Sample weights and class weights are all zero, so nothing can be learned."
+        )

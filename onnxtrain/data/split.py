@@ -1,0 +1,30 @@
+"""Hold out rows for early stopping."""
+
+from __future__ import annotations
+
+import numpy as np
+from sklearn.model_selection import train_test_split
+
+from onnxtrain.data.tables import Dataset
+from onnxtrain.data.targets import Coding
+
+
+def count_held(fraction: float, n_rows: int) -> int:
+    if (n_held := int(np.ceil(fraction * n_rows))) >= n_rows:
+        raise ValueError(
+            f"validation_fraction={fraction} leaves none of the {n_rows} samples to train on."
+        )
+    return n_held
+
+
+def hold_out(data: Dataset, coding: Coding, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
+    """Split off validation rows, in the classes' proportions where each has enough rows."""
+    n_held = count_held(fraction, len(data))
+    codes = None
+    if coding.labels is not None and coding.rank == 1:
+        codes = data.target.take(slice(None))["target"].ravel()
+        counts = np.unique(codes, return_counts=True)[1]
+        if counts.min() < 2 or len(counts) > min(n_held, len(data) - n_held):
+            codes = None
+    parts = train_test_split(data.order(), test_size=n_held, random_state=seed, stratify=codes)
+    return data.only(np.sort(parts[0])), data.only(np.sort(parts[1]))

@@ -1,0 +1,146 @@
+"""The estimator's parameters, validated and resolved once for each fit."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+
+from onnxtrain.estimator.tasks import is_auto, is_onnx
+from onnxtrain.graph import DType
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+from onnxtrain.learning.base import check_choice, check_number
+from onnxtrain.model.selection import Selection
+from onnxtrain.model.sklearn.objectives import split_pipeline
+from onnxtrain.runtime import Backend, Device
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a fit reads of the estimator. Most fields are its parameters of the same name."""
+
+    #: The name of the estimator's class, and the task that the class fixes, if it does.
+    owner: str
+    classifies: bool | None
+    #: Whether the call is `partial_fit`.
+    partial: bool
+    model: Any
+    #: The last step of a scikit-learn `model`, whose objective is followed.
+    predictor: Any
+    #: In these four, None stands for "auto".
+    loss: BaseLearningLoss | None
+    penalty: BaseLearningPenalty | None
+    rule: BaseLearningRate | None
+    batch_size: int | None
+    #: The estimator's own, or else the predictor's.
+    class_weight: Any
+    dtype: DType | None
+    backend: Backend
+    weights_to_train: Selection
+    max_iter: int
+    shuffle: bool
+    tol: float | None
+    n_iter_no_change: int
+    early_stopping: bool
+    validation_fraction: float
+    random_state: Any
+    verbose: int
+    reinitialize: bool
+    output: str | None
+    head: str | None
+    train_mode: bool
+    autodiff: str
+    checkpoint: str | os.PathLike[str] | None
+
+    @classmethod
+    def of(cls, estimator: Any, partial: bool = False) -> Settings:
+        """Read an estimator's parameters. Raise ValueError or TypeError if one is invalid."""
+        _check_parameters(estimator)
+        model, class_weight = estimator.model, estimator.class_weight
+        predictor = None if is_onnx(model) else split_pipeline(model)[2]
+        resolved = {
+            "owner": type(estimator).__name__,
+            "classifies": estimator._classifies,
+            "partial": partial,
+            "predictor": predictor,
+            "dtype": _parse_dtype(estimator.dtype),
+            "backend": Backend(Device.parse(estimator.device), estimator.n_threads),
+            "loss": _component(BaseLearningLoss, estimator.learning_loss),
+            "penalty": _component(BaseLearningPenalty, estimator.learning_penalty),
+            "rule": _component(BaseLearningRate, estimator.learning_rate),
+            "batch_size": None if is_auto(estimator.batch_size) else int(estimator.batch_size),
+            "class_weight": getattr(predictor, "class_weight", None)
+            if class_weight is None
+            else class_weight,
+            "train_mode": bool(estimator.train_mode),
+            "checkpoint": None if partial else estimator.checkpoint,
+        }
+        plain = {f.name: getattr(estimator, f.name) for f in fields(cls) if f.name not in resolved}
+        settings = cls(**resolved, **plain)
+        if partial and settings.early_stopping:
+            raise ValueError("early_stopping must be False with partial_fit.")
+        if partial and settings.class_weight == "balanced":
+            raise ValueError(
+                "class_weight='balanced' needs all of y, which partial_fit does not see. Pass the "
+                "dict that sklearn.utils.compute_class_weight gives for a large sample."
+            )
+        return settings
+
+    def draw_seed(self) -> int:
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def batch_size_for(self, n_rows: int) -> int:
+        return min(self.batch_size or 200, n_rows)
+
+
+def _check_parameters(estimator: Any) -> None:
+    model = estimator.model
+    if not (model is None or is_onnx(model) or isinstance(model, BaseEstimator)):
+        raise TypeError(
+            "model must be a scikit-learn estimator, an onnx.ModelProto, the path of an .onnx file "
+            f"or None, not {type(model).__name__}."
+        )
+    for name in ("max_iter", "n_iter_no_change"):
+        check_number(estimator, name, 1, integer=True)
+    if not is_auto(estimator.batch_size):
+        check_number(estimator, "batch_size", 1, integer=True)
+    if estimator.tol is not None:
+        check_number(estimator, "tol")
+    if estimator.n_threads not in (None, -1):
+        check_number(estimator, "n_threads", 1, integer=True)
+    check_number(estimator, "validation_fraction", 0, 1, above=True)
+    for name in ("shuffle", "early_stopping", "warm_start", "reinitialize", "train_mode"):
+        if not isinstance(getattr(estimator, name), bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {getattr(estimator, name)!r}.")
+    if not isinstance(estimator.class_weight, dict):
+        check_choice(estimator, "class_weight", [None, "balanced"])
+    check_choice(estimator, "autodiff", ["builtin", "onnxruntime-training"])
+    if not isinstance(estimator.checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a folder, not {estimator.checkpoint!r}.")
+    check_choice(estimator, "head", [None, "replace", "append"])
+    for name in ("head", "output"):
+        if getattr(estimator, name) is not None and not is_onnx(model):
+            raise ValueError(f"{name} applies to ONNX models only. Leave it at None.")
+
+
+def _component(base: Any, parameter: Any) -> Any:
+    """Make a checked, private copy of the loss, penalty or rule that a parameter stands for."""
+    if is_auto(parameter):
+        return None
+    component = base.select(parameter)
+    component.check()
+    return copy.deepcopy(component)
+
+
+def _parse_dtype(given: Any) -> DType | None:
+    if given is None:
+        return None
+    for dtype in map(np.dtype, ("float32", "float64")):
+        if given in (dtype.name, dtype.type) or given is dtype:
+            return dtype
+    raise ValueError(f"dtype must be 'float32', 'float64' or None, not {given!r}.")

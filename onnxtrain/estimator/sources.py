@@ -1,0 +1,201 @@
+"""Open the estimator's `model` for a first fit, and match X and y to it."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.pipeline import Pipeline
+
+from onnxtrain.data.inputs import (
+    Columns,
+    InputSchema,
+    Steps,
+    as_table,
+    check_names,
+    column_names,
+    first_row_after,
+    is_on_disk,
+    read_inputs,
+    steps_to_fit,
+    transformed,
+)
+from onnxtrain.data.tables import Rows
+from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
+from onnxtrain.errors import warn
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.tasks import graph_classifies, is_onnx, stated_task
+from onnxtrain.graph import Array
+from onnxtrain.learning import PoissonLearningLoss
+from onnxtrain.model.onnx.batch_axis import sample_for
+from onnxtrain.model.onnx.edits.head import attach
+from onnxtrain.model.onnx.edits.site import Site
+from onnxtrain.model.onnx.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.onnx.train_mode import MODAL
+from onnxtrain.model.sklearn.objectives import (
+    check_supported,
+    linear_model_for,
+    split_pipeline,
+    working_steps,
+)
+from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
+from onnxtrain.model.source import Source
+
+
+@dataclass(frozen=True)
+class FitData:
+    """The arguments of `fit` or `partial_fit`."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    X_val: Any = None
+    y_val: Any = None
+    classes: Any = None
+
+    def __post_init__(self) -> None:
+        if (self.X_val is None) != (self.y_val is None):
+            raise ValueError("X_val and y_val must be given together.")
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A model, with X and y read as it takes them."""
+
+    source: Source
+    schema: InputSchema
+    coding: Coding
+    features: Rows
+    y: Array
+    #: Whether the weights were drawn at random.
+    fresh: bool = False
+
+
+def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
+    """Make a private copy of the model, with any new weights drawn from `rng`."""
+    stated = stated_task(settings.model, settings.loss)
+    classifies = stated if settings.classifies is None else settings.classifies
+    if is_onnx(settings.model):
+        return _open_onnx(settings, data, classifies, rng)
+    if settings.model is not None:
+        check_supported(settings.predictor)
+        if classifies != stated:
+            other = "OrtClassifier" if stated else "OrtRegressor"
+            raise ValueError(f"{settings.owner} cannot train this model. Use {other}.")
+    return _open_sklearn(settings, data, bool(classifies), rng)
+
+
+def _open_sklearn(
+    settings: Settings, data: FitData, classifies: bool, rng: np.random.Generator
+) -> Opened:
+    X, schema = data.X, InputSchema(settings.owner)
+    steps, name, predictor = split_pipeline(settings.model)
+    matrix = None if steps else schema.read_matrix(X, reset=True, allow_nd=False)
+    y = read_target(data.y, classifies)
+    columns = Columns.of(X if steps or column_names(X) else matrix)
+    if fitted := predictor is not None and is_fitted(predictor):
+        steps, predictor = copy.deepcopy(steps), copy.deepcopy(predictor)
+        outputs = outputs_of(predictor)
+        if not working_steps(steps):
+            check_names(predictor, columns.names)
+    else:
+        if classifies and settings.partial and data.classes is None and y.ndim == 1:
+            raise ValueError("classes must be passed on the first call to partial_fit.")
+        outputs = outputs_for(y, classifies, data.classes)
+        if classifies and outputs.width == 2 and not outputs.multilabel:
+            outputs = replace(outputs, width=1)
+        predictor = (
+            linear_model_for(settings.loss, outputs) if predictor is None else clone(predictor)
+        )
+        if steps:
+            steps, matrix = _fit_steps(steps, name, X, y)
+    if steps:
+        schema.note_columns(X, reset=True)
+    width = (first_row_after(steps, X) if matrix is None else matrix).shape[1]
+    dtype = settings.dtype or np.dtype(np.float32)
+    source = SklearnSource.open(
+        predictor, steps, name, columns, n_features=width, outputs=outputs, dtype=dtype, rng=rng
+    )
+    if matrix is None:
+        rows = source.read_features(schema, X)
+    else:
+        rows = as_table({"X": matrix}, source.inputs, allows_nan=False)
+    check_rows(rows, y)
+    coding = Coding(outputs.classes, outputs.rank if classifies else y.ndim, outputs.multilabel)
+    return Opened(source, schema, coding, rows, y, fresh=not fitted)
+
+
+def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps, Any]:
+    """Fit copies of a pipeline's steps. Also return their output, if fitting has computed it."""
+    if not steps_to_fit(steps):
+        return copy.deepcopy(steps), None
+    pipeline = clone(Pipeline([*steps, (name, "passthrough")]))
+    if is_on_disk(X):
+        return pipeline.fit(X, y).steps[:-1], None
+    # `fit_transform` can differ from `transform`, as TargetEncoder's does.
+    matrix = transformed([], pipeline.fit_transform(X, y))
+    return pipeline.steps[:-1], matrix
+
+
+def _open_onnx(
+    settings: Settings, data: FitData, classifies: bool | None, rng: np.random.Generator
+) -> Opened:
+    model = PreparedModel.open(settings.model, settings.dtype)
+    output, classes, schema = settings.output, data.classes, InputSchema(settings.owner)
+    if settings.train_mode and not model.op_types & MODAL:
+        warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
+    # TopK tells of a neighbours model only if there are no weights, which `roles` checks.
+    by_operator = any(node.op_type != "TopK" for node, _ in weightless_nodes(model))
+    if settings.head is None and (by_operator or not model.arrays):
+        refuse_weightless(model)
+    rows = read_inputs(schema, data.X, model.inputs, model.allows_nan, reset=True)
+    sample = sample_for(model, rows)
+    undecided = classifies is None and not graph_classifies(model, output)
+    classifies = not undecided and classifies is not False
+    y = read_target(data.y, None if undecided else classifies)
+    check_rows(rows, y)
+    log = isinstance(settings.loss, PoissonLearningLoss)
+    if settings.head is not None:
+        if undecided and (y.dtype.kind != "f" or (not (y % 1).any() and len(np.unique(y)) <= 2)):
+            raise _undecided()
+        site = Site.find(model, settings.head, output, sample)
+        per_position = bool(site.positions) and y.shape[1:] == site.positions
+        outputs = outputs_for(y, classifies, classes, per_position)
+        model = PreparedModel(attach(site, outputs, per_position, log, rng), model.requested_dtype)
+        output = None
+    chosen = model.chosen(output)
+    ending = (
+        class_scores(model.outputs, chosen)
+        if classifies
+        else regression_output(model.outputs, chosen, log)
+    )
+    source = OnnxSource.open(model, ending, sample)
+    shape = source.batching.row_shape
+    if classifies:
+        _check_not_continuous(y)
+        coding = Coding.for_classifier(y, shape, source.classes, classes, source.class_axis)
+        return Opened(source, schema, replace(coding, clips=ending.clips), rows, y)
+    if undecided and looks_like_labels(y, math.prod(shape)):
+        raise _undecided()
+    return Opened(source, schema, Coding(None, y.ndim), rows, read_target(y, False))
+
+
+def _check_not_continuous(y: Array) -> None:
+    if y.dtype.kind == "f" and (y % 1).any():
+        raise ValueError(
+            "Unknown label type: y is continuous, but the model is being trained as a classifier. "
+            "To fit its output to y, use OrtRegressor."
+        )
+
+
+def _undecided() -> ValueError:
+    return ValueError(
+        "y looks like class labels, but the model ends in plain numbers, so the task is not clear. "
+        "Use OrtClassifier or OrtRegressor."
+    )
