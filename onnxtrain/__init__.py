@@ -7,7 +7,7 @@ from onnxtrain.errors import ConvergenceError, DeviceError, OnnxTrainError, Unsu
 
 if TYPE_CHECKING:
     from onnxtrain.estimator.display import LossCurveDisplay
-    from onnxtrain.estimator.optimizer import (
+    from onnxtrain.estimator.estimators import (
         OrtClassifier,
         OrtGradientForwardBackwardOptimizer,
         OrtRegressor,
@@ -74,7 +74,7 @@ _HOMES = (
     "graph",
     "learning",
     "model.onnx.report",
-    "estimator.optimizer",
+    "estimator.estimators",
     "estimator.pipeline",
     "estimator.display",
 )

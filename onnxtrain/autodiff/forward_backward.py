@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from onnxtrain.backward import gradients
+from onnxtrain.data.batches import input_key
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value, ops_behind
 from onnxtrain.graph.io.load import ModelLike
@@ -17,11 +18,11 @@ from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
-from onnxtrain.runtime import Device, DeviceValue, Session, choose_threads
+from onnxtrain.runtime import Backend, Device, DeviceValue, Session
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, input_like, shape_of
-from onnxtrain.training.step import input_key, weight_key
+from onnxtrain.training.step import weight_key
 
 _CACHED_SHAPES = 8
 
@@ -188,8 +189,7 @@ class OrtGradientForwardBackward:
         grads = rewrite(g, grads, {saved[key]: stand_ins[key] for key in saved})
 
         def session(takes: Mapping[str, Value], gives: Mapping[str, Value]) -> Session:
-            threads = choose_threads(None, estimate_seconds(gives.values()))
-            return Session.compile(g, takes, gives, self._device, threads)
+            return Backend(self._device).compile(g, takes, gives, estimate_seconds(gives.values()))
 
         return _Passes(
             session(inputs, {f"output.{i}": y for i, y in enumerate(outputs)} | saved),

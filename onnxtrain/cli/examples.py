@@ -22,10 +22,10 @@ class Examples:
     #: The rows of each of the model's inputs.
     X: Mapping[str, Array]
     y: Array
-    weights: Array | None = None
+    sample_weight: Array | None = None
 
     def take(self, rows: Array) -> Examples:
-        weights = None if self.weights is None else self.weights[rows]
+        weights = None if self.sample_weight is None else self.sample_weight[rows]
         return Examples({name: x[rows] for name, x in self.X.items()}, self.y[rows], weights)
 
 

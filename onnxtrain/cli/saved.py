@@ -12,8 +12,9 @@ import numpy as np
 
 from onnxtrain.cli.record import Record
 from onnxtrain.data.targets import Coding
-from onnxtrain.estimator.optimizer import OrtClassifier, OrtRegressor
-from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
+from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
@@ -123,6 +124,7 @@ class SavedModel:
         ending = self.ending
         return ending.link == "logistic" and ending.class_axis is None and ending.classes is None
 
-    def estimator(self, **parameters: Any) -> Estimator:
+    def settings(self, **parameters: Any) -> Settings:
+        """Check the estimator's `parameters` for this model, and fill in the defaults."""
         kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
-        return kind(self.prepared.original, output=self.record.output, **parameters)
+        return Settings.of(kind(self.prepared.original, output=self.record.output, **parameters))

@@ -9,7 +9,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_array
 
 from onnxtrain.data.tables import Table
-from onnxtrain.data.targets import Coding
+from onnxtrain.data.targets import TARGET, Coding
 from onnxtrain.graph import Array
 
 
@@ -37,7 +37,7 @@ def class_weights(
     if coding.labels is None or coding.rank > 1:
         raise ValueError("class_weight needs a classifier with one label for each row.")
     if isinstance(class_weight, str):
-        codes = target.columns["target"].ravel()
+        codes = target.columns[TARGET].ravel()
         totals = np.bincount(codes, sample_weight, len(coding.labels))
         # Unlike scikit-learn's, this copes with classes of the model that y does not have.
         return np.asarray(
@@ -54,7 +54,7 @@ def class_weights(
 def row_weights(target: Table, sample_weight: Array | None, factors: Array | None) -> Array | None:
     if factors is None:
         return sample_weight
-    by_class: Array = factors[target.columns["target"].ravel()]
+    by_class: Array = factors[target.columns[TARGET].ravel()]
     return by_class if sample_weight is None else by_class * sample_weight
 
 

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
 import numpy as np
 from sklearn.model_selection import train_test_split
 
 from onnxtrain.data.tables import Dataset
-from onnxtrain.data.targets import Coding
+from onnxtrain.data.targets import TARGET, Coding
+
+_Part = TypeVar("_Part")
+
+
+@dataclass(frozen=True)
+class Split(Generic[_Part]):
+    """The rows to train on, and any to validate on."""
+
+    train: _Part
+    validation: _Part | None = None
 
 
 def count_held(fraction: float, n_rows: int) -> int:
@@ -17,14 +30,14 @@ def count_held(fraction: float, n_rows: int) -> int:
     return n_held
 
 
-def hold_out(data: Dataset, coding: Coding, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
+def hold_out(data: Dataset, coding: Coding, fraction: float, seed: int) -> Split[Dataset]:
     """Split off validation rows, in the classes' proportions where each has enough rows."""
     n_held = count_held(fraction, len(data))
     codes = None
     if coding.labels is not None and coding.rank == 1:
-        codes = data.target.take(slice(None))["target"].ravel()
+        codes = data.targets.take(slice(None))[TARGET].ravel()
         counts = np.unique(codes, return_counts=True)[1]
         if counts.min() < 2 or len(counts) > min(n_held, len(data) - n_held):
             codes = None
     parts = train_test_split(data.order(), test_size=n_held, random_state=seed, stratify=codes)
-    return data.only(np.sort(parts[0])), data.only(np.sort(parts[1]))
+    return Split(data.only(np.sort(parts[0])), data.only(np.sort(parts[1])))

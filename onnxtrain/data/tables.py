@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -83,7 +83,7 @@ class Computed:
     def take(self, index: Index) -> dict[str, Array]:
         rows = _numbers(index, len(self))
         parts = slices(len(rows), self.chunk)
-        return _assemble(len(rows), ((p, self.function(self.source.take(rows[p]))) for p in parts))
+        return assemble(len(rows), ((p, self.function(self.source.take(rows[p]))) for p in parts))
 
     def cached(self) -> Rows:
         """Compute the rows once, if they fit `CACHE_BUDGET`."""
@@ -106,7 +106,7 @@ class Joined:
         owners = np.searchsorted(self._edges, rows, "right") - 1
         local = rows - self._edges[owners]
         places = {owner: np.flatnonzero(owners == owner) for owner in np.unique(owners)}
-        return _assemble(
+        return assemble(
             len(rows), ((p, self._sources[i].take(local[p])) for i, p in places.items())
         )
 
@@ -115,7 +115,7 @@ def _numbers(index: Index, n_rows: int) -> Array:
     return np.arange(*index.indices(n_rows)) if isinstance(index, slice) else index
 
 
-def _assemble(n_rows: int, parts: Iterable[tuple[Index, Mapping[str, Array]]]) -> dict[str, Array]:
+def assemble(n_rows: int, parts: Iterable[tuple[Index, Mapping[str, Array]]]) -> dict[str, Array]:
     """Fill whole arrays from parts, of which only one is in memory at a time."""
     results: dict[str, Array] = {}
     for place, arrays in parts:
@@ -127,12 +127,31 @@ def _assemble(n_rows: int, parts: Iterable[tuple[Index, Mapping[str, Array]]]) -
 
 
 @dataclass(frozen=True)
+class BatchShape:
+    """The number of rows in a batch, or a symbol for any number, and the type of a row."""
+
+    rows: int | str
+    inputs: Mapping[str, RowType]
+    targets: Mapping[str, RowType] = field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash((self.rows, *self.inputs.items(), *self.targets.items()))
+
+    def declare(self, g: Builder) -> tuple[dict[str, Value], dict[str, Value]]:
+        """Make graph inputs for the batch's inputs and for its targets."""
+        inputs, targets = (
+            {name: spec.value(g, name, self.rows) for name, spec in types.items()}
+            for types in (self.inputs, self.targets)
+        )
+        return inputs, targets
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The inputs, targets and sample weights of some rows."""
 
     features: Rows
-    #: One column, named "target".
-    target: Rows
+    targets: Rows
     #: Sample weight times class weight, for each row of `features`.
     sample_weight: Array | None = None
     #: The rows that belong to the dataset, if not all.
@@ -140,6 +159,19 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.features if self.subset is None else self.subset)
+
+    @property
+    def mean_weight(self) -> float:
+        return 1.0 if self.sample_weight is None else float(self.sample_weight[self.order()].mean())
+
+    def scaled(self, mean_weight: float) -> Dataset:
+        """Divide any sample weights by `mean_weight`."""
+        if self.sample_weight is None:
+            return self
+        return replace(self, sample_weight=self.sample_weight / mean_weight)
+
+    def shape(self, rows: int | str) -> BatchShape:
+        return BatchShape(rows, self.features.types, self.targets.types)
 
     def only(self, rows: Array) -> Dataset:
         """Keep only these rows of `features`, without copying them."""

@@ -20,6 +20,8 @@ from onnxtrain.data.tables import Index, RowType, Table
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Builder, DType, Value
 
+#: The name of the column that holds the encoded y.
+TARGET = "target"
 #: In per-position targets, the label of a position to leave out, as in PyTorch.
 IGNORED = -100
 #: The class index of a position that has no label, such as padding.
@@ -135,8 +137,8 @@ class _Coded(Table):
     codes: Array
 
     def take(self, index: Index) -> dict[str, Array]:
-        places = np.searchsorted(self.labels, self.columns["target"][index])
-        return {"target": self.codes[places][..., None]}
+        places = np.searchsorted(self.labels, self.columns[TARGET][index])
+        return {TARGET: self.codes[places][..., None]}
 
 
 @dataclass(frozen=True)
@@ -207,14 +209,14 @@ class Coding:
         return g.Transpose(scores, perm=[*(a for a in range(scores.rank) if a != axis), axis])
 
     def encode(self, y: Array, dtype: DType) -> Table:
-        """The column "target" for an `Objective`."""
+        """Make the column `TARGET`: floats, or int32 class indices with a last axis of size 1."""
         if self.labels is None or self.indicators:
             if self.indicators and not _is_indicator(y):
                 raise ValueError(
                     "The model takes multilabel targets, so y must be a matrix of 0 and 1."
                 )
             check_values("y", y, dtype)
-            return Table({"target": y}, {"target": RowType(dtype, y.shape[1:] or (1,))})
+            return Table({TARGET: y}, {TARGET: RowType(dtype, y.shape[1:] or (1,))})
         if y.ndim != self.rank:
             raise ValueError(
                 f"y has shape {list(y.shape)}, but the model takes labels of rank {self.rank}."
@@ -229,8 +231,8 @@ class Coding:
                 f"{self.labels.tolist()[:20]}."
             )
         table = np.array([codes[label] for label in present.tolist()], np.int32)
-        types = {"target": RowType(table.dtype, (*y.shape[1:], 1))}
-        coded = _Coded({"target": y}, types, present, table)
+        types = {TARGET: RowType(table.dtype, (*y.shape[1:], 1))}
+        coded = _Coded({TARGET: y}, types, present, table)
         # A label for each position can take as much room as X.
         return coded if y.ndim > 1 else Table.of(coded.take(slice(None)))
 

@@ -63,17 +63,13 @@ def resolve_penalty(settings: Settings, scale: DataScale) -> learning.BaseLearni
     return penalty_of(settings.predictor, scale)
 
 
-def warn_of_a_small_first_batch(settings: Settings, scale: DataScale, automatic: bool) -> None:
-    """What "auto" takes from the first `partial_fit` stays, however much data follows."""
+def warn_of_a_strong_penalty(settings: Settings, scale: DataScale) -> None:
+    """Warn that the penalty of a small first `partial_fit` stays, however much data follows."""
+    if scale.n_rows >= 200 or settings.penalty is not None:
+        return
     more = replace(scale, n_rows=2 * scale.n_rows)
-    by_rows = scale.n_rows < 200 and settings.penalty is None
-    if by_rows and vars(resolve_penalty(settings, scale)) != vars(resolve_penalty(settings, more)):
+    if vars(resolve_penalty(settings, scale)) != vars(resolve_penalty(settings, more)):
         warn(
             f"The penalty is set as if the first partial_fit's {scale.n_rows} rows were all "
             "the data, which makes it strong. Give it more rows, or set learning_penalty."
-        )
-    if automatic and scale.n_rows < 10:
-        warn(
-            f"learning_rate='auto' takes its step size from the first partial_fit, and "
-            f"{scale.n_rows} rows are too few for that. Give it more, or set learning_rate."
         )

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 
 from onnxtrain.data.inputs import Columns, check_names
-from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer
+from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 
 
@@ -35,6 +35,6 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
         )
     if not (steps := working_steps(steps)):
         return estimator.get_trained_onnx()
-    fitted, columns = estimator._state, Columns.of(X)
+    model, columns = estimator._model, Columns.of(X)
     check_names(steps[0][1], columns.names)
-    return fitted.source.to_onnx_after(steps, columns, fitted.progress.weights)
+    return model.source.to_onnx_after(steps, columns, model.state.params)

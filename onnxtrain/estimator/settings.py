@@ -19,6 +19,8 @@ from onnxtrain.model.selection import Selection
 from onnxtrain.model.sklearn.objectives import split_pipeline
 from onnxtrain.runtime import Backend, Device
 
+DEFAULT_BATCH_SIZE = 200
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -95,7 +97,7 @@ class Settings:
         return int(check_random_state(self.random_state).randint(2**31))
 
     def batch_size_for(self, n_rows: int) -> int:
-        return min(self.batch_size or 200, n_rows)
+        return min(self.batch_size or DEFAULT_BATCH_SIZE, n_rows)
 
 
 def _check_parameters(estimator: Any) -> None:

@@ -38,6 +38,7 @@ from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
+from onnxtrain.model.selection import draw_weights, select_weights
 from onnxtrain.model.sklearn.objectives import (
     check_supported,
     linear_model_for,
@@ -79,6 +80,16 @@ class Opened:
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of the model, with any new weights drawn from `rng`."""
+    opened = _open(settings, data, rng)
+    if not settings.reinitialize:
+        return opened
+    source = opened.source
+    trained = {n: source.arrays[n] for n in select_weights(source.roles, settings.weights_to_train)}
+    drawn = source.with_params(draw_weights(trained, source.roles, rng))
+    return replace(opened, source=drawn, fresh=True)
+
+
+def _open(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     stated = stated_task(settings.model, settings.loss)
     classifies = stated if settings.classifies is None else settings.classifies
     if is_onnx(settings.model):

@@ -1,4 +1,4 @@
-"""What a fit takes over from the one before it, under `warm_start` and `partial_fit`."""
+"""Carry a fit over to the next one, under `warm_start` and `partial_fit`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxtrain.estimator.fitted import Fitted
+from onnxtrain.data.targets import check_rows
+from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import FitData, Opened
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted, read_weights
-from onnxtrain.model.source import Source
 
 # Each partial_fit checks that the model is the same, so larger tensors count by their shape alone.
 _COMPARED = 4096
 
 
 def identity_of(settings: Settings) -> dict[str, Any]:
-    """The parameters that cannot change while a fit is continued."""
+    """Describe the parameters that cannot change while a fit is continued."""
     return {
         "model": _model_identity(settings.model, settings.predictor),
         "output": settings.output,
@@ -62,41 +63,32 @@ def _digest(parts: list[bytes]) -> str:
     return hashlib.sha256(b" ".join(parts)).hexdigest()
 
 
-def continued_source(settings: Settings, previous: Fitted) -> Source:
-    """The last fit's model, with the settings that the estimator's scikit-learn model now has."""
+def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Opened:
+    """Read new data for the previous fit's model, unless the estimator now has another."""
     now = identity_of(settings)
     if changed := [name for name in now if now[name] != previous.identity[name]]:
         raise ValueError(
             f"{changed[0]} has changed since the last fit, which therefore cannot be continued. "
             "Call fit with warm_start=False to start again."
         )
-    return previous.source.with_settings(settings.predictor)
+    source = previous.source.with_settings(settings.predictor)
+    rows = source.read_features(previous.schema, data.X)
+    check_rows(rows, y := previous.coding.read(data.y))
+    return Opened(source, previous.schema, previous.coding, rows, y)
 
 
-def continuing(start: Fitted, previous: Fitted | None, partial: bool) -> Fitted:
-    """`start`, with its first weights and with all that it can take over from the last fit."""
-    same_weights = previous is not None and start.source.arrays is previous.source.arrays
-    if previous is not None and same_weights:
-        weights = previous.progress.weights
-    else:
-        weights = {**start.network.weights, **start.network.statistics}
-    if previous is None:
-        return replace(start, progress=replace(start.progress, weights=weights))
-    progress = replace(previous.progress.for_new_fit(), weights=weights)
-    same_rule = type(start.rule) is type(previous.rule) and start.automatic == previous.automatic
-    # An automatic schedule has run down by the end of a fit, so the next fit needs its own.
-    if same_weights and same_rule and (partial or not start.automatic):
-        slowdowns = 0 if start.automatic else progress.slowdowns
-        progress = replace(progress, slowdowns=slowdowns)
-        return replace(start, conditioning=previous.conditioning, progress=progress)
-    progress = replace(progress, memory={}, steps=0, found_rate=None, slowdowns=0)
-    if start.automatic:
-        progress = replace(progress, horizon=start.progress.horizon, found_at=progress.epoch)
-    return replace(start, progress=progress)
+def warm_start(model: FittedModel, previous: FittedModel, partial: bool) -> FittedModel:
+    """Give a prepared model the previous fit's weights, curves and, if it holds, optimizer."""
+    state = previous.state.for_new_fit()
+    if model.source.arrays is not previous.source.arrays:
+        state = replace(state, params=model.state.params)  # Other weights train now.
+    elif model.rate.goes_on_from(previous.rate, partial):
+        return replace(model, conditioning=previous.conditioning, state=model.rate.resume(state))
+    return replace(model, state=model.rate.restart(state, model.state.horizon))
 
 
 def architecture(model: Any) -> dict[str, Any]:
-    """What a scikit-learn model's weights depend on."""
+    """Describe the parameters that a scikit-learn model's weights depend on."""
     steps, _, predictor = split_pipeline(model)
     shape = {
         key: np.ravel(getattr(predictor, key)).tolist()
@@ -111,7 +103,7 @@ def architecture(model: Any) -> dict[str, Any]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a parameter prints the same in every process. Those of nested steps come apart."""
+    """Tell whether a parameter prints the same in every process, as no nested step does."""
     if isinstance(value, dict):
         value = list(value.items())
     if isinstance(value, list | tuple):

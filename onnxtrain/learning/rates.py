@@ -15,7 +15,7 @@ from onnxtrain.learning.step import Step
 from onnxtrain.runtime import Device, DeviceValue
 from onnxtrain.runtime.memory import Tensor
 
-Schedule: TypeAlias = str | Callable[[int], float]
+StepSizes: TypeAlias = str | Callable[[int], float]
 
 # The share of eta0 at which the cosine schedule ends, and stays.
 _COSINE_FLOOR = 0.01
@@ -52,7 +52,7 @@ class BaseLearningRate(LearningComponent, ABC):
     eta0: float = 0.01
     alpha: float = 1e-4
     power_t: float = 0.25
-    learning_rate: Schedule = "constant"
+    learning_rate: StepSizes = "constant"
     warmup_steps: int = 0
     clip_norm: float | None = None
 
@@ -61,7 +61,7 @@ class BaseLearningRate(LearningComponent, ABC):
         eta0: float = 0.01,
         alpha: float = 1e-4,
         power_t: float = 0.25,
-        learning_rate: Schedule = "invscaling",
+        learning_rate: StepSizes = "invscaling",
         *,
         warmup_steps: int = 0,
         clip_norm: float | None = None,
@@ -223,7 +223,7 @@ class LearningRateSGDNesterov(BaseLearningRate):
         eta0: float = 0.01,
         alpha: float = 1e-4,
         power_t: float = 0.25,
-        learning_rate: Schedule = "invscaling",
+        learning_rate: StepSizes = "invscaling",
         momentum: float = 0.9,
         nesterov: bool = True,
         *,
@@ -271,7 +271,7 @@ class LearningRateAdam(BaseLearningRate):
         beta_2: float = 0.999,
         epsilon: float = 1e-8,
         weight_decay: float = 0.0,
-        learning_rate: Schedule = "constant",
+        learning_rate: StepSizes = "constant",
         *,
         alpha: float = 1e-4,
         power_t: float = 0.25,

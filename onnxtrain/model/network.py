@@ -8,6 +8,8 @@ from typing import TypeAlias
 
 from onnxtrain.data.tables import RowType
 from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.model.roles import Role
+from onnxtrain.runtime import Session
 
 Tensors: TypeAlias = Mapping[str, Value]
 
@@ -22,27 +24,55 @@ class TrainMode:
     statistics: dict[str, Value] = field(default_factory=dict)
 
 
-Forward: TypeAlias = Callable[[Builder, Tensors, Tensors, TrainMode | None], Value]
+#: The output that holds a model's predictions, ahead of any link function.
+SCORES = "scores"
+Forward: TypeAlias = Callable[[Builder, Tensors, Tensors, TrainMode | None], Tensors]
 
 
 @dataclass(frozen=True)
-class Network:
-    """A function from a batch of rows and some weights to scores, with the rows first."""
+class Parameter:
+    """A tensor that training changes, with the value that the model holds for it."""
 
-    inputs: Mapping[str, RowType]
-    #: ``forward(g, inputs, weights, mode)``. Weights that are not given keep the model's values.
+    initial: Array
+    role: Role
+
+    @property
+    def penalized(self) -> bool:
+        return self.role.kind == "kernel"
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A function from a batch of rows and some parameters to named outputs, with the rows first."""
+
+    #: ``forward(g, inputs, params, mode)``. Parameters that are not given keep the model's values.
     forward: Forward
     dtype: DType
-    #: The starting values of the weights to train.
-    weights: Mapping[str, Array]
-    penalized: frozenset[str]
-    #: The starting values of the running statistics that a `TrainMode` updates.
-    statistics: Mapping[str, Array] = field(default_factory=dict)
+    #: The weights to train, and the running statistics that a `TrainMode` updates.
+    params: Mapping[str, Parameter] = field(default_factory=dict)
+    statistics: Mapping[str, Parameter] = field(default_factory=dict)
     train_mode: bool = False
 
-    def input_values(self, g: Builder, rows: int | str) -> dict[str, Value]:
-        return {name: spec.value(g, name, rows) for name, spec in self.inputs.items()}
+    @property
+    def initial(self) -> dict[str, Array]:
+        return {name: p.initial for name, p in {**self.params, **self.statistics}.items()}
 
-    def weight_values(self, g: Builder) -> dict[str, Value]:
-        arrays = {**self.weights, **self.statistics}
-        return {name: g.input(name, array.dtype, array.shape) for name, array in arrays.items()}
+    def declare(self, g: Builder) -> dict[str, Value]:
+        """Make a graph input for each weight and each statistic."""
+        return {name: g.input(name, x.dtype, x.shape) for name, x in self.initial.items()}
+
+    def mode(self) -> TrainMode | None:
+        return TrainMode() if self.train_mode else None
+
+
+@dataclass(frozen=True)
+class FrozenPart:
+    """The part of a model ahead of every trained weight. It computes the inputs of the rest."""
+
+    session: Session
+    #: The tensors that it gives.
+    types: Mapping[str, RowType]
+    rows_per_run: int
+
+    def __call__(self, features: Mapping[str, Array]) -> dict[str, Array]:
+        return dict(zip(self.types, self.session.run(features), strict=True))

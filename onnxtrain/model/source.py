@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ import onnx
 
 from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs
 from onnxtrain.data.tables import Rows, RowType
-from onnxtrain.data.targets import Link
-from onnxtrain.graph import Array, DType
-from onnxtrain.model.network import Network
+from onnxtrain.data.targets import Coding, Link
+from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.model.network import SCORES, FrozenPart, Network, Parameter, Tensors, TrainMode
 from onnxtrain.model.roles import Role
-from onnxtrain.model.selection import Selection, select_weights
+from onnxtrain.runtime import Backend
 
 
 class Source(ABC):
-    """A private copy of a model, which gives a `Network` and takes trained weights back."""
+    """A private copy of a model of any kind, which gives a `Network` and takes its weights back."""
 
     inputs: Mapping[str, RowType]
     dtype: DType
@@ -35,20 +35,22 @@ class Source(ABC):
     roles: Mapping[str, Role]
 
     @abstractmethod
-    def network(self, selection: Selection, train_mode: bool = False) -> Network:
-        """The forward graph, with the weights of `selection` to train."""
+    def forward(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> Value:
+        """Build the scores of a batch."""
 
     @abstractmethod
-    def with_weights(self, weights: Mapping[str, Array]) -> Source:
-        """The same model with other values for some weights."""
+    def with_params(self, params: Mapping[str, Array]) -> Source:
+        """Make the same model with other values for some weights."""
 
     @abstractmethod
-    def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
-        """A new ONNX model with these weights."""
+    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+        """Make a new ONNX model with these weights."""
 
     @abstractmethod
     def to_onnx_after(
-        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
     ) -> onnx.ModelProto:
         """Make an ONNX model that first puts `columns` through a pipeline's fitted `steps`."""
 
@@ -58,7 +60,41 @@ class Source(ABC):
 
     @abstractmethod
     def save(self) -> dict[str, Any]:
-        """The state to pickle."""
+        """Describe the source in plain data, for `load`."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, state: Mapping[str, Any]) -> Source: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.load, (self.save(),)
+
+    def network(
+        self, coding: Coding, trained: Sequence[str] = (), train_mode: bool = False
+    ) -> Network:
+        """Make the network that trains these weights, with its scores laid out for the targets."""
+
+        def forward(g: Builder, x: Tensors, params: Tensors, mode: TrainMode | None) -> Tensors:
+            return {SCORES: coding.arrange(g, self.forward(g, x, params, mode))}
+
+        def parameters(names: Iterable[str]) -> dict[str, Parameter]:
+            return {
+                n: Parameter(np.asarray(self.arrays[n], self.dtype), self.roles[n]) for n in names
+            }
+
+        params = parameters(trained)
+        for name, parameter in params.items():
+            if not np.isfinite(parameter.initial).all():
+                raise ValueError(f"The model's weight {name!r} holds NaN or infinity.")
+        roles = self.roles if train_mode else {}
+        running = (n for n, role in roles.items() if role.kind == "statistic" and n not in params)
+        return Network(forward, self.dtype, params, parameters(running), train_mode)
+
+    def split_frozen(
+        self, network: Network, features: Rows, backend: Backend
+    ) -> tuple[FrozenPart | None, Network]:
+        """Split off the part ahead of every trained weight, if that pays. Also return the rest."""
+        return None, network
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         """Check `X` against the columns of the first fit, and match it to `inputs`."""
@@ -68,7 +104,7 @@ class Source(ABC):
         """Keep the weights, and take on a scikit-learn predictor's loss, alpha and the like."""
         return self
 
-    def to_sklearn(self, weights: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+    def to_sklearn(self, params: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
         """Make a fitted scikit-learn model with these weights and this curve of training losses."""
         raise TypeError("The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx.")
 
@@ -76,25 +112,16 @@ class Source(ABC):
         """Raise ValueError if X must go through Python code before the network can read it."""
         return
 
-    def present(self, weights: Mapping[str, Array]) -> dict[str, Array]:
-        """The weights in the shapes that the user knows them by."""
-        return dict(weights)
+    def present(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        """Give the weights the shapes that the user knows them by."""
+        return dict(params)
 
-    def starting_weights(self, selection: Selection) -> tuple[dict[str, Array], frozenset[str]]:
-        """The selected weights in the precision of training, and the names of those to penalize."""
-        names = select_weights(self.roles, selection)
-        weights = {name: np.asarray(self.arrays[name], self.dtype) for name in names}
-        for name, array in weights.items():
-            if not np.isfinite(array).all():
-                raise ValueError(f"The model's weight {name!r} holds NaN or infinity.")
-        return weights, frozenset(name for name in names if self.roles[name].kind == "kernel")
-
-    def changed(self, weights: Mapping[str, Array]) -> dict[str, Array]:
-        """The weights that training moved, in their stored precision. The rest keep every bit."""
+    def changed(self, params: Mapping[str, Array]) -> dict[str, Array]:
+        """Cast the weights that moved to their stored precision. The rest keep every bit."""
         with np.errstate(over="ignore"):
             moved = {
                 name: array.astype(self.arrays[name].dtype)
-                for name, array in weights.items()
+                for name, array in params.items()
                 if not np.array_equal(array, np.asarray(self.arrays[name], array.dtype))
             }
         for name, array in moved.items():

@@ -3,17 +3,14 @@
 from onnxtrain.runtime.backend import Backend
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.ort.session import ExecutionError, Session
-from onnxtrain.runtime.ort.state import Buffers, Stateful
-from onnxtrain.runtime.threads import choose_threads
+from onnxtrain.runtime.ort.state import Stateful
 
 __all__ = [
     "CPU",
     "Backend",
-    "Buffers",
     "Device",
     "DeviceValue",
     "ExecutionError",
     "Session",
     "Stateful",
-    "choose_threads",
 ]

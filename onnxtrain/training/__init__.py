@@ -1,1 +1,1 @@
-"""Assemble the step graph and run it: batches, epochs, stopping and checkpoints."""
+"""Build the step, and run it: objective, optimizer, trainers, the loop and its callbacks."""

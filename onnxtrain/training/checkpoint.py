@@ -1,4 +1,4 @@
-"""Save a fit's progress, so that a run that is killed can go on to the same result.
+"""Save a fit's state, so that a run that is killed can go on to the same result.
 
 An entry is one ``.npz`` file, named after the fit's fingerprint. Its member ``header`` is JSON
 with the format version, the fingerprint, the counters, and the names of the arrays, which are the
@@ -12,8 +12,6 @@ import os
 import time
 import zipfile
 import zlib
-from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +20,17 @@ import numpy as np
 from onnxtrain.atomic import atomic_write
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array
-from onnxtrain.training.progress import Progress
+from onnxtrain.training.callbacks import Callback
+from onnxtrain.training.state import TrainState
 
-#: The version of the format. A change needs a migration in `read_progress`.
+#: The version of the format. A change needs a migration in `read_state`.
 FORMAT = 1
 _ARRAYS = ("weights", "memory", "best_weights")
 # Training goes on for this many times as long as a save took, before the next.
 _WORK_PER_SAVE = 40
 
 
-class Checkpoint:
+class Checkpoint(Callback):
     """One fit's entry in a folder that many fits may share."""
 
     def __init__(self, folder: str | os.PathLike[str], fingerprint: str) -> None:
@@ -40,23 +39,24 @@ class Checkpoint:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._next_save = 0.0
 
-    def load(self) -> Progress | None:
+    def load(self) -> TrainState | None:
         try:
-            return read_progress(self.path, self.fingerprint)
+            return read_state(self.path, self.fingerprint)
         except FileNotFoundError:
             return None
 
-    def __call__(self, progress: Progress, whole: Callable[[], Progress]) -> None:
-        """Observe an epoch: save the first, and later ones as often as is cheap."""
+    def on_epoch_end(self, state: TrainState) -> TrainState:
+        """Save the first epoch, and later ones as often as is cheap."""
         if (started := time.monotonic()) >= self._next_save:
-            self.save(whole())
+            self.save(state)
             self._next_save = started + (1 + _WORK_PER_SAVE) * (time.monotonic() - started)
+        return state
 
-    def save(self, progress: Progress) -> None:
-        """A save that fails leaves the previous one whole, and does not stop the fit."""
+    def save(self, state: TrainState) -> None:
+        """Write the entry. A failure leaves the previous one whole, and does not stop the fit."""
         try:
             with atomic_write(self.path) as file:
-                np.savez(file, allow_pickle=False, **_members(progress, self.fingerprint))
+                np.savez(file, allow_pickle=False, **_members(state.save(), self.fingerprint))
         except OSError as error:
             warn(f"The checkpoint {self.path} could not be saved: {error.strerror}")
 
@@ -66,8 +66,7 @@ class Checkpoint:
             path.unlink(missing_ok=True)
 
 
-def _members(progress: Progress, fingerprint: str) -> dict[str, Array]:
-    state = {item.name: getattr(progress, item.name) for item in fields(progress)}
+def _members(state: dict[str, Any], fingerprint: str) -> dict[str, Array]:
     members: dict[str, Array] = {}
     for group in _ARRAYS:
         if state[group] is not None:
@@ -77,8 +76,8 @@ def _members(progress: Progress, fingerprint: str) -> dict[str, Array]:
     return {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), **members}
 
 
-def read_progress(path: Path, fingerprint: str) -> Progress:
-    """Raises ValueError if the file is damaged, which the checksums of its members show."""
+def read_state(path: Path, fingerprint: str) -> TrainState:
+    """Read an entry. Raise ValueError if it is damaged, which the checksums of its members show."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as members:
             header = json.loads(members["header"].tobytes())
@@ -90,9 +89,7 @@ def read_progress(path: Path, fingerprint: str) -> Progress:
             for group in _ARRAYS:
                 if state[group] is not None:
                     state[group] = {n: members[f"{group}.{i}"] for i, n in enumerate(state[group])}
-            for curve in ("train_losses", "validation_losses"):
-                state[curve] = tuple(state[curve])
-            return Progress(**state)
+            return TrainState.load(state)
     except (FileNotFoundError, PermissionError):
         raise
     except (

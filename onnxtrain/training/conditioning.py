@@ -1,53 +1,29 @@
-"""Let automatic step sizes work on unscaled features and targets.
+"""Measure the scales of the features and the targets, for a `Conditioning`.
 
-The first layer moves as it would on standardized features, and the last as it would on
+The first layer then moves as it would on standardized features, and the last as it would on
 standardized targets. Only the path changes: the model and the objective stay as they are.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from onnxtrain.data.tables import Dataset, row_bytes
 from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
 from onnxtrain.graph.values import values_after
+from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.network import Tensors
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Session
 from onnxtrain.runtime.cost import size_of
-from onnxtrain.training.objective import Objective
+from onnxtrain.training.optimizer import Conditioning
+from onnxtrain.training.step import Recipe
 
 # Spreads within this factor of 1 are left alone, which spares the step some nodes.
 _TOLERATED = 5.0
-
-
-@dataclass(frozen=True)
-class Conditioning:
-    #: Factors on the step size, which broadcast to each weight.
-    gains: Mapping[str, Array] = field(default_factory=dict)
-    #: The first layer's kernel and bias, and the axis of the features in the kernel.
-    kernel: str = ""
-    bias: str = ""
-    axis: int = 0
-    #: The features' means, shaped to broadcast to the kernel, if they are centred.
-    means: Array | None = None
-
-    def centre_gradients(self, g: Builder, slopes: Tensors) -> Tensors:
-        """The gradients if the layer were ``(x − means)·W + b′``."""
-        if self.means is None:
-            return slopes
-        per_unit = g.reshape(slopes[self.bias], [-1, 1] if self.axis else [1, -1])
-        return {**slopes, self.kernel: slopes[self.kernel] - per_unit * self.means}
-
-    def uncentre(self, g: Builder, before: Tensors, after: dict[str, Value]) -> dict[str, Value]:
-        """Back from ``b′`` to ``b = b′ − means·W``."""
-        if self.means is None:
-            return after
-        drift = g.sum((after[self.kernel] - before[self.kernel]) * self.means, [self.axis])
-        return {**after, self.bias: after[self.bias] - g.reshape_like(drift, before[self.bias])}
 
 
 @dataclass(frozen=True)
@@ -61,27 +37,29 @@ class _Dense:
 
 
 def condition(
-    objective: Objective, data: Dataset, fresh: bool, log: bool
+    recipe: Recipe, params: Mapping[str, Array], data: Dataset, fresh: bool
 ) -> tuple[Conditioning, dict[str, Array]]:
-    """How to train on `data`, and the weights to start from.
+    """Find how to train on `data`, and the weights to start from.
 
     Weights that are `fresh` were drawn for standardized data, and are rescaled to suit `data`.
-    With `log`, the scores are logarithms of the targets.
     """
-    network = objective.network
-    rows = data.spread(max(32, min(2000, 2**24 // max(row_bytes(network.inputs), 1))))
+    network, term = recipe.network, recipe.objective.terms[0]
+    rows = data.spread(max(32, min(2000, 2**24 // max(row_bytes(data.features.types), 1))))
     if data.sample_weight is not None and data.sample_weight[rows].any():
         rows = rows[data.sample_weight[rows] > 0]
     g = Builder()
-    inputs, tensors = network.input_values(g, len(rows)), network.weight_values(g)
-    scores = network.forward(g, inputs, tensors, None)
-    first, last = _outer_layers(scores, inputs, tensors, set(network.weights))
-    weights = dict(network.weights)
+    inputs, tensors = data.shape(len(rows)).declare(g)[0], network.declare(g)
+    scores = network.forward(g, inputs, tensors, None)[term.output]
+    first, last = _outer_layers(scores, inputs, tensors, set(network.params))
+    weights = dict(params)
     gains: dict[str, Array] = {}
     if fresh and first is not None and first is last:
         weights[first.kernel] = weights[first.kernel] * 0.01  # No symmetry to break.
-    if last is not None and not objective.classifies:
-        _suit_targets(last, data.target.take(rows)["target"], log, gains, weights if fresh else {})
+    if last is not None and not term.classifies:
+        log = isinstance(term.loss, PoissonLearningLoss)
+        _suit_targets(
+            last, data.targets.take(rows)[term.target], log, gains, weights if fresh else {}
+        )
     means = None
     if first is not None:
         sample = data.features.take(rows)
@@ -94,14 +72,14 @@ def condition(
     weights = {name: np.asarray(array, network.dtype) for name, array in weights.items()}
     if first is None or first.bias is None or means is None:
         return Conditioning(typed), weights
-    return Conditioning(
-        typed, first.kernel, first.bias, first.axis, means.astype(network.dtype)
-    ), weights
+    means = means.astype(network.dtype)
+    return Conditioning(typed, first.kernel, first.bias, first.axis, means), weights
 
 
 def _suit_targets(
     layer: _Dense, y: Array, log: bool, gains: dict[str, Array], fresh: dict[str, Array]
 ) -> None:
+    """Set the last layer's gains. With `log`, the scores are logarithms of the targets."""
     if y[0].size != size_of(layer.output) // len(y):
         return
     y = y.reshape(len(y), -1).astype(np.float64)
@@ -120,7 +98,7 @@ def _suit_targets(
 def _suit_features(
     layer: _Dense, x: Array, gains: dict[str, Array], fresh: dict[str, Array]
 ) -> Array | None:
-    """Returns the means to centre on, if the features need it."""
+    """Set the first layer's gains. Return the means to centre on, if the features need it."""
     resolution, x = 4 * np.finfo(x.dtype).eps, x.astype(np.float64)
     means = x.mean(0) if layer.bias else np.zeros(x.shape[1])
     # The range keeps a rare feature, whose variance is tiny, from getting huge steps.
@@ -151,7 +129,7 @@ def _suit_features(
 def _outer_layers(
     scores: Value, inputs: Tensors, tensors: Tensors, trained: set[str]
 ) -> tuple[_Dense | None, _Dense | None]:
-    """The dense layer that reads the data and the one that gives the scores, where there are."""
+    """Find the dense layer that reads the data and the one that gives the scores, if any."""
     names = {value: name for name, value in tensors.items() if name in trained}
     ops = ops_behind([scores])
     raw = values_after(inputs.values(), ops) - values_after(tensors.values(), ops)
@@ -176,11 +154,5 @@ def _dense(op: Op, names: Mapping[Value, str], adds: Mapping[Value, Op]) -> _Den
         if other in names or other.constant is not None:
             bias, output = other, add.output
     name = names.get(bias) if bias is not None and size_of(bias) == kernel.dims[1 - axis] else None
-    return _Dense(
-        op.input,
-        names[kernel],
-        axis,
-        name,
-        (bias.static_shape if bias is not None else None) or (),
-        output,
-    )
+    shape = (bias.static_shape if bias is not None else None) or ()
+    return _Dense(op.input, names[kernel], axis, name, shape, output)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import UNLABELLED
 from onnxtrain.graph import Builder, DType, Value
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
@@ -15,19 +14,18 @@ from onnxtrain.model.network import Network, Tensors
 
 
 @dataclass(frozen=True)
-class Objective:
-    """A network with the loss and the penalty to minimize."""
+class Term:
+    """A loss between one of the network's outputs and one of the batch's targets."""
 
-    network: Network
+    output: str
+    target: str
     loss: BaseLearningLoss
-    penalty: BaseLearningPenalty
-    #: A row of targets: floats, or int32 class indices with a last axis of size 1.
-    target: RowType
     classifies: bool
 
-    def losses(self, g: Builder, scores: Value, target: Value) -> Value:
-        """The loss of each row, or of each of its outputs."""
-        expected = self._expected(g, scores, target)
+    def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> Value:
+        """Build the loss of each row, or of each of its outputs."""
+        scores, target = outputs[self.output], targets[self.target]
+        expected = _expected(g, scores, target)
         if self.classifies and self.loss.task == "regression":
             expected = 2 * expected - 1
         losses = self.loss.loss(g, scores, expected)
@@ -41,26 +39,32 @@ class Objective:
             return losses * g.reshape(labelled, [0] * min(losses.rank, target.rank))
         return losses
 
-    def _expected(self, g: Builder, scores: Value, target: Value) -> Value:
-        if target.dtype.kind == "i":
-            if scores.rank != target.rank or _differ(scores, target, -1):
-                raise _mismatch(scores.dims[1:-1], target.dims[1:-1])
-            return _one_hot(g, target, int(scores.dims[-1]), scores.dtype)
-        have, want = ([int(n) for n in x.dims[1:] if n != 1] for x in (target, scores))
-        # Sizes must match exactly: broadcasting [N] against [N, 1] would give N × N losses.
-        if have != want and (math.prod(have) != math.prod(want) or min(len(have), len(want)) > 1):
-            raise _mismatch(scores.dims[1:], target.dims[1:])
-        return g.reshape_like(target, scores)
 
-    def row_shares(self, g: Builder, share: Value, losses: Value) -> Value:
-        """A column with a factor for each row, shaped to multiply `losses`."""
-        return g.reshape(share, [g.dim(share, 0), *[1] * (losses.rank - 1)])
+@dataclass(frozen=True)
+class Objective:
+    """What training minimizes: the weighted mean of each term's losses, plus the penalty."""
 
-    def penalty_value(self, g: Builder, weights: Tensors) -> Value:
-        terms = (
-            self.penalty.total(g, w) for n, w in weights.items() if n in self.network.penalized
-        )
-        return sum(terms, g.constant(0, self.network.dtype))
+    terms: tuple[Term, ...]
+    penalty: BaseLearningPenalty
+
+    def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> list[Value]:
+        return [term.losses(g, outputs, targets) for term in self.terms]
+
+    def penalty_value(self, g: Builder, network: Network, params: Tensors) -> Value:
+        parts = (self.penalty.total(g, params[n]) for n, p in network.params.items() if p.penalized)
+        return sum(parts, g.constant(0, network.dtype))
+
+
+def _expected(g: Builder, scores: Value, target: Value) -> Value:
+    if target.dtype.kind == "i":
+        if scores.rank != target.rank or _differ(scores, target, -1):
+            raise _mismatch(scores.dims[1:-1], target.dims[1:-1])
+        return _one_hot(g, target, int(scores.dims[-1]), scores.dtype)
+    have, want = ([int(n) for n in x.dims[1:] if n != 1] for x in (target, scores))
+    # Sizes must match exactly: broadcasting [N] against [N, 1] would give N × N losses.
+    if have != want and (math.prod(have) != math.prod(want) or min(len(have), len(want)) > 1):
+        raise _mismatch(scores.dims[1:], target.dims[1:])
+    return g.reshape_like(target, scores)
 
 
 def _one_hot(g: Builder, indices: Value, width: int, dtype: DType) -> Value:

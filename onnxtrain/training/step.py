@@ -1,30 +1,28 @@
-"""The graph of one whole step: forward, loss, penalty, backward and update."""
+"""Build the graph of one whole step: forward, loss, penalty, backward and update."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from onnxtrain.backward import gradients
+from onnxtrain.data.batches import input_key
+from onnxtrain.data.tables import BatchShape
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Value
-from onnxtrain.learning import BaseLearningRate, Step
-from onnxtrain.learning.step import Memory
-from onnxtrain.model.network import Tensors, TrainMode
-from onnxtrain.runtime.ort.fusion import fuse_products
-from onnxtrain.training.conditioning import Conditioning
+from onnxtrain.model.network import Network, Tensors
+from onnxtrain.runtime.step import StepGraph, Update
 from onnxtrain.training.objective import Objective
-from onnxtrain.training.packing import Pack, separately, together
+from onnxtrain.training.optimizer import Optimizer
 
 #: A function like `onnxtrain.backward.gradients`.
 Differentiate: TypeAlias = Callable[
     [Builder, Sequence[Value], Sequence[Value], Sequence[Value]], list[Value | None]
 ]
-
-
-#: The slots of the memory in which a corrected step sums its gradients, and finds what to add.
-GRADIENTS, CORRECTION = "shard_gradients", "shard_correction"
 
 
 def weight_key(name: str) -> str:
@@ -35,156 +33,89 @@ def memory_key(slot: str, name: str) -> str:
     return f"memory.{slot}.{name}"
 
 
-def input_key(name: str) -> str:
-    return f"input.{name}"
-
-
 @dataclass(frozen=True)
 class Recipe:
     """All that decides what a step computes."""
 
+    network: Network
     objective: Objective
-    rule: BaseLearningRate
-    conditioning: Conditioning = field(default_factory=Conditioning)
-    #: Gives the gradient of the loss.
+    optimizer: Optimizer
+    #: Builds the gradient of the loss.
     differentiate: Differentiate = gradients
-    #: Whether the rows are one shard of many, whose gradients get a `CORRECTION`.
-    corrected: bool = False
 
-    @property
-    def fixed_rate(self) -> float | None:
-        """The step size, if it never changes. As a constant it folds into the matrix products."""
-        constant = self.rule.learning_rate == "constant" and not self.rule.warmup_steps
-        own_schedule = type(self.rule).step_size is not BaseLearningRate.step_size
-        return self.rule.eta0 if constant and not own_schedule else None
+    def builds_the_same(self, other: Recipe) -> bool:
+        """Tell, without tracing, whether `other` is sure to give the same step."""
 
+        def parts(recipe: Recipe) -> list[Any]:
+            objective, optimizer = recipe.objective, recipe.optimizer
+            components = [objective.penalty, optimizer.rule, *(t.loss for t in objective.terms)]
+            found: list[Any] = [recipe.network, optimizer.conditioning, recipe.differentiate]
+            for component in components:
+                found += [type(component), *itertools.chain(*vars(component).items())]
+            return found
 
-@dataclass
-class StepGraph:
-    g: Builder
-    #: ``weight.<name>`` and ``memory.<slot>.<name>`` before the step, and after it.
-    state: dict[str, Value]
-    updated: dict[str, Value]
-    #: ``input.<name>``, ``target``, ``share`` (each row's factor in the mean), ``rate``,
-    #: ``count``, and ``noise.<n>`` for each Dropout.
-    batch: dict[str, Value]
-    #: The model's scores and the penalty, before the update.
-    scores: Value
-    penalty: Value
-    #: How the trained weights are stored. In the keys of the state, a pack goes by its `name`.
-    packs: Sequence[Pack]
-
-    def loss(self, objective: Objective) -> Value:
-        """The batch's objective before the update."""
-        losses = objective.losses(self.g, self.scores, self.batch["target"])
-        shares = objective.row_shares(self.g, self.batch["share"], losses)
-        return self.g.sum(losses * shares) + self.penalty
+        mine, theirs = parts(self), parts(other)
+        return len(mine) == len(theirs) and all(
+            a is b or (isinstance(a, int | float | str | np.ndarray) and np.array_equal(a, b))
+            for a, b in zip(mine, theirs, strict=True)
+        )
 
 
-def build_step(
-    recipe: Recipe, rows: int | str, *, fuse: bool = True, pack: bool = False
-) -> StepGraph:
-    """The step for batches of `rows` rows. With `pack`, small weights share state tensors."""
-    g = Builder()
-    objective, network = recipe.objective, recipe.objective.network
-    inputs, tensors = network.input_values(g, rows), network.weight_values(g)
-    packs = _packs(recipe) if pack else separately(network.weights)
-    stored = {name: tensors[name] for name in network.statistics}
-    stored |= {p.name: g.input(p.name, network.dtype, p.shape) for p in packs}
-    for p in packs:
-        # Distinct, or a Reshape of the weight would merge with the pack's and pass it by.
-        tensors |= {
-            name: g.distinct(x) if x.op else x for name, x in p.split(g, stored[p.name]).items()
-        }
-    weights = {name: tensors[name] for name in network.weights}
-    batch = {input_key(name): value for name, value in inputs.items()}
-    batch["target"] = objective.target.value(g, "target", rows)
-    batch["share"] = g.input("share", network.dtype, [rows, 1])
+def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> StepGraph:
+    """Build the plain step for batches of one shape.
+
+    Its state is ``weight.<name>`` and ``memory.<slot>.<name>``. Its batch is ``input.<name>``, the
+    targets, ``share`` (each row's factor in the mean), ``rate``, ``count``, and ``noise.<n>`` for
+    each Dropout. A step size that never changes is a constant instead, unless `any_rate`.
+    """
+    g, network, objective = Builder(), recipe.network, recipe.objective
+    (inputs, targets), params, mode = shape.declare(g), network.declare(g), network.mode()
+    batch = {input_key(name): value for name, value in inputs.items()} | targets
+    batch["share"] = share = g.input("share", network.dtype, [shape.rows, 1])
     batch |= {name: g.input(name, network.dtype, []) for name in ("rate", "count")}
 
-    mode = TrainMode() if network.train_mode else None
-    scores = network.forward(g, inputs, tensors, mode)
-    losses = objective.losses(g, scores, batch["target"])
-    seed = g.Expand(objective.row_shares(g, batch["share"], losses), g.Shape(losses))
-    slopes = _gradients(g, recipe, losses, seed, weights)
+    outputs = network.forward(g, inputs, params, mode)
+    losses = objective.losses(g, outputs, targets)
+    shares = [g.reshape(share, [g.dim(share, 0), *[1] * (x.rank - 1)]) for x in losses]
+    means = (g.sum(x * factor) for x, factor in zip(losses, shares, strict=True))
+    loss = sum(means, objective.penalty_value(g, network, params))
 
-    fixed = recipe.fixed_rate
+    fixed = None if any_rate else recipe.optimizer.fixed_rate
     rate = batch["rate"] if fixed is None else g.constant(fixed, network.dtype)
-    new_weights, memories = _update(g, recipe, packs, stored, slopes, rate, batch["count"])
-    state = {weight_key(name): value for name, value in stored.items()}
-    changed = {**stored, **new_weights, **(mode.statistics if mode else {})}
-    updated = {weight_key(name): changed[name] for name in stored}
-    for name, memory in memories.items():
-        for slot, value in memory.inputs.items():
-            key = memory_key(slot, name)
-            state[key], updated[key] = value, _like_weight(g, recipe, memory[slot], value)
+    grads = _gradients(g, recipe, losses, shares, params)
+    moves = recipe.optimizer.update(g, network, params, grads, rate, batch["count"])
+
+    changed = params | {name: move.after for name, move in moves.items()}
+    changed |= mode.statistics if mode else {}
+    names = [*network.statistics, *network.params]
+    state = {weight_key(name): params[name] for name in names}
+    updated = {weight_key(name): changed[name] for name in names}
+    updates = []
+    for name, move in moves.items():
+        slots = {memory_key(slot, name): slot for slot in move.step.memory.inputs}
+        state |= {key: move.step.memory.inputs[slot] for key, slot in slots.items()}
+        updated |= {key: move.step.memory[slot] for key, slot in slots.items()}
+        updates.append(Update([weight_key(name), *slots], move.gradient, move.step.rate, move.gain))
     batch |= {f"noise.{n}": value for n, value in enumerate(mode.noise if mode else ())}
-
-    results = [scores, objective.penalty_value(g, weights), *updated.values()]
-    scores, penalty, *values = fuse_products(g, results) if fuse else results
-    return StepGraph(
-        g, state, dict(zip(updated, values, strict=True)), batch, scores, penalty, packs
-    )
-
-
-def _packs(recipe: Recipe) -> list[Pack]:
-    network, centred = recipe.objective.network, recipe.conditioning
-    shrunk = network.penalized if recipe.objective.penalty.l1 else ()
-    names = (name for name in network.weights if name not in (centred.kernel, centred.bias))
-    return together(network.weights, recipe.rule, {name: name in shrunk for name in names})
+    return StepGraph(g, state, updated, batch, loss, outputs, rate, updates)
 
 
 def _gradients(
-    g: Builder, recipe: Recipe, losses: Value, seed: Value, weights: Tensors
+    g: Builder, recipe: Recipe, losses: Sequence[Value], shares: Sequence[Value], params: Tensors
 ) -> dict[str, Value]:
-    objective = recipe.objective
-    found = recipe.differentiate(g, [losses], [seed], list(weights.values()))
-    slopes = {name: slope for name, slope in zip(weights, found, strict=True) if slope is not None}
-    if flat := [name for name in weights if name not in slopes]:
+    """Build the gradient of the losses and of the smooth part of the penalty."""
+    trained = recipe.network.params
+    seeds = [g.Expand(share, g.Shape(x)) for x, share in zip(losses, shares, strict=True)]
+    found = recipe.differentiate(g, losses, seeds, [params[name] for name in trained])
+    grads = {name: grad for name, grad in zip(trained, found, strict=True) if grad is not None}
+    if flat := [name for name in trained if name not in grads]:
         raise UnsupportedModelError(
             f"The loss does not vary smoothly with {flat}: they are unused, or reach it only "
             "through piecewise constant operators. Leave them out of weights_to_train."
         )
-    for name in (name for name in weights if name in objective.network.penalized):
-        term = objective.penalty.penalty(g, weights[name])
-        (slope,) = gradients(g, [term], [g.full_like(term, 1)], [weights[name]])
-        if slope is not None:
-            slopes[name] += slope
-    return dict(zip(slopes, recipe.rule.clip(g, list(slopes.values())), strict=True))
-
-
-def _update(
-    g: Builder,
-    recipe: Recipe,
-    packs: Sequence[Pack],
-    weights: Tensors,
-    slopes: Tensors,
-    rate: Value,
-    count: Value,
-) -> tuple[dict[str, Value], Mapping[str, Memory]]:
-    objective, conditioning = recipe.objective, recipe.conditioning
-    slopes = conditioning.centre_gradients(g, slopes)
-    updated, memories = {}, {}
-    for pack in packs:
-        name, weight, slope = pack.name, weights[pack.name], pack.join(g, slopes)
-        step = Step(rate * pack.spread(conditioning.gains), count, Memory(weight))
-        if recipe.corrected:
-            step.memory[GRADIENTS] += slope
-            slope += step.memory[CORRECTION]
-        new = _like_weight(g, recipe, recipe.rule.update(g, weight, slope, step), weight)
-        if name in objective.network.penalized:
-            effective = step.rate if step.effective_rate is None else step.effective_rate
-            new = objective.penalty.shrink(g, new, effective)
-        updated[name], memories[name] = new, step.memory
-    return conditioning.uncentre(g, weights, updated), memories
-
-
-def _like_weight(g: Builder, recipe: Recipe, value: Value, weight: Value) -> Value:
-    if isinstance(value, Value) and value.dtype == weight.dtype:
-        value = value if value.shape == weight.shape else g.Expand(value, g.Shape(weight))
-        if value.static_shape in (None, weight.shape):
-            return value
-    raise ValueError(
-        f"{type(recipe.rule).__name__}.update must return, and keep in step.memory, values like "
-        f"the weight {weight!r}, not {value!r}."
-    )
+    for name in (name for name, parameter in trained.items() if parameter.penalized):
+        term = recipe.objective.penalty.penalty(g, params[name])
+        (grad,) = gradients(g, [term], [g.full_like(term, 1)], [params[name]])
+        if grad is not None:
+            grads[name] += grad
+    return grads

@@ -1,144 +1,156 @@
-"""Run steps over the rows of a dataset."""
+"""Run epochs and evaluate objectives: the interface, and the trainer for this process."""
 
 from __future__ import annotations
 
-import functools
+import gc
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from onnxtrain.data.tables import slices
-from onnxtrain.graph import Array, DType
-from onnxtrain.runtime import Buffers, Device, DeviceValue, Stateful
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.split import Split
+from onnxtrain.data.tables import BatchShape, Computed, Rows
+from onnxtrain.graph import Array
+from onnxtrain.model.network import FrozenPart
+from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
+from onnxtrain.runtime.ort.program import Program, StepState
+from onnxtrain.runtime.ort.state import Resident
 from onnxtrain.training.evaluation import Evaluator
-from onnxtrain.training.loading import Loader
-from onnxtrain.training.program import TOTAL, Program, compile_program
-from onnxtrain.training.step import Recipe, weight_key
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.step import Recipe, build_step, weight_key
 
-_T = TypeVar("_T")
-_CACHED_SIZES = 4
-# Tiny numbers are zeroed this often. In between, a decay of 0.9 cannot make them denormal.
-_FLUSH_STEPS = 128
+_Batches = TypeVar("_Batches", contravariant=True)
+#: Trains for an epoch at a step size. The result's arrays stay valid until the next one has ended.
+Epoch: TypeAlias = Callable[[TrainState, float], TrainState]
+
+_CACHED_SHAPES = 4
+_LARGE_BYTES = 2**25
 
 
-class Trainer:
-    """The compiled graphs of a recipe. It holds no weights, so one fit after another can use it."""
+class Trainer(Protocol[_Batches]):
+    """What the loop over epochs needs, in this process or on a cluster."""
 
-    def __init__(self, recipe: Recipe, device: Device, n_threads: int | None) -> None:
-        self.recipe, self.device, self.n_threads = recipe, device, n_threads
-        self._programs: dict[int, Program] = {}
-        self._evaluators: dict[int, Evaluator] = {}
+    def start(self, state: TrainState, batches: _Batches) -> Epoch:
+        """Get ready to train from `state`, which is left as it is."""
 
-    def program(self, batch_size: int) -> Program:
-        return self._cached(self._programs, batch_size, compile_program, self.recipe)
+    def evaluate(self, params: Mapping[str, Array], batches: _Batches) -> tuple[float, float]:
+        """Compute the mean of the rows' weighted losses, and the penalty."""
 
-    def evaluator(self, n_rows: int) -> Evaluator:
-        return self._cached(self._evaluators, n_rows, Evaluator, self.recipe.objective)
 
-    def _cached(self, cache: dict[int, _T], size: int, make: Callable[..., _T], what: object) -> _T:
-        build = functools.partial(make, what, size, self.device, self.n_threads)
-        return cached(cache, size, build, _CACHED_SIZES)
+@dataclass(frozen=True, eq=False)
+class LocalTrainer:
+    """The compiled graphs of a recipe, by batch shape. It holds no state, so fits can share it."""
 
-    def start(
-        self, weights: Mapping[str, Array], memory: Mapping[str, Array], batch_size: int
-    ) -> Stateful:
-        """State on the device. What the update rule needs and `memory` lacks starts at zero."""
-        known = {**memory, **{weight_key(name): array for name, array in weights.items()}}
-        state = {
-            key: np.asarray(known[key], dtype)
-            if key in known
-            else np.broadcast_to(np.zeros((), dtype), shape)
-            for key, (shape, dtype) in self.program(batch_size).state.items()
-        }
-        return Stateful(state, self.device)
+    recipe: Recipe
+    backend: Backend
+    #: Computes the inputs of the recipe's network from those of the model, if they differ.
+    frozen: FrozenPart | None = None
+    _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
+    _evaluators: dict[BatchShape, Evaluator] = field(default_factory=dict, init=False)
 
-    def read(self, buffers: Buffers) -> tuple[dict[str, Array], dict[str, Array]]:
-        """The weights and the memory. On the CPU these are the buffers themselves."""
-        network = self.recipe.objective.network
-        memory = buffers.read(key for key in buffers.values if key != TOTAL)
-        return {
-            name: memory.pop(weight_key(name)) for name in (*network.weights, *network.statistics)
-        }, memory
+    def with_optimizer(self, **changes: Any) -> LocalTrainer:
+        optimizer = replace(self.recipe.optimizer, **changes)
+        return replace(self, recipe=replace(self.recipe, optimizer=optimizer))
+
+    def load(self, data: Split[Batches]) -> Split[Batches]:
+        """Put the rows through the frozen part: once if they fit the cache, else in each epoch."""
+        if (frozen := self.frozen) is None:
+            return data
+        computed: dict[int, Rows] = {}  # Held-out rows share their features with the others.
+
+        def through(batches: Batches) -> Batches:
+            if id(rows := batches.dataset.features) not in computed:
+                computed[id(rows)] = Computed(
+                    rows, frozen, frozen.types, frozen.rows_per_run
+                ).cached()
+            return replace(batches, dataset=replace(batches.dataset, features=computed[id(rows)]))
+
+        return Split(through(data.train), data.validation and through(data.validation))
+
+    def start(self, state: TrainState, batches: Batches) -> Epoch:
+        buffers = self.allocate(state.params, state.memory, batches)
+
+        def epoch(before: TrainState, step_size: float) -> TrainState:
+            if isinstance(before.params, Resident):
+                buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
+            order = batches.order(rng := before.rng())
+            loss = self.run(buffers, batches, order, step_size, before.steps, rng)
+            return before.after_epoch(
+                loss, math.ceil(len(order) / batches.size), *self.read(buffers)
+            )
+
+        return epoch
+
+    def evaluate(self, params: Mapping[str, Array], batches: Batches) -> tuple[float, float]:
+        data, recipe = batches.dataset, self.recipe
+        shape = data.shape(len(data))
+        build = partial(Evaluator, recipe.network, recipe.objective, shape, self.backend)
+        losses, penalty = cached(self._evaluators, shape, build, _CACHED_SHAPES).losses(
+            params, data
+        )
+        with np.errstate(all="ignore"):
+            if data.sample_weight is not None:
+                losses = losses * data.sample_weight[data.order()]
+            return float(losses.mean()), penalty
+
+    def allocate(
+        self, params: Mapping[str, Array], memory: Mapping[str, Array], batches: Batches
+    ) -> StepState:
+        """Copy weights and memory to the device. Memory that is missing starts at zero."""
+        weights = {weight_key(name): array for name, array in params.items()}
+        return self._program(batches.shape).allocate({**memory, **weights})
+
+    def read(self, buffers: StepState) -> tuple[Resident, Resident]:
+        """Give the weights and the memory that `buffers` now hold, without copying them."""
+        params = {name: weight_key(name) for name in self.recipe.network.initial}
+        weights = set(params.values())
+        memory = {key: key for key in buffers.keys if key not in weights}
+        return Resident(buffers.current, params), Resident(buffers.current, memory)
 
     def run(
         self,
-        state: Stateful,
-        loader: Loader,
+        buffers: StepState,
+        batches: Batches,
         order: Array,
-        batch_size: int,
         step_size: float,
         steps_done: int,
         rng: np.random.Generator,
     ) -> float:
-        """Take a step for each batch of the rows in `order`. Returns their mean objective.
+        """Take a step for each batch of the rows in `order`, and return their mean objective.
 
         It stops early once that is no longer finite.
         """
-        dtype = self.recipe.objective.network.dtype
-        state.current.write(TOTAL, np.zeros((), dtype))
-        for program, rows in self._calls(order, batch_size):
-            feeds = self._feeds(program, loader, rows, step_size, steps_done, rng)
-            state.run(program.session, feeds)
-            before, steps_done = steps_done, steps_done + math.ceil(len(rows) / batch_size)
-            if views := state.current.views:
-                if not math.isfinite(views[TOTAL]):
-                    break
-                if before // _FLUSH_STEPS != steps_done // _FLUSH_STEPS:
-                    _flush(views)
-        return float(state.current.read([TOTAL])[TOTAL]) / len(order)
+        network, warmup = self.recipe.network, self.recipe.optimizer.rule.warmup_steps
+        # Rows mix in the batch statistics, so a filling would show there.
+        pad = not network.statistics
+        for stack in batches.stacks(
+            order, lambda s: self._program(s).steps_per_call, pad, network.dtype
+        ):
+            program, made = self._program(stack.shape), stack.feeds
+            steps = range(steps_done, steps_done := steps_done + stack.n_steps)
+            axis = (len(steps),) if program.steps_per_call else ()
+            if "rate" in program.batch or "count" in program.batch:
+                count = np.arange(steps.start + 1, steps.stop + 1).astype(network.dtype)
+                rate = np.minimum(count / (warmup or 1), 1) * step_size
+                made |= {"count": count.reshape(axis), "rate": rate.reshape(axis)}
+            feeds = {
+                name: made[name] if name in made else rng.random(axis + shape, np.float32)
+                for name, shape in program.batch.items()
+            }
+            if not buffers.advance(program, feeds, steps):
+                break
+        return buffers.take_total() / len(order)
 
-    def _calls(self, order: Array, batch_size: int) -> Iterator[tuple[Program, Array]]:
-        """A short last batch is filled up with rows that count for nothing, if rows do not mix."""
-        short = len(order) % batch_size if self.recipe.objective.network.statistics else 0
-        program = self.program(batch_size)
-        for part in slices(len(order) - short, batch_size * max(program.steps_per_call, 1)):
-            yield program, order[part]
-        if short:
-            yield self.program(short), order[-short:]
+    def _program(self, shape: BatchShape) -> Program:
+        def build() -> Program:
+            program = self.backend.compile_step(build_step(self.recipe, shape))
+            if sum(array.nbytes for array in self.recipe.network.initial.values()) > _LARGE_BYTES:
+                gc.collect()  # Cyclic graphs from opening the model hold copies of the weights.
+            return program
 
-    def _feeds(
-        self,
-        program: Program,
-        loader: Loader,
-        rows: Array,
-        step_size: float,
-        steps_done: int,
-        rng: np.random.Generator,
-    ) -> dict[str, Array | DeviceValue]:
-        dtype, size = self.recipe.objective.network.dtype, program.batch_size
-        n_steps = math.ceil(len(rows) / size)
-        stack = (n_steps,) if program.steps_per_call else ()
-        filling = n_steps * size - len(rows)
-        index = np.concatenate([rows, np.full(filling, rows[-1])]) if filling else rows
-        made = dict(loader.load(index.reshape(*stack, size)))
-        counts, share = _even_shares(len(rows), size, dtype)
-        if loader.data.sample_weight is not None:
-            share = (share * loader.data.sample_weight[index]).astype(dtype)
-        made |= {"rows": counts.reshape(stack), "share": share.reshape(*stack, size, 1)}
-        if "rate" in program.batch or "count" in program.batch:
-            number = np.arange(steps_done + 1, steps_done + 1 + n_steps).astype(dtype)
-            rate = np.minimum(number / (self.recipe.rule.warmup_steps or 1), 1) * step_size
-            made |= {"count": number.reshape(stack), "rate": rate.reshape(stack)}
-        return {
-            name: made[name] if name in made else rng.random(stack + shape, np.float32)
-            for name, shape in program.batch.items()
-        }
-
-
-@functools.lru_cache(maxsize=8)
-def _even_shares(n_rows: int, batch_size: int, dtype: DType) -> tuple[Array, Array]:
-    """The number of real rows in each batch, and each row's factor in the mean of its batch."""
-    counts = np.minimum(n_rows - np.arange(0, n_rows, batch_size), batch_size).astype(dtype)
-    share = np.repeat(1 / counts, batch_size)
-    share[n_rows:] = 0
-    return counts, share
-
-
-def _flush(state: Mapping[str, Array]) -> None:
-    """Zero what is decaying toward denormal numbers, which are very slow to compute with."""
-    for array in state.values():
-        limit = np.finfo(array.dtype).tiny * 1e12
-        np.multiply(array, np.abs(array) > limit, out=array)
+        return cached(self._programs, shape, build, _CACHED_SHAPES)

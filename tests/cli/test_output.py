@@ -64,7 +64,7 @@ def test_the_input_is_replaced_when_asked_and_keeps_its_permissions(succeed):
         ("os.fsync", OSError(errno.ENOSPC, "No space left"), 1, "error: out.onnx: No space left."),
         ("os.fsync", KeyboardInterrupt(), 130, "interrupted."),
         (
-            "onnxtrain.OrtGradientForwardBackwardOptimizer.fit",
+            "onnxtrain.cli.commands.fit.fit_model",
             KeyboardInterrupt(),
             130,
             "interrupted. No model was written. With --checkpoint FOLDER, a fit can be resumed.",

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from onnxtrain import ConvergenceError, OrtClassifier, OrtRegressor
-from onnxtrain.estimator import fitting
+from onnxtrain.training import callbacks
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, network
 from tests.support import normal, parse
 
@@ -177,7 +177,7 @@ def test_an_interrupt_keeps_the_last_whole_epoch(place, monkeypatch):
     def interrupt(bar):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fitting.tqdm, "update", interrupt)
+    monkeypatch.setattr(callbacks.tqdm, "update", interrupt)
     estimator = OrtClassifier(verbose=1, **EXACT)
     with pytest.raises(KeyboardInterrupt):
         estimator.fit(place(X), CODES)

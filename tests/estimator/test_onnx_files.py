@@ -16,6 +16,7 @@ from onnxtrain import (
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.autodiff import OrtGradientForwardBackward
 from onnxtrain.data import tables
+from onnxtrain.model.network import FrozenPart
 from onnxtrain.model.onnx import frozen
 from tests.estimator.samples import (
     CODES,
@@ -114,7 +115,7 @@ def test_an_old_linear_classifier_with_one_row_of_weights():
 )
 def test_a_baked_in_batch_size(nodes, rows, constants, method):
     trainer = assert_trains_like_linear(linear(nodes, rows, **constants))
-    assert trainer._state.source.batching.method == method
+    assert trainer._fitted.source.batching.method == method
     for count in (1, 3):
         np.testing.assert_allclose(
             trainer.predict(X[:count]), trainer.predict(X)[:count], atol=1e-6
@@ -395,9 +396,9 @@ def test_the_frozen_part_is_computed_once_within_a_budget(monkeypatch, budget, p
     whole = OrtClassifier(network(), 1, **options).fit(X, CODES)
     monkeypatch.undo()
 
-    counts, compute = [], frozen.FrozenPart.__call__
+    counts, compute = [], FrozenPart.__call__
     monkeypatch.setattr(
-        frozen.FrozenPart,
+        FrozenPart,
         "__call__",
         lambda self, x: counts.append(len(x["x"])) or compute(self, x),
     )

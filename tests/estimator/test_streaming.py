@@ -13,7 +13,8 @@ from sklearn.preprocessing import StandardScaler
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from onnxtrain.data import inputs
-from onnxtrain.training import evaluation, program
+from onnxtrain.runtime.ort import program
+from onnxtrain.training import evaluation
 from tests.estimator import samples
 from tests.support import normal, parse
 

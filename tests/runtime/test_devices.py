@@ -25,9 +25,9 @@ from onnxtrain import (
     utils,
 )
 from onnxtrain.autodiff import OrtGradientForwardBackward
+from onnxtrain.data import batches
 from onnxtrain.graph import Builder
 from onnxtrain.runtime import Device, Session, Stateful, devices
-from onnxtrain.training import loading
 from tests.support import normal, parse
 
 X = normal(70, 5)
@@ -159,7 +159,7 @@ def test_a_pickle_goes_on_with_its_optimizer_state(device):
 
 
 def test_data_that_does_not_fit_is_sent_batch_by_batch(device, monkeypatch):
-    monkeypatch.setitem(loading._DEVICE_BUDGET, device, 0)
+    monkeypatch.setitem(batches._DEVICE_BUDGET, device, 0)
     assert_same_fit(*(mlp(Y, device=d).fit(X, Y, abs(Y)) for d in (device, "cpu")))
 
 

@@ -14,7 +14,7 @@ from sklearn.neural_network import MLPClassifier
 
 from onnxtrain import BaseLearningLoss, LearningRateAdam, OrtClassifier
 from onnxtrain.training import checkpoint
-from onnxtrain.training.trainer import Trainer
+from onnxtrain.training.trainer import LocalTrainer
 from tests.estimator.samples import CODES, X, assert_same_weights, network
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -27,7 +27,7 @@ class Crash(Exception):
 
 def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
     """Fit, but fail in the middle of the epoch after `epochs`. Returns how many it ran."""
-    run, count = Trainer.run, []
+    run, count = LocalTrainer.run, []
 
     def counted(self, state, loader, order, *rest):
         if len(order) > len(rows) or len(set(order)) < len(order) or len(order) < 0.8 * len(rows):
@@ -39,7 +39,7 @@ def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
         return run(self, state, loader, order, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "run", counted)
+        patch.setattr(LocalTrainer, "run", counted)
         patch.setattr(checkpoint, "_WORK_PER_SAVE", -1)
         if epochs is None:
             trainer.fit(rows, y)
@@ -157,7 +157,7 @@ def test_a_full_disk_leaves_the_previous_save(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("epochs", [1, 2, 3])
 def test_ctrl_c_keeps_the_last_whole_epoch(epochs, monkeypatch):
-    monkeypatch.setattr("onnxtrain.training.program._CALL_STEPS", 1)
+    monkeypatch.setattr("onnxtrain.runtime.ort.program._CALL_STEPS", 1)
     trainer = OrtClassifier(network(), learning_rate="adam", **SETTINGS)
     fit_until(trainer, epochs, KeyboardInterrupt)
     assert_same_weights(trainer, clone(trainer).set_params(max_iter=epochs).fit(X, CODES))
@@ -194,7 +194,7 @@ def test_sigkill_at_any_moment(tmp_path):
         [sys.executable, "-c", KILLED], input=pickle.dumps((trainer, X, CODES)), check=True
     )
     (entry,) = tmp_path.glob("*.npz")
-    assert 0 < checkpoint.read_progress(entry, entry.stem).epoch < 3000
+    assert 0 < checkpoint.read_state(entry, entry.stem).epoch < 3000
     assert_same_weights(trainer.fit(X, CODES), clone(trainer).fit(X, CODES))
     assert not list(tmp_path.iterdir())
 

@@ -6,12 +6,13 @@ import numpy as np
 from sklearn.linear_model import Lasso
 
 from onnxtrain import LearningRateSGD, OrtRegressor
+from onnxtrain.data.split import Split
 from onnxtrain.data.tables import Joined, Table
-from onnxtrain.estimator.fitting import prepare
+from onnxtrain.estimator.fit import trainer_for
+from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.setup import set_up
 from onnxtrain.estimator.sources import FitData
-from onnxtrain.training.shards import Round, Shard, State, average
+from onnxtrain.training.dask.shards import Round, RoundResult, Shard, average
 from tests.estimator.samples import TARGETS, X
 
 ORDER = np.argsort(TARGETS["single"])
@@ -21,12 +22,14 @@ ROWS, Y = X[ORDER], TARGETS["single"][ORDER]
 def prepared(model=None):
     estimator = OrtRegressor(model, learning_rate=LearningRateSGD(), random_state=0)
     settings = Settings.of(estimator)
-    return prepare(settings, set_up(settings, FitData(ROWS, Y), None))
+    setup = prepare(settings, FitData(ROWS, Y))
+    return setup, trainer_for(setup.model, settings, setup.data.train)
 
 
 def run(setup, trainer, datasets, step_sizes, n_rounds, n_steps):
-    shards = [Shard(i, lambda data=data: (trainer, data, None)) for i, data in enumerate(datasets)]
-    state, results = State(setup.start.progress.weights, {}), [State({}, {})] * len(shards)
+    splits = [Split(replace(setup.data.train, dataset=data)) for data in datasets]
+    shards = [Shard(i, lambda data=data: (trainer, data)) for i, data in enumerate(splits)]
+    state, results = RoundResult(setup.model.state.params, {}), [RoundResult({}, {})] * len(shards)
     for epoch, size in enumerate(step_sizes):
         for number in range(n_rounds):
             turn = Round(0, epoch, True, size, number, n_rounds, n_steps, 0)
@@ -37,18 +40,18 @@ def run(setup, trainer, datasets, step_sizes, n_rounds, n_steps):
 
 def test_unlike_shards_of_unequal_sizes_reach_the_minimum_of_all_rows():
     setup, trainer = prepared(Lasso(alpha=0.3))
-    datasets = [setup.data.only(rows) for rows in np.split(np.arange(90), [20])]
-    weights = run(setup, trainer, datasets, [0.1] * 60, n_rounds=1, n_steps=5).weights
+    datasets = [setup.data.train.dataset.only(rows) for rows in np.split(np.arange(90), [20])]
+    weights = run(setup, trainer, datasets, [0.1] * 60, n_rounds=1, n_steps=5).params
     exact = Lasso(alpha=0.3, tol=1e-8).fit(ROWS, Y)
     np.testing.assert_allclose(weights["coef_"][0], exact.coef_, atol=0.02)
 
 
 def test_a_shard_with_fewer_rows_than_rounds_sits_some_out():
     setup, trainer = prepared()
-    datasets = [setup.data.only(rows) for rows in np.split(np.arange(90), [2])]
+    datasets = [setup.data.train.dataset.only(rows) for rows in np.split(np.arange(90), [2])]
     state = run(setup, trainer, datasets, [0.0], n_rounds=7, n_steps=2)
     assert state.n_rows == 90
-    residuals = ROWS @ state.weights["coef_"][0] + state.weights["intercept_"] - Y
+    residuals = ROWS @ state.params["coef_"][0] + state.params["intercept_"] - Y
     np.testing.assert_allclose(state.total, (residuals**2).sum() / 2, rtol=1e-5)
 
 
@@ -64,6 +67,6 @@ def test_every_round_draws_on_all_blocks_and_an_epoch_on_every_row():
 
     setup, trainer = prepared()
     blocks = [Table.of({"X": part.astype(np.float32)}) for part in np.split(ROWS, 3)]
-    run(setup, trainer, [replace(setup.data, features=Watched(blocks))], [0.1], 3, 2)
+    run(setup, trainer, [replace(setup.data.train.dataset, features=Watched(blocks))], [0.1], 3, 2)
     assert all(set(rows // 30) == {0, 1, 2} for rows in taken)
     assert sorted(np.concatenate(taken)) == list(range(90))

@@ -1,7 +1,5 @@
 """The fast forms of a step give what the plain graph gives."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 from sklearn.neural_network import MLPClassifier
@@ -15,7 +13,9 @@ from onnxtrain import (
 )
 from onnxtrain.backward import gradients
 from onnxtrain.graph import Builder, ops_behind
-from onnxtrain.training import program
+from onnxtrain.runtime.ort import program
+from onnxtrain.runtime.ort.fusion import fuse_products
+from onnxtrain.runtime.ort.packing import pack_state
 from onnxtrain.training.step import build_step
 from tests.estimator.samples import CODES, X, assert_same_weights, network
 
@@ -59,7 +59,8 @@ def test_equal_to_the_plain_graph(model, dtype, penalty, rule, monkeypatch):
 
     fast = fit()
     monkeypatch.setattr(program, "_LONGEST_IN_SCAN", 0)
-    monkeypatch.setattr(program, "build_step", lambda *a, pack: partial(build_step, fuse=False)(*a))
+    monkeypatch.setattr(program, "pack_state", lambda step: (step, []))
+    monkeypatch.setattr(program, "fuse_products", lambda g, outputs: outputs)
     monkeypatch.setattr(program, "cheapen_steps", lambda g, outputs: outputs)
     plain = fit()
     tolerance = 2e-5 if dtype == "float32" else 1e-12
@@ -67,9 +68,13 @@ def test_equal_to_the_plain_graph(model, dtype, penalty, rule, monkeypatch):
     np.testing.assert_allclose(fast.train_losses_, plain.train_losses_, rtol=tolerance)
 
 
+def plain_step(trainer):
+    return build_step(trainer._fitted.recipe, trainer._fitted.batch_shape(32))
+
+
 def test_a_constant_rate_makes_each_update_one_product():
     trainer = OrtClassifier(network(), learning_rate=RULES[0], max_iter=1).fit(X, CODES)
-    step = build_step(trainer._state.compiled["trainer"].recipe, 32, pack=True)
+    step = pack_state(plain_step(trainer))[0].rewritten(fuse_products)
     assert [value.op.kind for value in step.updated.values()] == ["Gemm"] * 4
     assert len(ops_behind(step.updated.values())) == 16
 
@@ -82,7 +87,7 @@ def test_a_weak_decay_is_not_rounded_away():
         learning_penalty=ElasticLearningPenalty(0, 1e-7),
         max_iter=1,
     ).fit(X, CODES)
-    step = build_step(trainer._state.compiled["trainer"].recipe, 32)
+    step = plain_step(trainer).rewritten(fuse_products)
     factors = [op["beta"] for op in ops_behind([step.updated["weight.w1"]]) if op.kind == "Gemm"]
     assert pytest.approx(2e-8) in factors
 

@@ -2,15 +2,13 @@
 
 from argparse import Namespace
 
-from sklearn.base import is_classifier
+import numpy as np
 
 from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files, metrics
 from onnxtrain.cli.commands.fit import estimator_parameters
 from onnxtrain.cli.messages import listed
 from onnxtrain.cli.saved import SavedModel
-from onnxtrain.estimator.portable import training_step
-from onnxtrain.estimator.settings import Settings
 
 
 def run(arguments: Namespace) -> None:
@@ -23,15 +21,14 @@ def run(arguments: Namespace) -> None:
     loss = parameters.get("learning_loss")
     model = SavedModel.open(arguments, None if loss is None else loss.task)
     model, features, data = examples.read_labelled(model, arguments.target, arguments)
-    start = metrics.untrained(model.estimator(**parameters), data)
-    step = training_step(
-        start._state, Settings.of(start), parameters.get("batch_size"), arguments.weighted
-    )
+    start = metrics.untrained(settings := model.settings(**parameters), data)
+    step = start.training_step(settings, settings.batch_size, arguments.weighted)
     with atomic_write(arguments.output) as file:
         file.write(step.SerializeToString())
 
     print(f"Saved {arguments.output}.")
     print(f"Features: {listed(column.name for column in features)}")
-    if is_classifier(start) and not start._state.coding.indicators:
+    if start.coding.labels is not None and not start.coding.indicators:
         classes = model.classes if model.hides_labels else None
-        print(f"Classes, from index 0: {(start.classes_ if classes is None else classes).tolist()}")
+        classes = np.sort(start.coding.labels) if classes is None else classes
+        print(f"Classes, from index 0: {classes.tolist()}")

@@ -20,8 +20,12 @@ from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
 from onnxtrain.cli.tables import Column, Table
 from onnxtrain.estimator.display import LossCurveDisplay
-from onnxtrain.estimator.optimizer import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.estimator.fit import fit_model
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+from onnxtrain.model.selection import Selection
 
 _SAME_NAME = (
     "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
@@ -56,34 +60,37 @@ def run(arguments: Namespace) -> None:
     else:
         training, held_out = _split(data, model, arguments)
 
-    estimator = model.estimator(**parameters)
-    start = metrics.untrained(estimator, training)
-    metrics.tell_label_order(model, start)
-    before = metrics.measure(start, held_out or training)
+    settings = model.settings(**parameters)
+    start = metrics.untrained(settings, training)
+    metrics.tell_label_order(model, start.coding)
+    before = metrics.measure(start, held_out or training, settings.backend)
     del start  # It holds a copy of the model.
-    _train(estimator, training, held_out)
-    trained = estimator.get_trained_onnx()
-    record = _record(model, estimator, features, targets)
+    fitted = _train(settings, training, held_out)
+    state = fitted.state
+    trained = fitted.source.to_onnx(state.params)
+    record = _record(model, fitted, settings.weights_to_train, features, targets)
     record.write(trained)
     with atomic_write(arguments.output) as file:
         file.write(trained.SerializeToString())
 
-    epochs, rows = counted(estimator.n_iter_, "epoch"), counted(len(training.y), "row")
+    epochs, rows = counted(state.epoch, "epoch"), counted(len(training.y), "row")
     print(f"Trained for {epochs} on {rows}, and saved {arguments.output}.")
     print(f"Features: {listed(record.features)}")
-    if record.task == CLASSIFICATION and not record.indicators:
-        print(f"Classes: {listed(record.labels or estimator.classes_.tolist())}")
+    if (labels := fitted.coding.labels) is not None and not record.indicators:
+        print(f"Classes: {listed(record.labels or np.sort(labels).tolist())}")
     print(f"On {counted(len(held_out.y), 'held-out row') if held_out else 'the training rows'}:")
-    after = metrics.measure(estimator, held_out or training)
+    after = metrics.measure(fitted, held_out or training, settings.backend)
     metrics.print_metrics({"before": before, "after": after})
     if figure is not None:
-        LossCurveDisplay.from_estimator(estimator, ax=figure.subplots())
+        LossCurveDisplay(
+            train_losses=state.train_losses, validation_losses=state.validation_losses
+        ).plot(figure.subplots())
         with atomic_write(arguments.plot) as file:
             figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
 
 
 def _blank_figure(path: str) -> Any:
-    """Made first, so that a missing extra or a wrong ending shows before a long run."""
+    """Make the figure first, so that a missing extra or a wrong ending shows before a long run."""
     from matplotlib.figure import Figure
 
     if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -155,23 +162,30 @@ def _split(
     return data.take(~held), data.take(held)
 
 
-def _train(estimator: Estimator, training: Examples, held_out: Examples | None) -> None:
+def _train(settings: Settings, training: Examples, held_out: Examples | None) -> FittedModel:
     validation = (held_out.X, held_out.y) if held_out else ()
     try:
-        estimator.fit(training.X, training.y, training.weights, *validation)
+        outcome = fit_model(
+            settings, FitData(training.X, training.y, training.sample_weight, *validation)
+        )
+        outcome.close()
     except KeyboardInterrupt:
         advice = (
             "With --checkpoint FOLDER, a fit can be resumed."
-            if estimator.checkpoint is None
+            if settings.checkpoint is None
             else "Run the same command again to resume."
         )
         raise KeyboardInterrupt(f"No model was written. {advice}") from None
+    return outcome.model
 
 
 def _record(
-    model: SavedModel, estimator: Estimator, features: Sequence[Column], targets: Sequence[Column]
+    model: SavedModel,
+    fitted: FittedModel,
+    chosen: Selection,
+    features: Sequence[Column],
+    targets: Sequence[Column],
 ) -> Record:
-    fitted = estimator._state
     coding = fitted.coding
     labels = model.classes if model.hides_labels else coding.labels
     implied = (
@@ -179,7 +193,6 @@ def _record(
         or fitted.source.classes is not None
         or (labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels))))
     )
-    chosen = estimator.weights_to_train
     return Record(
         task=REGRESSION if labels is None else CLASSIFICATION,
         features=[column.name for column in features],

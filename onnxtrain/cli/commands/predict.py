@@ -13,16 +13,13 @@ from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import writing
-from onnxtrain.data.inputs import as_table
-from onnxtrain.data.targets import Coding
-from onnxtrain.estimator.fitted import arranged
+from onnxtrain.data.inputs import InputSchema, as_table
+from onnxtrain.estimator.predictor import Predictor
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array
-from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.batch_axis import sample_for
 from onnxtrain.model.onnx.source import OnnxSource
-from onnxtrain.runtime import Device
-from onnxtrain.training.evaluation import Predictor
+from onnxtrain.runtime import Backend, Device
 
 
 class _Result(NamedTuple):
@@ -70,7 +67,11 @@ def _check_has_probabilities(model: SavedModel) -> None:
 
 
 def _predict(model: SavedModel, X: Mapping[str, Array], arguments: Namespace) -> list[_Result]:
-    source, coding, scores = _run(model, X, Device.parse(arguments.device), arguments.n_threads)
+    backend, prepared = Backend(Device.parse(arguments.device), arguments.n_threads), model.prepared
+    rows = as_table(X, prepared.inputs, prepared.allows_nan)
+    source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
+    coding = model.coding(source)
+    scores = Predictor(source, InputSchema("onnxtrain"), coding, {}, rows.types).run(rows, backend)
     targets = model.record.targets
     if coding.labels is None:
         return [
@@ -83,19 +84,6 @@ def _predict(model: SavedModel, X: Mapping[str, Array], arguments: Namespace) ->
         names = targets if coding.indicators else np.sort(coding.labels).tolist()
         results.append(_Result("probability", chances, names))
     return results
-
-
-def _run(
-    model: SavedModel, X: Mapping[str, Array], device: Device, n_threads: int | None
-) -> tuple[OnnxSource, Coding, Array]:
-    """The scores that the file's own weights give, and how to read them."""
-    prepared = model.prepared
-    rows = as_table(X, prepared.inputs, prepared.allows_nan)
-    source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
-    coding = model.coding(source)
-    network = Network(rows.types, source.forward, source.dtype, {}, frozenset())
-    network = arranged(network, coding, rows.types)
-    return source, coding, Predictor(network, network, {}, device, n_threads)(rows)
 
 
 def _one_per_value(result: _Result) -> dict[str, Array]:

@@ -12,12 +12,12 @@ def run(arguments: Namespace) -> None:
     if not (names := arguments.target or record.targets):
         raise ValueError("Name the column with the true values: --target COLUMN.")
     model, _, data = examples.read_labelled(model, names, arguments)
-    estimator = model.estimator(
+    settings = model.settings(
         weights_to_train=record.weights_to_train,
         learning_loss=record.loss,
         device=arguments.device,
         n_threads=arguments.n_threads,
     )
-    estimator = metrics.untrained(estimator, data)
-    metrics.tell_label_order(model, estimator)
-    metrics.print_metrics({"score": metrics.measure(estimator, data)})
+    start = metrics.untrained(settings, data)
+    metrics.tell_label_order(model, start.coding)
+    metrics.print_metrics({"score": metrics.measure(start, data, settings.backend)})

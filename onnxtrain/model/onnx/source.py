@@ -11,17 +11,19 @@ import numpy as np
 import onnx
 
 from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Link
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array
-from onnxtrain.model.network import Network
+from onnxtrain.graph import Array, Builder, Value
+from onnxtrain.model.network import FrozenPart, Network, Tensors, TrainMode
 from onnxtrain.model.onnx.batch_axis import Batching, find_batching
 from onnxtrain.model.onnx.edits.pipeline import prepend
+from onnxtrain.model.onnx.frozen import split_frozen
 from onnxtrain.model.onnx.outputs import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
-from onnxtrain.model.selection import Selection
 from onnxtrain.model.source import Source
+from onnxtrain.runtime import Backend
 
 
 @dataclass
@@ -35,12 +37,8 @@ class OnnxSource(Source):
     class_axis: int | None
 
     def __post_init__(self) -> None:
-        self.inputs, self.dtype, self.arrays = (
-            self.model.inputs,
-            self.model.dtype,
-            self.model.arrays,
-        )
-        self.allows_nan = self.model.allows_nan
+        self.inputs, self.dtype = self.model.inputs, self.model.dtype
+        self.arrays, self.allows_nan = self.model.arrays, self.model.allows_nan
 
     @classmethod
     def open(cls, model: PreparedModel, ending: Ending, sample: Mapping[str, Array]) -> OnnxSource:
@@ -59,33 +57,31 @@ class OnnxSource(Source):
     def roles(self) -> Mapping[str, Role]:  # type: ignore[override]
         return self.model.roles(self.batching.scores)
 
-    def network(self, selection: Selection, train_mode: bool = False) -> Network:
-        network = Network(self.inputs, self.forward, self.dtype, *self.starting_weights(selection))
-        if not train_mode:
-            return network
-        statistics = {
-            name: np.asarray(self.arrays[name], self.dtype)
-            for name, role in self.roles.items()
-            if role.kind == "statistic" and name not in network.weights
-        }
-        return replace(network, statistics=statistics, train_mode=True)
+    def forward(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> Value:
+        return self.batching.forward(self.model, g, inputs, params, mode)
 
-    @property
-    def forward(self) -> Any:
-        return partial(self.batching.forward, self.model)
+    def split_frozen(
+        self, network: Network, features: Rows, backend: Backend
+    ) -> tuple[FrozenPart | None, Network]:
+        if self.batching.method == "chunked":
+            return None, network
+        trace = partial(self.batching.tensors, self.model)
+        return split_frozen(trace, self.batching.scores, network, features, backend)
 
-    def with_weights(self, weights: Mapping[str, Array]) -> OnnxSource:
-        return replace(self, model=PreparedModel(self.to_onnx(weights), self.model.requested_dtype))
+    def with_params(self, params: Mapping[str, Array]) -> OnnxSource:
+        return replace(self, model=PreparedModel(self.to_onnx(params), self.model.requested_dtype))
 
-    def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
-        return self.model.with_tensors(self.changed(weights))
+    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+        return self.model.with_tensors(self.changed(params))
 
     def to_onnx_after(
-        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
     ) -> onnx.ModelProto:
         if len(self.inputs) > 1:
             raise UnsupportedModelError("A pipeline cannot feed a model with several inputs.")
-        prepend(model := self.to_onnx(weights), steps, columns, self.dtype)
+        prepend(model := self.to_onnx(params), steps, columns, self.dtype)
         return model
 
     def content(self) -> list[Any]:

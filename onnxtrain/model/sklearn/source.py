@@ -22,9 +22,9 @@ from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_through
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Outputs
 from onnxtrain.graph import Array, Builder, DType, Value
-from onnxtrain.model.network import Network, Tensors, TrainMode
+from onnxtrain.model.network import Tensors, TrainMode
 from onnxtrain.model.roles import Role, find_roles
-from onnxtrain.model.selection import Selection, draw_weights
+from onnxtrain.model.selection import draw_weights
 from onnxtrain.model.sklearn.export import convert
 from onnxtrain.model.sklearn.objectives import MLPS, check_supported, is_multilabel, link_of
 from onnxtrain.model.source import Source
@@ -109,11 +109,11 @@ class SklearnSource(Source):
         tensors = {name: g.input(name, self.dtype, a.shape) for name, a in self.arrays.items()}
         if not getattr(self.predictor, "fit_intercept", True):
             del tensors["intercept_"]
-        scores = self._forward(g, {"X": self.inputs["X"].value(g, "X", "rows")}, tensors, None)
+        scores = self.forward(g, {"X": self.inputs["X"].value(g, "X", "rows")}, tensors, None)
         return find_roles(scores, tensors, self.arrays)
 
-    def _forward(
-        self, g: Builder, inputs: Tensors, weights: Tensors, mode: TrainMode | None
+    def forward(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
         x = inputs["X"]
         is_mlp = isinstance(self.predictor, MLPS)
@@ -121,25 +121,22 @@ class SklearnSource(Source):
             if index:
                 x = g.op(_ACTIVATIONS[self.predictor.activation], x)
             kernel, bias = (
-                weights[name] if name in weights else g.constant(self.arrays[name], self.dtype)
+                params[name] if name in params else g.constant(self.arrays[name], self.dtype)
                 for name in layer
             )
             x = g.Gemm(x, kernel, bias, transB=int(not is_mlp))
         return x
 
-    def network(self, selection: Selection, train_mode: bool = False) -> Network:
-        return Network(self.inputs, self._forward, self.dtype, *self.starting_weights(selection))
+    def with_params(self, params: Mapping[str, Array]) -> SklearnSource:
+        return replace(self, arrays={**self.arrays, **self.changed(params)})
 
-    def with_weights(self, weights: Mapping[str, Array]) -> SklearnSource:
-        return replace(self, arrays={**self.arrays, **self.changed(weights)})
-
-    def present(self, weights: Mapping[str, Array]) -> dict[str, Array]:
+    def present(self, params: Mapping[str, Array]) -> dict[str, Array]:
         if isinstance(self.predictor, MLPS) or self.outputs.width > 1:
-            return dict(weights)
+            return dict(params)
         # A single output's weights are a vector and a number for some models, and not for others.
         return {
             name: array.reshape(np.shape(getattr(self._template, name)))
-            for name, array in weights.items()
+            for name, array in params.items()
         }
 
     @cached_property
@@ -190,8 +187,8 @@ class SklearnSource(Source):
             return self
         return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
 
-    def to_sklearn(self, weights: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
-        arrays = {name: array.copy() for name, array in self.with_weights(weights).arrays.items()}
+    def to_sklearn(self, params: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+        arrays = {name: array.copy() for name, array in self.with_params(params).arrays.items()}
         predictor = copy.deepcopy(self._template)
         if isinstance(predictor, MLPS):
             predictor.coefs_ = [arrays[kernel] for kernel, _ in self._layers]
@@ -208,14 +205,14 @@ class SklearnSource(Source):
             return predictor
         return Pipeline([*copy.deepcopy(self.steps), (self.name, predictor)])
 
-    def to_onnx(self, weights: Mapping[str, Array]) -> onnx.ModelProto:
-        return convert(self.to_sklearn(weights), self.columns, self.dtype)
+    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+        return convert(self.to_sklearn(params), self.columns, self.dtype)
 
     def to_onnx_after(
-        self, steps: Steps, columns: Columns, weights: Mapping[str, Array]
+        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
     ) -> onnx.ModelProto:
         return convert(
-            Pipeline([*steps, ("predictor", self.to_sklearn(weights))]), columns, self.dtype
+            Pipeline([*steps, ("predictor", self.to_sklearn(params))]), columns, self.dtype
         )
 
     def content(self) -> list[Any]:

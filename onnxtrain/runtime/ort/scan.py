@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxtrain.graph import control
+import numpy as np
+
+from onnxtrain.graph import Operand, control
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.rewrite import call
 from onnxtrain.graph.schemas import ELEMENTWISE
-from onnxtrain.graph.values import ABSENT, Body, Op, Value, ops_behind
+from onnxtrain.graph.values import ABSENT, Body, Op, Value, ops_behind, values_after
 
 
 def repeat(
@@ -38,8 +40,12 @@ def repeat(
 
     inside = {value for op in ops_behind(states.values()) for value in op.outputs}
     after, kept = [], dict.fromkeys(value for value in results if value.constant is None)
+    # A loss is computed afterwards, for all steps at once. A penalty's sums stay in the loop,
+    # since they would need a copy of the weights from each step.
+    by_batch = values_after(sequences, ops_behind(results))
     for op in reversed(ops_behind(results, stop=inside)):
-        if op.output in kept and op.output not in stacked and _works_on_stacks(op):
+        movable = _works_on_stacks(op) or (op.output in by_batch and _shifts_axes(op))
+        if op.output in kept and op.output not in stacked and movable:
             del kept[op.output]
             kept.update(dict.fromkeys(_variables(op)))
             after.append(op)
@@ -76,7 +82,7 @@ def _variables(op: Op) -> list[Value]:
 
 
 def _works_on_stacks(op: Op) -> bool:
-    """Whether the operator does the same with an axis of steps in front of its variable inputs."""
+    """Tell whether the operator does the same with an axis of steps ahead of its inputs' axes."""
     if op.kind == "GatherND":
         return (
             op.input.constant is not None and op.inputs[1].constant is None and not op["batch_dims"]
@@ -88,5 +94,21 @@ def _works_on_stacks(op: Op) -> bool:
     return all(x.shape is not None and x.rank == op.output.rank for x in variables)
 
 
+def _shifts_axes(op: Op) -> bool:
+    """Tell whether the operator is a reshape or a reduction that can skip an axis of steps."""
+    if not (op.input.static_shape and op.output.static_shape is not None) or _variables(op) != [
+        op.input
+    ]:
+        return False
+    return op.kind == "Reshape" or (op.kind.startswith("Reduce") and not op["noop_with_empty_axes"])
+
+
 def _on_stacks(g: Builder, op: Op, stacked: Mapping[Value, Value]) -> Value:
-    return g.op(op.kind, *(stacked.get(x, x) for x in op.inputs), **op.attributes)
+    if op.kind == "Reshape":
+        return g.reshape(stacked[op.input], [0, *(op.output.static_shape or ())])
+    inputs: list[Operand] = [stacked.get(x, x) for x in op.inputs]
+    if op.kind.startswith("Reduce"):
+        given = op.inputs[1].constant if len(op.inputs) > 1 else None
+        axes = np.arange(op.input.rank) if given is None or not given.size else given
+        inputs[1:] = [axes % op.input.rank + 1]
+    return g.op(op.kind, *inputs, **op.attributes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,17 +26,40 @@ class Buffers:
     #: On the CPU, the same memory as arrays. Elsewhere, nothing.
     views: dict[str, Array]
 
-    def read(self, names: Iterable[str]) -> dict[str, Array]:
-        """Arrays on the host. On the CPU they are the buffers themselves."""
-        return {
-            name: self.views[name] if self.views else self.values[name].numpy() for name in names
-        }
+    def read(self, name: str) -> Array:
+        """Bring a tensor to the host. On the CPU the result is the buffer itself."""
+        return self.views[name] if self.views else self.values[name].numpy()
 
     def write(self, name: str, array: Array) -> None:
         if self.views:
             self.views[name][...] = array
         else:
             self.values[name].update_inplace(array)
+
+
+@dataclass(frozen=True, eq=False)
+class Resident(Mapping[str, Array]):
+    """Some tensors of `buffers`, which come to the host only when they are looked up."""
+
+    buffers: Buffers
+    #: Each name in this mapping, with the name of its buffer.
+    names: Mapping[str, str]
+
+    def __getitem__(self, name: str) -> Array:
+        return self.buffers.read(self.names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+def as_feeds(tensors: Mapping[str, Array]) -> Mapping[str, Array | DeviceValue]:
+    """Prepare tensors for a session, and leave those that are `Resident` on their device."""
+    if not isinstance(tensors, Resident):
+        return tensors
+    return {name: tensors.buffers.values[key] for name, key in tensors.names.items()}
 
 
 class Stateful:

@@ -9,15 +9,19 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from onnxtrain.data.targets import UNLABELLED
+from onnxtrain.data.batches import input_key
+from onnxtrain.data.tables import BatchShape
+from onnxtrain.data.targets import TARGET, UNLABELLED
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Value, control, to_model
+from onnxtrain.graph import Array, Builder, Shape, Value, control, to_model
 from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
+from onnxtrain.model.network import SCORES
+from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.ort.state import next_name
-from onnxtrain.training.objective import Objective
-from onnxtrain.training.progress import Progress
-from onnxtrain.training.step import Recipe, StepGraph, build_step, input_key, weight_key
+from onnxtrain.runtime.step import StepGraph
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.step import Recipe, build_step, weight_key
 
 #: The parts of the state besides the weights and the update rule's memory.
 STEPS, RATE = "steps", "rate"
@@ -25,35 +29,26 @@ STEPS, RATE = "steps", "rate"
 _STANDARD_DOMAINS = {"", "ai.onnx.ml"}
 
 
-class _AnyRate(Recipe):
-    @property
-    def fixed_rate(self) -> None:
-        """The step size is part of the state, so it must not be folded into the graph."""
-
-
 @dataclass(frozen=True)
 class Feeding:
     """How the caller of a step gives its batches."""
 
-    #: None for any number.
-    rows: int | None
-    #: The shape of a row of targets.
-    target_shape: tuple[int, ...]
+    shape: BatchShape
+    #: The shape of a row of targets as they are fed.
+    target_shape: Shape
     #: If the targets are class indices, the model's column for each.
     columns: Array | None
     #: If rows have weights, what those are divided by.
     mean_weight: float | None
 
 
-def step_model(recipe: Recipe, start: Progress, rate: float, feeding: Feeding) -> onnx.ModelProto:
-    """The model that takes a batch and a state, and gives the next state and the loss.
+def step_model(recipe: Recipe, start: TrainState, rate: float, feeding: Feeding) -> onnx.ModelProto:
+    """Build the model that takes a batch and a state, and gives the next state and the loss.
 
     Few runtimes can read a model's initializers, so it puts `start` in the place of any state
     whose step count is 0.
     """
-    objective = recipe.objective
-    adjustable = _AnyRate(objective, recipe.rule, recipe.conditioning)
-    step = build_step(adjustable, feeding.rows or "rows")
+    step = build_step(recipe, feeding.shape, any_rate=True).rewritten(fuse_products)
     g = step.g
     starting = _starting_state(step, start, rate)
     given = {key: g.input(key, array.dtype, array.shape) for key, array in starting.items()}
@@ -65,15 +60,15 @@ def step_model(recipe: Recipe, start: Progress, rate: float, feeding: Feeding) -
     )
     state = dict(zip(given, chosen, strict=True))
     steps = state[STEPS] + 1
-    count, warmup = g.cast(steps, state[RATE].dtype), recipe.rule.warmup_steps
-    batch, made = _plain_batch(step, objective, feeding)
+    count, warmup = g.cast(steps, state[RATE].dtype), recipe.optimizer.rule.warmup_steps
+    batch, made = _plain_batch(step, feeding)
     made["count"] = count
     made["rate"] = state[RATE] * g.Min(count / warmup, 1) if warmup else state[RATE]
     substitutes = {step.state[key]: state[key] for key in step.state}
     substitutes |= {step.batch[key]: value for key, value in made.items()}
 
     updated = {**step.updated, STEPS: steps, RATE: state[RATE]}
-    outputs = {"loss": step.loss(objective), "scores": step.scores}
+    outputs = {"loss": step.loss, **step.outputs}
     outputs |= {next_name(key): value for key, value in updated.items()}
     results = rewrite(g, list(outputs.values()), substitutes)
     model = to_model(g, batch | given, dict(zip(outputs, results, strict=True)), name="step")
@@ -85,8 +80,8 @@ def step_model(recipe: Recipe, start: Progress, rate: float, feeding: Feeding) -
     return model
 
 
-def _starting_state(step: StepGraph, start: Progress, rate: float) -> dict[str, Array]:
-    known = {**{weight_key(name): w for name, w in start.weights.items()}, **start.memory}
+def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str, Array]:
+    known = {**{weight_key(name): w for name, w in start.params.items()}, **start.memory}
     state = {
         key: np.asarray(known[key], x.dtype)
         if key in known
@@ -99,18 +94,16 @@ def _starting_state(step: StepGraph, start: Progress, rate: float) -> dict[str, 
             "2 GB. Train fewer weights, or use LearningRateSGD, which has no memory."
         )
     state[STEPS] = np.array(start.steps, np.int32)
-    state[RATE] = np.array(rate, step.batch["rate"].dtype)
+    state[RATE] = np.array(rate, step.rate.dtype)
     return state
 
 
-def _plain_batch(
-    step: StepGraph, objective: Objective, feeding: Feeding
-) -> tuple[dict[str, Value], dict[str, Value]]:
-    """The inputs that the caller feeds, and the rest of the step's batch as made from those."""
-    g, dtype, rows = step.g, objective.network.dtype, feeding.rows or "rows"
-    batch = {key: step.batch[key] for key in map(input_key, objective.network.inputs)}
-    target = batch["target"] = g.input(
-        "target", objective.target.dtype, [rows, *feeding.target_shape]
+def _plain_batch(step: StepGraph, feeding: Feeding) -> tuple[dict[str, Value], dict[str, Value]]:
+    """Declare the inputs that the caller feeds, and build the rest of the batch from them."""
+    g, dtype, rows = step.g, step.rate.dtype, feeding.shape.rows
+    batch = {key: step.batch[key] for key in map(input_key, feeding.shape.inputs)}
+    target = batch[TARGET] = g.input(
+        TARGET, step.batch[TARGET].dtype, [rows, *feeding.target_shape]
     )
     n_rows = g.dim(next(iter(batch.values())), 0)
     if feeding.columns is not None:
@@ -120,7 +113,7 @@ def _plain_batch(
         batch["sample_weight"] = g.input("sample_weight", dtype, [rows])
         share = _for_rows(g, batch["sample_weight"], n_rows, [1]) * share / feeding.mean_weight
     made = {
-        "target": _for_rows(g, target, n_rows, [int(n) for n in step.batch["target"].dims[1:]]),
+        TARGET: _for_rows(g, target, n_rows, [int(n) for n in step.batch[TARGET].dims[1:]]),
         "share": g.Expand(share, g.sizes([n_rows, 1])),
     }
     for key, value in step.batch.items():
@@ -130,39 +123,43 @@ def _plain_batch(
 
 
 def _for_rows(g: Builder, x: Value, n_rows: int | Value, row_shape: list[int]) -> Value:
-    """`x` reshaped, so that the step fails if it has too few rows, which would else broadcast."""
+    """Reshape `x`, so that the step fails if it has too few rows, which would else broadcast."""
     like = g.input("", x.dtype, [x.dims[0], *row_shape])
     return g.typed("Reshape", [x, g.sizes([n_rows, *row_shape])], {}, [like])[0]
 
 
 def _columns_of(g: Builder, indices: Value, columns: Array) -> Value:
-    """The model's column for each class index. An index that is no class makes the step fail."""
+    """Look up each class index's column. An index that is no class makes the step fail."""
     # Gather would count a negative index from the end. It marks a position without a label.
     table = [*columns, UNLABELLED] if indices.rank > 1 else list(columns)
     beyond = g.Where(indices >= len(columns), len(table), indices)
     return g.Gather(g.constant(table, np.int32), g.Where(indices < 0, len(columns), beyond))
 
 
-def with_state(recipe: Recipe, progress: Progress, state: Mapping[str, ArrayLike]) -> Progress:
-    """`progress` with the weights of a step's `state`, and with its memory and count if given."""
+def read_step_state(
+    recipe: Recipe, shape: BatchShape, start: TrainState, state: Mapping[str, ArrayLike]
+) -> TrainState:
+    """Give `start` the weights of an exported step's `state`, and its memory and count if given."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict from names to arrays, not {type(state).__name__}.")
     given = {key.removeprefix(next_name("")): array for key, array in state.items()}
     # The fit itself has no memory until it takes a step, so it cannot tell what to expect.
-    expected = _starting_state(build_step(recipe, 2), progress, rate=0)
-    if unknown := sorted(given.keys() - {*expected, "loss", "scores"}):
+    expected = _starting_state(build_step(recipe, shape), start, rate=0)
+    if unknown := sorted(given.keys() - {*expected, "loss", SCORES}):
         raise ValueError(f"The state has {unknown[:5]}, which this estimator's step does not have.")
-    weights = {name: _take(given, weight_key(name), w) for name, w in progress.weights.items()}
+    weights = {name: _take(given, weight_key(name), w) for name, w in start.params.items()}
     others = {*map(weight_key, weights), STEPS, RATE}
     slots = [key for key in expected if key not in others]
     if given.keys().isdisjoint([*slots, STEPS]):
-        return replace(progress, weights=weights, memory={}, steps=0)
+        return replace(start, params=weights, memory={}, steps=0)
     if (steps := int(_take(given, STEPS, expected[STEPS]))) < 1:
         raise ValueError(f"The state has {STEPS}={steps}, so it is not one that a step has given.")
     memory = {key: _take(given, key, expected[key]) for key in slots}
-    return replace(progress, weights=weights, memory=memory, steps=steps)
+    return replace(start, params=weights, memory=memory, steps=steps)
 
 
 def _take(state: Mapping[str, ArrayLike], key: str, like: Array) -> Array:
-    """A copy of an entry, which may be flat, with the type and shape of `like`."""
+    """Copy an entry, which may be flat, with the type and shape of `like`."""
     if key not in state:
         raise ValueError(f"The state lacks {key!r}. Does it come from this estimator's step?")
     with np.errstate(over="ignore"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -13,28 +13,28 @@ import numpy as np
 from dask.sizeof import sizeof
 from distributed import Client, Future
 
+from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import is_dask
 from onnxtrain.data.inputs import steps_to_fit
-from onnxtrain.data.sample_weights import class_weights, read_sample_weight, row_weights
-from onnxtrain.data.split import count_held, hold_out
+from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target, require_target
-from onnxtrain.estimator.fitted import Fitted
-from onnxtrain.estimator.fitting import prepare, train
-from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.setup import Setup, encode, rescaled, set_up
+from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.objectives import resolve_penalty
+from onnxtrain.estimator.prepare import batches_of, encode_targets, prepare
+from onnxtrain.estimator.settings import DEFAULT_BATCH_SIZE, Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.tasks import guess_classifies, is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.model.sklearn.objectives import split_pipeline
+from onnxtrain.model.sklearn.objectives import DataScale, split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
-from onnxtrain.training.blocks import Block, current_client, find_blocks, stack_rows, take_rows
-from onnxtrain.training.cluster import Cluster
-from onnxtrain.training.loading import Loader
-from onnxtrain.training.loop import Plan
-from onnxtrain.training.shards import Work
-from onnxtrain.training.trials import find_rate
+from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, stack_rows, take_rows
+from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
+from onnxtrain.training.schedule import Schedule
+from onnxtrain.training.trainer import LocalTrainer
 
 #: X, y and the sample weights of one block, on a worker.
 Parts: TypeAlias = Sequence[Any]
@@ -43,31 +43,26 @@ Parts: TypeAlias = Sequence[Any]
 _SAMPLE_BATCHES, _SAMPLE_ROWS, _SAMPLE_BYTES = 52, 2000, 2**28
 
 
-def fit_on_cluster(
-    settings: Settings, request: FitData, previous: Fitted | None, keep: Callable[[Fitted], None]
-) -> None:
-    """As `run_fit`."""
-    _check(settings, request, previous)
+def fit_on_cluster(settings: Settings, given: FitData, previous: FittedModel | None) -> Outcome:
+    """Do what `fit_model` does, where the rows are."""
+    _check(settings, given, previous)
     with current_client() as client:
-        job, cluster = _start(client, settings, request, previous)
-        start, plan, progress = job.start, job.plan, job.start.progress
-        if plan.start_competes:
-            best = cluster.validate(progress.weights)
-            progress = replace(progress, best_loss=best, best_weights=progress.weights)
-        validates = request.X_val is not None or plan.early_stopping
-        run = functools.partial(cluster.run_epochs, start.rule, plan, progress, validates)
-        train(settings, request, start, plan, progress, run, cluster.measure, keep)
+        job, trainer = _start(client, settings, given, previous)
+        rows = ShardedBatches(job.batch_size, settings.shuffle)
+        validates = given.X_val is not None or settings.early_stopping
+        data = Split(rows, replace(rows, held_out=True) if validates else None)
+        return train_model(settings, job.model, trainer, job.model.state, data, job.schedule)
 
 
-def _check(settings: Settings, request: FitData, previous: Fitted | None) -> None:
-    if not is_dask(request.X):
+def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> None:
+    if not is_dask(given.X):
         raise TypeError(
             "To train on a cluster, X itself must be a Dask array or frame; for a model with "
             "several inputs, a frame or a structured array with their names. To train in this "
             "process, call compute() on the arguments that are Dask collections."
         )
-    require_target(request.y)
-    if settings.checkpoint is not None and not settings.partial:
+    require_target(given.y)
+    if settings.checkpoint is not None:
         raise ValueError(
             "checkpoint does not work with Dask collections. Leave it at None: Dask repeats the "
             "work of a lost worker, and warm_start=True continues a pickled estimator."
@@ -82,28 +77,29 @@ def _check(settings: Settings, request: FitData, previous: Fitted | None) -> Non
 
 
 def _start(
-    client: Client, settings: Settings, request: FitData, previous: Fitted | None
-) -> tuple[_Job, Cluster]:
-    weights = request.sample_weight
+    client: Client, settings: Settings, given: FitData, previous: FittedModel | None
+) -> tuple[_Job, DaskTrainer]:
+    weights = given.sample_weight
     if np.isscalar(weights):
         raise ValueError("On a cluster, sample_weight must have a number for each row.")
-    blocks = find_blocks(client, {"X": request.X, "y": request.y, "sample_weight": weights})
+    blocks = find_blocks(client, {"X": given.X, "y": given.y, "sample_weight": weights})
     held: list[Block] = []
-    if request.X_val is not None:
-        held = find_blocks(client, {"X_val": request.X_val, "y_val": request.y_val, "w": None})
-    twin = _portable(settings)
-    surveys = _surveys(client, twin, previous, blocks)
+    if given.X_val is not None:
+        held = find_blocks(client, {"X_val": given.X_val, "y_val": given.y_val, "w": None})
+    portable = _portable(settings)
+    surveys = _surveys(client, portable, previous, blocks)
     # Drawn here, so that a task that is run again opens the same model.
     seed = None if previous else settings.draw_seed()
-    options = FitData(None, None, classes=request.classes)
-    job = client.submit(_open, twin, options, previous, seed, bool(held), surveys, pure=False)
-    opened, cluster = job.result(), Cluster(client, job, blocks, held)
-    if opened.holds_out and cluster.n_rows == sum(block.n_rows for block in blocks):
+    job = client.submit(
+        _open, portable, given.classes, previous, seed, bool(held), surveys, pure=False
+    )
+    opened, trainer = job.result(), DaskTrainer(client, job, blocks, held)
+    if opened.holds_out and trainer.n_rows == sum(block.n_rows for block in blocks):
         raise ValueError(
             f"No worker has enough rows to hold out validation_fraction="
             f"{settings.validation_fraction} of them. Lower it, or pass X_val and y_val."
         )
-    return opened, cluster
+    return opened, trainer
 
 
 def _portable(settings: Settings) -> Settings:
@@ -127,10 +123,10 @@ class _Survey:
 
 
 def _surveys(
-    client: Client, settings: Settings, previous: Fitted | None, blocks: Sequence[Block]
+    client: Client, settings: Settings, previous: FittedModel | None, blocks: Sequence[Block]
 ) -> list[Future]:
     n_rows = sum(block.n_rows for block in blocks)
-    batch_size, classifies = settings.batch_size or 200, settings.classifies
+    batch_size, classifies = settings.batch_size or DEFAULT_BATCH_SIZE, settings.classifies
     if previous is not None:
         classifies = previous.coding.labels is not None
     elif classifies is None:
@@ -157,40 +153,57 @@ class _Job:
     """All that a worker needs, besides its blocks, to take part in a fit. It holds no rows."""
 
     settings: Settings
-    start: Fitted
-    plan: Plan
+    model: FittedModel
+    schedule: Schedule
+    batch_size: int
     #: A weight for each class, from the labels of all blocks.
     factors: Array | None
     #: Whether each shard holds out some of its own rows for validation.
     holds_out: bool
 
-    def __call__(self, blocks: Sequence[Parts], held: Sequence[Parts]) -> Work:
-        # Workers that are threads of one process must not share compiled graphs.
-        start = replace(self.start, compiled={})
-        data, validation = self.read(blocks), self.read(held) if held else None
-        fraction = self.settings.validation_fraction
+    def __call__(
+        self, blocks: Sequence[Parts], held: Sequence[Parts]
+    ) -> tuple[LocalTrainer, Split[Batches]]:
+        """Read a shard's blocks, and make it a trainer of its own."""
+        data = Split(self._read(blocks), self._read(held) if held else None)
+        fraction, model = self.settings.validation_fraction, self.model
         # A shard too small to spare a row trains on all of its own.
-        if self.holds_out and math.ceil(fraction * len(data)) < len(data):
-            data, validation = hold_out(data, start.coding, fraction, start.progress.seed)
-        setup, trainer = prepare(self.settings, Setup(start, self.plan, data, validation))
-        return trainer, setup.data, setup.validation
+        if self.holds_out and math.ceil(fraction * len(data.train)) < len(data.train):
+            data = hold_out(data.train, model.coding, fraction, model.state.seed)
+        batches = batches_of(data, self.batch_size, self.settings)
+        trainer = trainer_for(model, self.settings, batches.train)
+        return trainer, trainer.load(batches)
 
-    def read(self, blocks: Sequence[Parts]) -> Dataset:
-        """The blocks as one dataset, without a copy of X."""
-        source, coding = self.start.source, self.start.coding
+    def _read(self, blocks: Sequence[Parts]) -> Dataset:
+        """Join blocks into one dataset, without a copy of X."""
+        source, coding = self.model.source, self.model.coding
         xs, ys, ws = zip(*blocks, strict=True)
-        rows = Joined([source.read_features(self.start.schema, X) for X in xs])
-        target = encode(source, coding, coding.read(stack_rows(ys)))
+        rows = Joined([source.read_features(self.model.schema, X) for X in xs])
+        targets = encode_targets(source, coding, coding.read(stack_rows(ys)))
         given = read_sample_weight(None if ws[0] is None else stack_rows(ws), len(rows))
-        weights = row_weights(target, given, self.factors)
-        mean = self.start.scale.mean_weight
-        return Dataset(rows, target, None if weights is None else weights / mean)
+        data = Dataset(rows, targets, row_weights(targets, given, self.factors))
+        return data.scaled(self.model.scale.mean_weight)
+
+    def tuned(self, sample: Parts, n_rows: int) -> _Job:
+        """Condition a fit of `n_rows` rows, and find its step size, on a sample of them."""
+        rate, start = self.model.rate, self.model.state
+        if not rate.needs_tuning(start):
+            return self
+        trainer, data = replace(self, holds_out=False)([sample], [])
+        # The step size depends on how many steps the whole fit takes.
+        as_long = replace(
+            start, horizon=math.ceil(start.horizon * n_rows / len(data.train.dataset))
+        )
+        trainer, state = rate.tune(trainer, as_long, data.train, self.schedule)
+        state = replace(state, horizon=start.horizon)
+        conditioning = trainer.recipe.optimizer.conditioning
+        return replace(self, model=replace(self.model, state=state, conditioning=conditioning))
 
 
 def _open(
     settings: Settings,
-    options: FitData,
-    previous: Fitted | None,
+    classes: Any,
+    previous: FittedModel | None,
     seed: int | None,
     has_validation: bool,
     surveys: Sequence[_Survey],
@@ -198,38 +211,24 @@ def _open(
     """Open the model on a sample, and give it the classes and the scale of all the rows."""
     columns = zip(*(survey.sample for survey in surveys), strict=True)
     X, y, w = (None if parts[0] is None else stack_rows(parts) for parts in columns)
-    request = replace(options, X=X, y=y)
     found = [survey.labels for survey in surveys if survey.labels is not None]
     if found and previous is None and not settings.partial:
-        request = replace(request, classes=distinct(np.concatenate(found)))
-    setup = set_up(settings, request, previous, seed)
-    start, plan = setup.start, setup.plan
+        classes = distinct(np.concatenate(found))
+    model, _, schedule = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
     n_rows = sum(survey.n_rows for survey in surveys)
     totals: Any = np.concatenate([survey.totals for survey in surveys])
     factors = None
-    if (class_weight := settings.class_weight) is not None:
-        target = start.coding.encode(np.concatenate(found), start.source.dtype)
-        factors = class_weights(class_weight, start.coding, target, totals)
-        totals = row_weights(target, totals, factors)
+    if settings.class_weight is not None:
+        targets = model.coding.encode(np.concatenate(found), model.source.dtype)
+        factors = class_weights(settings.class_weight, model.coding, targets, totals)
+        totals = row_weights(targets, totals, factors)
     mean_weight = float(np.sum(totals) / n_rows)
-    if holds_out := plan.early_stopping and not has_validation:
+    if holds_out := settings.early_stopping and not has_validation:
         n_rows -= count_held(settings.validation_fraction, n_rows)
-    plan = replace(plan, batch_size=settings.batch_size_for(n_rows))
+    size = settings.batch_size_for(n_rows)
     if previous is None:
-        start = rescaled(settings, start, n_rows, plan.batch_size, mean_weight)
-    job = _Job(settings, start, plan, factors, holds_out)
-    if not plan.automatic or start.progress.found_rate is not None:
-        return job
-    sample = job.read([(X, y, w)])
-    return replace(job, start=_tuned(settings, Setup(start, plan, sample, None), n_rows))
-
-
-def _tuned(settings: Settings, setup: Setup, n_rows: int) -> Fitted:
-    """The start of a fit on `n_rows` rows, conditioned and with a step size, from a sample."""
-    setup, trainer = prepare(settings, setup)
-    progress = setup.start.progress
-    # The step size depends on how many steps the whole fit takes.
-    as_long = replace(progress, horizon=math.ceil(progress.horizon * n_rows / len(setup.data)))
-    rate = find_rate(trainer, setup.plan, as_long, Loader(setup.data, trainer.device))
-    return replace(setup.start, progress=replace(progress, found_rate=rate), compiled={})
+        check_mean(mean_weight)
+        scale = DataScale(n_rows, size, mean_weight, model.scale.residual)
+        model = replace(model, scale=scale, penalty=resolve_penalty(settings, scale))
+    return _Job(settings, model, schedule, size, factors, holds_out).tuned((X, y, w), n_rows)

@@ -1,0 +1,507 @@
+"""The estimators."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.metaestimators import available_if
+
+from onnxtrain.atomic import atomic_write
+from onnxtrain.data.dask import check_order, has_dask
+from onnxtrain.data.inputs import InputSchema
+from onnxtrain.estimator import tasks
+from onnxtrain.estimator.dask import predict as lazy
+from onnxtrain.estimator.fit import fit_model
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.predictor import Predictor
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import FitData
+from onnxtrain.estimator.warm_start import architecture
+from onnxtrain.graph import Array
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+from onnxtrain.model.selection import Selection
+from onnxtrain.model.sklearn.objectives import split_pipeline
+from onnxtrain.model.sklearn.source import is_fitted
+from onnxtrain.runtime import Backend, Device
+from onnxtrain.training.exported_step import read_step_state
+from onnxtrain.training.trainer import LocalTrainer
+
+_SCHEMA_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+
+
+def _only_if(
+    condition: Callable[[Any], bool],
+) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    return available_if(condition)  # type: ignore[no-any-return]
+
+
+class OrtGradientForwardBackwardOptimizer(BaseEstimator):
+    """Train a scikit-learn model or an ONNX model by stochastic gradient descent on onnxruntime.
+
+    It minimizes ``mean(s·loss) + l1·Σ|w| + l2·Σw²``, where ``s`` is sample weight times class
+    weight, scaled to a mean of 1. Whether it classifies or regresses follows from a scikit-learn
+    model, else from the loss, else from how the graph ends. `OrtClassifier` and `OrtRegressor`
+    say so outright.
+
+    Parameters
+    ----------
+    model : estimator, onnx.ModelProto, path or None, default=None
+        Training continues from the weights of an ONNX model, or of a fitted scikit-learn model or
+        pipeline. An unfitted one is an architecture: its weights are drawn at random, and a
+        pipeline's transformers are fitted first. None is a linear model. It is never modified.
+    weights_to_train : str, list of str, int or None, default=None
+        Names, glob patterns over the names of weights and of the nodes that use them, or the
+        number of last layers. None trains every weight, but not masks, epsilons, running
+        statistics or fitted preprocessing.
+    learning_loss : str or BaseLearningLoss, default="auto"
+        ``"auto"`` is the scikit-learn model's own loss, else log loss to classify and square loss
+        to regress.
+    learning_rate : str, float or BaseLearningRate, default="auto"
+        A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam with a step size found
+        by short trial runs and then decayed; it copes with unscaled features and targets, and a
+        `fit` that ends worse than it began keeps the starting weights and warns.
+    learning_penalty : str, BaseLearningPenalty or None, default="auto"
+        ``"auto"`` follows a scikit-learn model's ``alpha``, ``C`` and ``l1_ratio``, and is no
+        penalty for an ONNX model.
+    max_iter : int, default=100
+        The most epochs in a `fit`.
+    batch_size : int or "auto", default="auto"
+        ``"auto"`` is 200, or all rows if there are fewer. With the automatic learning rate, `fit`
+        lowers it as far as makes the batches even.
+    shuffle : bool, default=True
+        Whether each epoch visits the rows in a new order.
+    tol : float or None, default=1e-4
+        Training stops once the loss has not fallen by this much for `n_iter_no_change` epochs.
+        None runs every epoch.
+    n_iter_no_change : int, default=10
+    early_stopping : bool, default=False
+        Whether the validation loss decides when to stop, and the best epoch's weights are kept.
+    validation_fraction : float, default=0.1
+        The share of rows held out for early stopping, unless `fit` is given `X_val`.
+    class_weight : dict, "balanced" or None, default=None
+        None takes the scikit-learn model's.
+    random_state : int, RandomState or None, default=None
+        Seeds fresh weights, shuffling, the validation split and Dropout.
+    verbose : int, default=0
+        If set, a progress bar shows the loss.
+    warm_start : bool, default=False
+        Whether `fit` continues the previous fit, or starts again from `model`.
+    reinitialize : bool, default=False
+        Whether to draw the trained weights at random first.
+    output : str or None, default=None
+        The tensor of an ONNX model that the loss, or a new head, reads. None finds it: for a
+        classifier, the logits behind Softmax, Sigmoid, ArgMax or ZipMap.
+    head : {"replace", "append"} or None, default=None
+        Replace an ONNX model's last linear layer by one that fits `y`, or append pooling and such
+        a layer.
+    train_mode : bool, default=False
+        Whether Dropout drops, and BatchNormalization uses and records batch statistics.
+    dtype : {"float32", "float64"} or None, default=None
+        The precision of training. None is float32 for a scikit-learn model, and the file's own for
+        ONNX; float16 weights train in float32 and are stored back as float16.
+    device : str, default="cpu"
+        ``"cpu"``, ``"cuda"``, ``"cuda:N"`` or ``"webgpu"``. It never falls back to the CPU.
+    n_threads : int or None, default=None
+        None chooses from the size of a step. -1 uses every core.
+    autodiff : {"builtin", "onnxruntime-training"}, default="builtin"
+        Who builds the backward graph. The latter needs that package in place of onnxruntime.
+    checkpoint : path or None, default=None
+        A folder. `fit` saves its progress there under a fingerprint of its model, data and
+        settings, resumes from a matching entry, and removes it on success.
+
+    Attributes
+    ----------
+    trained_coef_ : dict of str to ndarray
+        The trained weights, under the file's own names or scikit-learn's attribute names.
+    train_losses_ : ndarray
+        Each epoch's mean objective, taken before each batch's update.
+    validation_losses_ : ndarray
+        Each epoch's mean validation loss, without the penalty. Empty without validation data.
+    n_iter_ : int
+        The number of epochs run, including those of the fits that were continued.
+    classes_ : ndarray
+        A classifier's labels, sorted.
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        Set if the columns of `X` have names.
+    """
+
+    #: Fixed by the subclasses.
+    _classifies: ClassVar[bool | None] = None
+    _predictor: Predictor
+
+    def __init__(
+        self,
+        model: Any = None,
+        weights_to_train: Selection = None,
+        *,
+        learning_loss: str | BaseLearningLoss = "auto",
+        learning_rate: str | float | BaseLearningRate = "auto",
+        learning_penalty: str | BaseLearningPenalty | None = "auto",
+        max_iter: int = 100,
+        batch_size: int | str = "auto",
+        shuffle: bool = True,
+        tol: float | None = 1e-4,
+        n_iter_no_change: int = 10,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        class_weight: Mapping[Any, float] | str | None = None,
+        random_state: int | np.random.RandomState | None = None,
+        verbose: int = 0,
+        warm_start: bool = False,
+        reinitialize: bool = False,
+        output: str | None = None,
+        head: str | None = None,
+        train_mode: bool = False,
+        dtype: DTypeLike | None = None,
+        device: str = "cpu",
+        n_threads: int | None = None,
+        autodiff: str = "builtin",
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.model = model
+        self.weights_to_train = weights_to_train
+        self.learning_loss = learning_loss
+        self.learning_rate = learning_rate
+        self.learning_penalty = learning_penalty
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.shuffle = shuffle
+        self.tol = tol
+        self.n_iter_no_change = n_iter_no_change
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.verbose = verbose
+        self.warm_start = warm_start
+        self.reinitialize = reinitialize
+        self.output = output
+        self.head = head
+        self.train_mode = train_mode
+        self.dtype = dtype
+        self.device = device
+        self.n_threads = n_threads
+        self.autodiff = autodiff
+        self.checkpoint = checkpoint
+
+    # Training
+
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        X_val: Any = None,
+        y_val: ArrayLike | None = None,
+    ) -> Self:
+        """Train the model. If this fails, any earlier fit stays whole.
+
+        Ctrl-C keeps the last whole epoch, and raises KeyboardInterrupt.
+
+        Parameters
+        ----------
+        X : array of any rank, sparse matrix, frame or dict
+            For a model with several inputs, a frame, structured array or dict with their names.
+            A Dask array or frame is trained on where it is, on the current cluster.
+        y : array-like
+            Targets, labels, a 0/1 matrix of labels, or a label for each position of a sequence or
+            image. There, -100 marks a position to leave out.
+        sample_weight : array-like of shape (n_samples,), optional
+        X_val, y_val : optional
+            Data for `validation_losses_` and early stopping.
+        """
+        return self._fit(FitData(X, y, sample_weight, X_val, y_val), warm=self.warm_start)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        classes: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Train for one epoch on these rows, continuing any earlier fit.
+
+        `classes` lists every label. The first call needs it, unless the model knows its classes.
+        """
+        return self._fit(FitData(X, y, sample_weight, classes=classes), warm=True, partial=True)
+
+    def _fit(self, data: FitData, warm: bool, partial: bool = False) -> Self:
+        settings = Settings.of(self, partial)
+        previous = vars(self).get("_fitted") if warm else None
+        if has_dask(*vars(data).values()):
+            from onnxtrain.estimator.dask.fit import fit_on_cluster  # It needs the extra.
+
+            outcome = fit_on_cluster(settings, data, previous)
+        else:
+            outcome = fit_model(settings, data, previous, vars(self).get("_trainer"))
+        self._keep(outcome.model, outcome.trainer)
+        outcome.close()
+        return self
+
+    def _keep(self, model: FittedModel, trainer: LocalTrainer | None = None) -> None:
+        """Store a fit. Nothing else writes to the estimator."""
+        for name in _SCHEMA_ATTRIBUTES:
+            vars(self).pop(name, None)
+        compiled = {"_trainer": trainer, "_predictor": model.predictor()}
+        vars(self).update(model.schema.attributes, _fitted=model, **compiled)
+
+    # Using the trained model
+
+    def predict(self, X: Any) -> Array:
+        """The labels or the values that the trained model gives."""
+        return self._apply(partial(self._model.coding.predict, link=self._model.link), X)
+
+    @_only_if(
+        lambda self: (
+            self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
+        )
+    )
+    def predict_proba(self, X: Any) -> Array:
+        """The probability of each of `classes_`, on the last axis."""
+        return self._apply(partial(self._model.coding.probabilities, link=self._model.link), X)
+
+    @_only_if(lambda self: self._is_classifier())
+    def decision_function(self, X: Any) -> Array:
+        """The score of each of `classes_`, or for two classes that of the second."""
+        return self._apply(self._model.coding.decision, X)
+
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """The accuracy of a classifier, over positions if it labels them, or a regressor's R²."""
+        arguments = self.predict(X), y, sample_weight
+        if has_dask(*arguments):
+            check_order({"X": X, "y": y, "sample_weight": sample_weight})
+            return lazy.score(self._model.coding, *arguments)
+        return self._model.coding.score(*arguments)
+
+    def losses(self, X: Any, y: ArrayLike) -> Array:
+        """The loss of each row, without weights and without the penalty."""
+        model, scores = self._model, self._apply(np.asarray, X)
+        if has_dask(scores):
+            check_order({"X": X, "y": y})
+            return lazy.losses(model, scores, y)
+        return model.losses(scores, y)
+
+    def _apply(self, convert: Callable[[Array], Array], X: Any) -> Array:
+        """Apply `convert` to the scores of `X`. For a Dask collection the result is lazy."""
+        backend = Backend(Device.parse(self.device), self.n_threads)
+        if has_dask(X):
+            return lazy.from_scores(self._predictor, backend, X, convert)
+        return convert(self._predictor.scores(X, backend))
+
+    def get_trained_onnx(self) -> onnx.ModelProto:
+        """A new ONNX model with the trained weights.
+
+        An ONNX `model` comes back unchanged but for its weights and any new head. A scikit-learn
+        one is converted by skl2onnx.
+        """
+        return self._model.source.to_onnx(self._model.state.params)
+
+    def get_trained_sklearn(self) -> Any:
+        """A new, fitted scikit-learn model or pipeline with the trained weights."""
+        return self._model.source.to_sklearn(
+            self._model.state.params, self._model.state.train_losses
+        )
+
+    # Training from other languages
+
+    def export_training_step(
+        self, path: str | os.PathLike[str], *, batch_size: int | None = None, weighted: bool = False
+    ) -> None:
+        """Write an ONNX file that takes the next training step, on any runtime.
+
+        Its inputs are a batch, ``input.<name>`` and ``target``, and a state. Its outputs are
+        ``loss``, ``scores``, and ``next.<name>`` for each input of the state. A state of zeros
+        stands for the present one, which the file holds.
+
+        Parameters
+        ----------
+        path : path
+        batch_size : int, optional
+            Fixes the number of rows in a batch, which `train_mode` needs.
+        weighted : bool, default=False
+            Whether a batch also has the input ``sample_weight``.
+        """
+        step = self._model.training_step(Settings.of(self), batch_size, weighted)
+        with atomic_write(path) as file:
+            file.write(step.SerializeToString())
+
+    def load_training_state(self, state: Mapping[str, ArrayLike]) -> Self:
+        """Take over the state that the file of `export_training_step` has reached.
+
+        Parameters
+        ----------
+        state : dict of str to array-like
+            The whole state, or only its ``weight.<name>`` entries. Arrays may be flat, and names
+            may begin with ``next.``.
+        """
+        model = self._model
+        reached = read_step_state(model.recipe, model.batch_shape(2), model.state, state)
+        self._keep(replace(model, state=reached), vars(self)["_trainer"])
+        return self
+
+    # Fitted attributes
+
+    @property
+    def _model(self) -> FittedModel:
+        if (model := vars(self).get("_fitted")) is None:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
+        return model  # type: ignore[no-any-return]
+
+    @property
+    def trained_coef_(self) -> dict[str, Array]:
+        fitted = self._model
+        views = {name: fitted.state.params[name].view() for name in fitted.network.params}
+        for view in views.values():
+            view.flags.writeable = False
+        return fitted.source.present(views)
+
+    @property
+    def train_losses_(self) -> Array:
+        return np.array(self._model.state.train_losses)
+
+    @property
+    def validation_losses_(self) -> Array:
+        return np.array(self._model.state.validation_losses)
+
+    @property
+    def n_iter_(self) -> int:
+        return self._model.state.epoch
+
+    @property
+    def classes_(self) -> Array:
+        if (labels := self._model.coding.labels) is None:
+            raise AttributeError("A regressor has no classes_.")
+        return np.sort(labels)
+
+    # scikit-learn's protocols
+
+    def _is_classifier(self) -> bool:
+        if self._classifies is not None:
+            return self._classifies
+        if (fitted := vars(self).get("_fitted")) is not None:
+            return fitted.coding.labels is not None
+        return tasks.guess_classifies(self.model, self.learning_loss, self.output)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in vars(self)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags: Tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.target_tags.required = True
+        if self._is_classifier():
+            tags.estimator_type, tags.classifier_tags = (
+                "classifier",
+                ClassifierTags(multi_label=True),
+            )
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+            tags.target_tags.multi_output = True
+        return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """Clone as scikit-learn does, but keep a fitted `model` fitted."""
+        shell = copy.copy(self)
+        shell.model = None
+        twin: Self = BaseEstimator.__sklearn_clone__(shell)
+        twin.model = copy.deepcopy(self.model)
+        return twin
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Nested ones, like ``model__alpha``, are set on a copy of their owner."""
+        plain = {key: value for key, value in params.items() if "__" not in key}
+        nested: dict[str, dict[str, Any]] = defaultdict(dict)
+        for key, value in params.items():
+            owner, separator, rest = key.partition("__")
+            if separator:
+                nested[owner][rest] = value
+        for owner, values in nested.items():
+            known = owner in self._get_param_names()
+            plain[owner] = known and _with_nested(
+                owner, plain.get(owner, getattr(self, owner)), values
+            )
+        super().set_params(**plain)
+        return self
+
+    def __copy__(self) -> Self:
+        """Share the fit, instead of saving and loading it."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: v for k, v in vars(self).items() if k not in ("_trainer", "_predictor")}
+        return state | {"_fitted": self._model.save()} if "_fitted" in state else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may be older than some of the parameters.
+        parameters = inspect.signature(OrtGradientForwardBackwardOptimizer).parameters
+        vars(self).update({name: p.default for name, p in parameters.items()} | state)
+        if "_fitted" in state:
+            columns = {name: state[name] for name in _SCHEMA_ATTRIBUTES if name in state}
+            self._keep(
+                FittedModel.load(state["_fitted"], InputSchema(type(self).__name__, columns))
+            )
+
+
+class OrtClassifier(OrtGradientForwardBackwardOptimizer):
+    """`OrtGradientForwardBackwardOptimizer` that always classifies."""
+
+    _classifies = True
+
+
+class OrtRegressor(OrtGradientForwardBackwardOptimizer):
+    """`OrtGradientForwardBackwardOptimizer` that always regresses."""
+
+    _classifies = False
+
+
+def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
+    """Set `params` on a copy of `owner`, which is the value of the parameter `name`."""
+    if not isinstance(owner, BaseEstimator):
+        shown = (
+            repr(owner) if isinstance(owner, str | float | None) else f"a {type(owner).__name__}"
+        )
+        advice = f" Pass {_EXAMPLES[name]} as {name} first." if name in _EXAMPLES else ""
+        raise ValueError(f"Cannot set {name}__{next(iter(params))}: {name} is {shown}.{advice}")
+    changed = copy.deepcopy(owner)
+    (
+        changed.estimator
+        if isinstance(changed, FrozenEstimator) and "estimator" not in params
+        else changed
+    ).set_params(**params)
+    if name == "model" and is_fitted(split_pipeline(changed)[2]):
+        before, after = architecture(owner), architecture(changed)
+        if different := [key for key in after if after[key] != before.get(key)]:
+            raise ValueError(
+                f"Cannot change {different[0]} of a fitted model: its weights belong to this "
+                "architecture. Pass an unfitted model, such as sklearn.clone(model)."
+            )
+    return changed
+
+
+_EXAMPLES = {
+    "model": "a scikit-learn estimator",
+    "learning_loss": "an instance such as HuberLearningLoss()",
+    "learning_penalty": "an instance such as ElasticLearningPenalty()",
+    "learning_rate": "an instance such as LearningRateAdam()",
+}
+
+
+# Pickles name the classes by their public module, which never has to move.
+for _class in (OrtGradientForwardBackwardOptimizer, OrtClassifier, OrtRegressor):
+    _class.__module__ = "onnxtrain"

@@ -1,0 +1,177 @@
+"""A model with its objective and its state of training: what a fit starts from and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxtrain import learning
+from onnxtrain.data.inputs import InputSchema
+from onnxtrain.data.tables import BatchShape, Dataset, RowType, Table
+from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
+from onnxtrain.estimator.predictor import Predictor
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.graph import Array, Shape
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
+from onnxtrain.learning.base import LearningComponent
+from onnxtrain.model.network import SCORES, Network
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.sklearn.objectives import DataScale
+from onnxtrain.model.sklearn.source import SklearnSource
+from onnxtrain.model.source import Source
+from onnxtrain.runtime import Backend
+from onnxtrain.training.auto_rate import AutoRate
+from onnxtrain.training.evaluation import Evaluator
+from onnxtrain.training.exported_step import Feeding, step_model
+from onnxtrain.training.objective import Objective, Term
+from onnxtrain.training.optimizer import Conditioning, Optimizer
+from onnxtrain.training.schedule import Rate
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.step import Recipe
+
+#: The version of what `FittedModel.save` gives. A change needs a migration in `load`.
+FORMAT = 1
+_SOURCES: dict[str, type[Source]] = {"onnx": OnnxSource, "sklearn": SklearnSource}
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """It holds no compiled graph and never changes, so a failed fit leaves the last one whole."""
+
+    source: Source
+    schema: InputSchema
+    coding: Coding
+    network: Network
+    #: The parameters that must stay the same for the fit to be continued.
+    identity: Mapping[str, Any]
+    #: The shape of a row of each input, and of the target, in the last fit.
+    row_shapes: Mapping[str, Shape]
+    target_shape: Shape
+    loss: BaseLearningLoss
+    penalty: BaseLearningPenalty
+    rate: Rate
+    scale: DataScale
+    conditioning: Conditioning
+    state: TrainState
+
+    @property
+    def link(self) -> Link:
+        """The model's own link function, or for plain scores the one that the loss implies."""
+        if self.source.link != "identity" or self.coding.labels is None:
+            return self.source.link
+        if isinstance(self.loss, learning.HingeLearningLoss):
+            return "clipped"
+        by_label = getattr(self.loss, "multi_class", "") == "ovr" or self.coding.indicators
+        return "logistic" if by_label else "softmax"
+
+    @property
+    def recipe(self) -> Recipe:
+        term = Term(SCORES, TARGET, self.loss, classifies=self.coding.labels is not None)
+        optimizer = Optimizer(self.rate.rule, self.penalty, self.conditioning)
+        return Recipe(self.network, Objective((term,), self.penalty), optimizer)
+
+    def batch_shape(self, rows: int | str) -> BatchShape:
+        """Describe a batch of rows like those of the last fit."""
+        inputs = {k: RowType(x.dtype, self.row_shapes[k]) for k, x in self.source.inputs.items()}
+        dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
+        return BatchShape(rows, inputs, {TARGET: RowType(dtype, self.target_shape)})
+
+    def predictor(self) -> Predictor:
+        typical = self.batch_shape("rows").inputs
+        return Predictor(self.source, self.schema, self.coding, self.state.params, typical)
+
+    def losses(self, scores: Array, y: Any) -> Array:
+        """Compute the loss of each row of `scores`."""
+        check_rows(scores, y := self.coding.read(y))
+        data = Dataset(Table.of({SCORES: scores}), self.coding.encode(y, self.source.dtype))
+        identity = Network(lambda g, outputs, *_: outputs, scores.dtype)
+        shape, backend = data.shape(len(data)), Backend(n_threads=1)
+        return Evaluator(identity, self.recipe.objective, shape, backend).losses({}, data)[0]
+
+    def training_step(
+        self, settings: Settings, batch_size: int | None, weighted: bool
+    ) -> onnx.ModelProto:
+        """Export the step that `partial_fit` would take next."""
+        if batch_size is None:
+            if self.network.train_mode:
+                raise ValueError("With train_mode=True, the step needs a fixed batch_size.")
+        elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
+            raise ValueError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
+        if settings.class_weight is not None and not weighted:
+            raise ValueError(
+                "The step does not apply class_weight. Pass weighted=True, and feed each row's "
+                "class weight to its input 'sample_weight'."
+            )
+        self.source.check_self_contained()
+        feeding = Feeding(
+            self.batch_shape("rows" if batch_size is None else int(batch_size)),
+            target_shape=self.target_shape[: self.coding.rank - 1],
+            columns=self.coding.order if self.coding.by_index else None,
+            mean_weight=self.scale.mean_weight if weighted else None,
+        )
+        state = self.rate.resume(self.state)
+        return step_model(self.recipe, state, self.rate.step_size(state), feeding)
+
+    def save(self) -> dict[str, Any]:
+        """Describe the model in plain data, but for scikit-learn's objects and the user's own."""
+        return {
+            "format": FORMAT,
+            "source": self.source.save(),
+            "trained": tuple(self.network.params),
+            "train_mode": self.network.train_mode,
+            "rule": _describe(self.rate.rule),
+            "automatic": isinstance(self.rate, AutoRate),
+            "progress": self.state.save(),
+            **{name: getattr(self, name) for name in ("identity", "row_shapes", "target_shape")},
+            **{name: _describe(getattr(self, name)) for name in ("loss", "penalty")},
+            **{name: _fields(getattr(self, name)) for name in ("coding", "scale", "conditioning")},
+        }
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any], schema: InputSchema) -> FittedModel:
+        if saved["format"] > FORMAT:
+            raise ValueError(
+                f"The estimator was saved in format {saved['format']}; this onnxtrain reads up to "
+                f"{FORMAT}. Upgrade onnxtrain."
+            )
+        source = _SOURCES[saved["source"]["kind"]].load(saved["source"])
+        coding = Coding(**saved["coding"])
+        return cls(
+            source,
+            schema,
+            coding,
+            source.network(coding, saved["trained"], saved["train_mode"]),
+            rate=(AutoRate if saved["automatic"] else Rate)(_rebuild(saved["rule"])),
+            scale=DataScale(**saved["scale"]),
+            conditioning=Conditioning(**saved["conditioning"]),
+            state=TrainState.load(saved["progress"]),
+            **{name: saved[name] for name in ("identity", "row_shapes", "target_shape")},
+            **{name: _rebuild(saved[name]) for name in ("loss", "penalty")},
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel to Dask's workers. An estimator's pickle holds only what `save` gives."""
+        return FittedModel.load, (self.save(), self.schema)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {item.name: getattr(record, item.name) for item in fields(record)}
+
+
+def _describe(component: LearningComponent) -> Any:
+    """Describe one of our classes by name and parameters. A user's own is pickled as it is."""
+    name = type(component).__name__
+    ours = getattr(learning, name, None) is type(component)
+    return {"class": name, "parameters": component.get_params()} if ours else component
+
+
+def _rebuild(saved: Any) -> Any:
+    return (
+        getattr(learning, saved["class"])(**saved["parameters"])
+        if isinstance(saved, dict)
+        else saved
+    )

@@ -1,0 +1,156 @@
+"""Resolve the settings and the data into a fit that is ready to run."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.split import Split, hold_out
+from onnxtrain.data.tables import Dataset, Table
+from onnxtrain.data.targets import TARGET, Coding, check_rows
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.objectives import resolve_loss, resolve_penalty, warn_of_a_strong_penalty
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import FitData, Opened, open_model
+from onnxtrain.estimator.warm_start import identity_of, reopen_model, warm_start
+from onnxtrain.graph import Array
+from onnxtrain.model.network import Network
+from onnxtrain.model.selection import select_weights
+from onnxtrain.model.sklearn.objectives import DataScale, residual_scale
+from onnxtrain.model.source import Source
+from onnxtrain.training.auto_rate import AutoRate
+from onnxtrain.training.optimizer import Conditioning
+from onnxtrain.training.schedule import Rate, Schedule
+from onnxtrain.training.state import TrainState
+
+
+class Prepared(NamedTuple):
+    #: It holds the state to train from.
+    model: FittedModel
+    data: Split[Batches]
+    schedule: Schedule
+
+
+def prepare(
+    settings: Settings, given: FitData, previous: FittedModel | None = None, seed: int | None = None
+) -> Prepared:
+    """Open the model, or go on from `previous`. A `seed` takes the place of ``random_state``."""
+    if previous is None:
+        seed = settings.draw_seed() if seed is None else seed
+        opened = open_model(settings, given, np.random.default_rng(seed))
+    else:
+        seed, opened = previous.state.seed, reopen_model(settings, given, previous)
+    coding = opened.coding
+    _check_classes(given.classes, coding)
+    source, network = _choose_network(settings, opened, previous)
+
+    datasets = _datasets(settings, given, opened, seed)
+    rows = datasets.train
+    rate = AutoRate() if settings.rule is None else Rate(settings.rule)
+    size = settings.batch_size_for(len(rows))
+    scale = previous.scale if previous else _measure(settings, opened, rows, size)
+    if settings.partial and previous is None:
+        warn_of_a_strong_penalty(settings, scale)
+        rate.check_first_rows(scale.n_rows)
+    elif not settings.partial and settings.batch_size is None:
+        size = rate.batch_size(size, len(rows))
+    model = FittedModel(
+        source,
+        opened.schema,
+        coding,
+        network,
+        identity=identity_of(settings) if previous is None else previous.identity,
+        row_shapes={name: spec.shape or () for name, spec in rows.features.types.items()},
+        target_shape=rows.targets.types[TARGET].shape or (),
+        loss=resolve_loss(settings, source.link, coding, scale),
+        penalty=resolve_penalty(settings, scale),
+        rate=rate,
+        scale=scale,
+        conditioning=Conditioning(),
+        state=TrainState(network.initial, seed, int(settings.max_iter)),
+    )
+    new_head = previous is None and settings.head is not None
+    schedule = Schedule(
+        rate,
+        n_epochs=1 if settings.partial else settings.max_iter,
+        tol=None if settings.partial else settings.tol,
+        patience=settings.n_iter_no_change,
+        early_stopping=settings.early_stopping,
+        fresh=opened.fresh,
+        start_competes=settings.early_stopping and not (opened.fresh or new_head),
+    )
+    data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
+    return Prepared(
+        warm_start(model, previous, settings.partial) if previous else model, data, schedule
+    )
+
+
+def _choose_network(
+    settings: Settings, opened: Opened, previous: FittedModel | None
+) -> tuple[Source, Network]:
+    """Select the weights to train. A new selection starts from all earlier results."""
+    source = opened.source
+    trained = select_weights(source.roles, settings.weights_to_train)
+    if previous is not None:
+        if (trained, settings.train_mode) != (
+            list(previous.network.params),
+            previous.network.train_mode,
+        ):
+            source = source.with_params(previous.state.params)
+        elif source is previous.source:
+            return source, previous.network
+    return source, source.network(opened.coding, trained, settings.train_mode)
+
+
+def batches_of(data: Split[Dataset], size: int, settings: Settings) -> Split[Batches]:
+    train = Batches(data.train, size, settings.shuffle, settings.backend.device)
+    return Split(
+        train, None if data.validation is None else replace(train, dataset=data.validation)
+    )
+
+
+def _check_classes(classes: Any, coding: Coding) -> None:
+    if classes is None or coding.labels is None or coding.indicators:
+        return
+    if not set(np.ravel(classes).tolist()) <= set(known := coding.labels.tolist()):
+        raise ValueError(f"classes={classes} is not the same as the model's classes, {known}.")
+
+
+def encode_targets(source: Source, coding: Coding, y: Array) -> Table:
+    if source.link == "exp" and y.min() < 0:
+        raise ValueError(f"The Poisson loss needs y ≥ 0, but y holds {y.min()}.")
+    return coding.encode(y, source.dtype)
+
+
+def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> Split[Dataset]:
+    """Encode the targets, weigh the rows, and read or hold out any validation rows."""
+    source, coding = opened.source, opened.coding
+    targets = encode_targets(source, coding, opened.y)
+    sample_weight = read_sample_weight(given.sample_weight, len(targets))
+    factors = class_weights(settings.class_weight, coding, targets, sample_weight)
+    data = Split(Dataset(opened.features, targets, row_weights(targets, sample_weight, factors)))
+    if given.X_val is not None:
+        rows = source.read_features(opened.schema, given.X_val)
+        check_rows(rows, y_val := coding.read(given.y_val, "y_val"))
+        held = encode_targets(source, coding, y_val)
+        data = Split(data.train, Dataset(rows, held, row_weights(held, None, factors)))
+    elif settings.early_stopping:
+        data = hold_out(data.train, coding, settings.validation_fraction, seed)
+    if data.validation is None:
+        return data
+    return Split(data.train, data.validation.scaled(data.validation.mean_weight or 1))
+
+
+def _measure(settings: Settings, opened: Opened, data: Dataset, batch_size: int) -> DataScale:
+    check_mean(data.mean_weight)
+
+    def sample() -> tuple[Array, Array]:
+        rows = data.spread(1000)
+        return data.features.take(rows)["X"], opened.y[rows]
+
+    residual = residual_scale(settings.predictor, sample)
+    return DataScale(len(data), batch_size, data.mean_weight, residual)

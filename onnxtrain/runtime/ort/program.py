@@ -1,0 +1,148 @@
+"""Compile a step for onnxruntime: pack, fuse, and run many short steps to a call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from onnxtrain.graph import Array, DType, Value, ops_behind
+from onnxtrain.graph.rewrite import rewrite
+from onnxtrain.runtime.cost import estimate_seconds, size_of
+from onnxtrain.runtime.devices import Device, DeviceValue
+from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
+from onnxtrain.runtime.ort.packing import pack_state
+from onnxtrain.runtime.ort.scan import repeat
+from onnxtrain.runtime.ort.session import Session
+from onnxtrain.runtime.ort.state import Stateful, next_name
+from onnxtrain.runtime.step import StepGraph
+from onnxtrain.runtime.threads import choose_threads
+
+# Longer steps gain nothing from a Scan.
+_LONGEST_IN_SCAN = 1e-2
+_MOST_WEIGHTS_IN_SCAN = 2**19
+# A call holds up Ctrl-C, and its batches should stay in the processor's cache.
+_CALL_SECONDS = 0.05
+_CALL_BYTES = 2**23
+_CALL_STEPS = 128
+# Tiny numbers are zeroed this often. In between, a decay of 0.9 cannot make them denormal.
+_FLUSH_STEPS = 128
+# The entry of the state that adds up each step's loss, times its number of rows.
+_TOTAL = "total"
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled step. Besides the step's batch it takes ``rows``, the number of real rows."""
+
+    session: Session
+    #: The shape and dtype of each entry of the state, and the shape of each input of one step.
+    state: Mapping[str, tuple[tuple[int, ...], DType]]
+    batch: Mapping[str, tuple[int, ...]]
+    #: If above 0, up to this many steps' batches are stacked along a new first axis.
+    steps_per_call: int
+
+    def allocate(self, arrays: Mapping[str, Array]) -> StepState:
+        """Copy a state to the device. The entries that `arrays` lacks start at zero."""
+        state = {
+            key: np.asarray(arrays[key], dtype)
+            if key in arrays
+            else np.broadcast_to(np.zeros((), dtype), shape)
+            for key, (shape, dtype) in self.state.items()
+        }
+        return StepState(state, self.session.device)
+
+
+class StepState(Stateful):
+    """The state that programs advance, with the sum of the losses of their rows."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key in self.current.values if key != _TOTAL]
+
+    def advance(
+        self, program: Program, feeds: Mapping[str, Array | DeviceValue], steps: range
+    ) -> bool:
+        """Take the steps with these numbers. Return False if the loss is seen to diverge."""
+        self.run(program.session, feeds)
+        if not (views := self.current.views):
+            return True  # To look would wait for the device.
+        if steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
+            # Denormal numbers are very slow to compute with.
+            for array in (views[key] for key in self.keys):
+                np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
+        return math.isfinite(views[_TOTAL])
+
+    def take_total(self) -> float:
+        """Read the sum of the losses, and start the next sum at zero."""
+        total = self.current.read(_TOTAL)
+        found = float(total)
+        self.current.write(_TOTAL, np.zeros_like(total))
+        return found
+
+
+def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Program:
+    g, rows = plain.g, plain.g.input("rows", plain.loss.dtype, [])
+    n_weights = sum(size_of(plain.state[update.keys[0]]) for update in plain.updates)
+    small = device.is_cpu and n_weights < _MOST_WEIGHTS_IN_SCAN
+    step, packs = pack_state(plain) if small else (plain, [])
+    step = replace(step, batch={**step.batch, "rows": rows}).rewritten(fuse_products)
+    seconds = estimate_seconds(step.updated.values())
+    steps = _steps_per_call(step, seconds) if small else 0
+
+    # Packs last for one call, so the state outside has each weight by itself.
+    initial = dict(plain.state)
+    initial |= {pack.key: pack.join(g, map(plain.state.__getitem__, pack.shapes)) for pack in packs}
+    batch, finals, total = (_in_scan if steps else _once)(step, [initial[k] for k in step.updated])
+    updated = dict(zip(step.updated, finals, strict=True))
+    for pack in packs:
+        updated |= pack.split(g, updated[pack.key])
+    state = {**plain.state, _TOTAL: g.like(total)}
+    updated[_TOTAL] = state[_TOTAL] + total
+
+    results = [updated[key] for key in state]
+    results = cheapen_steps(g, results) if device.is_cpu else results
+    outputs = dict(zip(map(next_name, state), results, strict=True))
+    read = {value for op in ops_behind(results) for value in op.operands}
+    batch = {name: value for name, value in batch.items() if value in read}
+    return Program(
+        Session.compile(g, state | batch, outputs, device, choose_threads(n_threads, seconds)),
+        {key: (value.static_shape or (), value.dtype) for key, value in state.items()},
+        {name: step.batch[name].static_shape or () for name in batch},
+        steps,
+    )
+
+
+def _steps_per_call(step: StepGraph, seconds: float) -> int:
+    outputs = step.outputs.values()
+    if seconds >= _LONGEST_IN_SCAN or any(y.static_shape is None for y in outputs):
+        return 0
+    moved = sum(size_of(x) * x.dtype.itemsize for x in (*step.batch.values(), *outputs))
+    return max(1, min(_CALL_STEPS, int(_CALL_SECONDS / seconds), _CALL_BYTES // moved))
+
+
+#: A call's inputs besides the state, its final state, and the sum of its rows' losses.
+_Call: TypeAlias = tuple[dict[str, Value], list[Value], Value]
+
+
+def _once(step: StepGraph, initial: Sequence[Value]) -> _Call:
+    pairs = zip(map(step.state.__getitem__, step.updated), initial, strict=True)
+    results = [step.loss * step.batch["rows"], *step.updated.values()]
+    total, *finals = rewrite(step.g, results, {old: new for old, new in pairs if old is not new})
+    return dict(step.batch), finals, total
+
+
+def _in_scan(step: StepGraph, initial: Sequence[Value]) -> _Call:
+    g = step.g
+    batch = {name: g.input(name, x.dtype, ["steps", *x.dims]) for name, x in step.batch.items()}
+    finals, (losses,) = repeat(
+        g,
+        {step.state[key]: value for key, value in step.updated.items()},
+        {step.batch[name]: value for name, value in batch.items()},
+        [step.loss],
+        initial,
+    )
+    return batch, finals, g.sum(losses * batch["rows"])

@@ -1,0 +1,44 @@
+"""The plain graph of a training step, which a back end compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnxtrain.graph import Array, Builder, Value
+
+
+@dataclass(frozen=True)
+class Update:
+    """Marks the part of a step that moves one weight."""
+
+    #: The weight's key in the state, and then those of its memory.
+    keys: Sequence[str]
+    gradient: Value
+    #: The weight's step size: that of the step, times `gain` if there is one.
+    rate: Value
+    gain: Array | None = None
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """Computes the next state and the loss from a state and a batch, in standard operators."""
+
+    g: Builder
+    #: The inputs that hold the state, and under the same keys their next values.
+    state: Mapping[str, Value]
+    updated: Mapping[str, Value]
+    #: All other inputs.
+    batch: Mapping[str, Value]
+    #: The batch's objective and the network's outputs, before the update.
+    loss: Value
+    outputs: Mapping[str, Value]
+    rate: Value
+    updates: Sequence[Update]
+
+    def rewritten(self, apply: Callable[[Builder, list[Value]], list[Value]]) -> StepGraph:
+        """Apply a pass to all results together. That outdates `updates`, so they are dropped."""
+        loss, *rest = apply(self.g, [self.loss, *self.outputs.values(), *self.updated.values()])
+        outputs = dict(zip(self.outputs, rest, strict=False))
+        updated = dict(zip(self.updated, rest[len(outputs) :], strict=True))
+        return replace(self, updated=updated, loss=loss, outputs=outputs, updates=())

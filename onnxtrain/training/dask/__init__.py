@@ -1,0 +1,1 @@
+"""Train on a Dask cluster, where the rows are."""

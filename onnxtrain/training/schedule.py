@@ -1,0 +1,94 @@
+"""Set how long a fit runs, and its step size in each epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from sklearn.exceptions import ConvergenceWarning
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.errors import warn
+from onnxtrain.graph import Array
+from onnxtrain.learning import BaseLearningRate
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.trainer import LocalTrainer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When a fit stops, and what it starts from."""
+
+    rate: Rate
+    n_epochs: int
+    tol: float | None = None
+    patience: int = 10
+    #: Whether the validation loss decides, and the best weights are restored.
+    early_stopping: bool = False
+    #: Whether all trained weights were just drawn at random, so that there is nothing to lose.
+    fresh: bool = False
+    #: Whether early stopping keeps the starting weights if no epoch beats them.
+    start_competes: bool = False
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The step sizes of a rule that the user named. `AutoRate` overrides them for "auto"."""
+
+    rule: BaseLearningRate
+
+    def batch_size(self, default: int, n_rows: int) -> int:
+        """Adjust the batch size of a `fit` that left it at "auto"."""
+        return default
+
+    def check_first_rows(self, n_rows: int) -> None:
+        """Warn if a first `partial_fit` has too few rows for this rate."""
+
+    def goes_on_from(self, previous: Rate, partial: bool) -> bool:
+        """Tell whether the optimizer's state of the previous fit still holds."""
+        return type(self) is type(previous) and type(self.rule) is type(previous.rule)
+
+    def resume(self, state: TrainState) -> TrainState:
+        """Adjust a state from which a further call goes on."""
+        return state
+
+    def restart(self, state: TrainState, n_epochs: int) -> TrainState:
+        """Keep a state's weights and curves, and begin the optimizer anew."""
+        return replace(state, memory={}, steps=0, found_rate=None, slowdowns=0)
+
+    def needs_tuning(self, state: TrainState) -> bool:
+        """Tell whether `tune` must see the data before training can start."""
+        return False
+
+    def tune(
+        self,
+        trainer: LocalTrainer,
+        state: TrainState,
+        batches: Batches,
+        schedule: Schedule,
+        known: float | None = None,
+    ) -> tuple[LocalTrainer, TrainState]:
+        """Suit the optimizer and the state to the data. A `known` step size spares the search."""
+        return trainer, state
+
+    def step_size(self, state: TrainState) -> float:
+        """Give the step size of the next epoch."""
+        size = self.rule.step_size(state.epoch, state.horizon)
+        return size * 5.0**-state.slowdowns if self.rule.learning_rate == "adaptive" else size
+
+    def can_slow_down(self, state: TrainState, schedule: Schedule) -> bool:
+        """Tell whether a plateau divides the step size by 5, instead of ending the fit."""
+        return self.rule.learning_rate == "adaptive" and self.step_size(state) > 1e-6
+
+    def review(
+        self,
+        start: TrainState,
+        end: TrainState,
+        schedule: Schedule,
+        objective: Callable[[Mapping[str, Array]], float],
+    ) -> TrainState:
+        """Warn of a `fit` that ended badly, and return the state to keep."""
+        if schedule.tol is not None and not end.epochs_without_gain:
+            message = f"The loss was still falling after max_iter={schedule.n_epochs} epochs."
+            warn(message, ConvergenceWarning)
+        return end

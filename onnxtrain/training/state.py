@@ -1,0 +1,91 @@
+"""The state of a fit between two epochs, from which it can go on exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.graph import Array
+
+# The names of these fields in pickles and checkpoints.
+_STORED_AS = {"params": "weights", "best_params": "best_weights"}
+
+
+@dataclass(frozen=True)
+class TrainState:
+    """Weights, optimizer state, counters and curves, as plain data."""
+
+    #: The trained weights and any running statistics.
+    params: Mapping[str, Array]
+    #: Each epoch's random numbers follow from the seed and the epoch, so no other state is kept.
+    seed: int
+    #: The number of epochs over which a schedule with an end runs.
+    horizon: int
+    #: What the update rule keeps.
+    memory: Mapping[str, Array] = field(default_factory=dict)
+    steps: int = 0
+    train_losses: tuple[float, ...] = ()
+    validation_losses: tuple[float, ...] = ()
+    #: The step size that trial runs found, once they have.
+    found_rate: float | None = None
+    #: The epoch in which they did, where the automatic schedule begins.
+    found_at: int = 0
+    #: How often the step size was divided by 5 on a plateau.
+    slowdowns: int = 0
+
+    # These concern the present call of `fit` alone.
+    epochs_in_fit: int = 0
+    best_loss: float = math.inf
+    #: The weights with the best validation loss, under early stopping.
+    best_params: Mapping[str, Array] | None = None
+    epochs_without_gain: int = 0
+    converged: bool = False
+
+    @property
+    def epoch(self) -> int:
+        return len(self.train_losses)
+
+    def for_new_fit(self) -> TrainState:
+        return replace(
+            self,
+            epochs_in_fit=0,
+            best_loss=math.inf,
+            best_params=None,
+            epochs_without_gain=0,
+            converged=False,
+        )
+
+    def rng(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.epoch, *purpose])
+
+    def after_epoch(
+        self, loss: float, n_steps: int, params: Mapping[str, Array], memory: Mapping[str, Array]
+    ) -> TrainState:
+        return replace(
+            self,
+            params=params,
+            memory=memory,
+            steps=self.steps + n_steps,
+            epochs_in_fit=self.epochs_in_fit + 1,
+            train_losses=(*self.train_losses, loss),
+        )
+
+    def on_host(self) -> TrainState:
+        """Read any arrays that are still on a device."""
+        return replace(self, params=dict(self.params), memory=dict(self.memory))
+
+    def save(self) -> dict[str, Any]:
+        """Describe the state in numbers, tuples and arrays, for pickles and checkpoints."""
+        return {_STORED_AS.get(name, name): value for name, value in vars(self.on_host()).items()}
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> TrainState:
+        names = {stored: name for name, stored in _STORED_AS.items()}
+        state = cls(**{names.get(key, key): value for key, value in saved.items()})
+        # JSON turns the curves into lists.
+        train, validation = tuple(state.train_losses), tuple(state.validation_losses)
+        return replace(state, train_losses=train, validation_losses=validation)
