@@ -1,0 +1,115 @@
+"""What release 0.1.0 wrote is still read, and what it computed is still computed."""
+
+import io
+import json
+import pickle
+
+import numpy as np
+import onnx
+import pytest
+from sklearn.base import clone
+
+from tests.compatibility import scenarios
+from tests.compatibility.scenarios import FOLDER, SAVED, SEEDED, STOPPED, examples, load, observe
+
+#: The share of an array's largest entry by which another CPU's rounding may move any entry.
+ROUNDING = 1e-4
+
+
+def recorded(path, group):
+    prefix = f"{group}/"
+    return {k.removeprefix(prefix): a for k, a in load(path).items() if k.startswith(prefix)}
+
+
+def assert_same(found, expected, tolerance=ROUNDING):
+    assert expected
+    assert list(found) == list(expected)
+    for name, wanted in expected.items():
+        if wanted.dtype.kind == "f":
+            margin = tolerance * np.abs(wanted).max(initial=0)
+            np.testing.assert_allclose(found[name], wanted, 0, margin, err_msg=name, strict=True)
+        else:
+            assert found[name].tolist() == wanted.tolist(), name
+
+
+class WithoutPandas(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert module.partition(".")[0] != "pandas", f"The pickle needs {module}.{name}."
+        return super().find_class(module, name)
+
+
+def unpickled(name):
+    """The estimator, its features and its targets."""
+    content = (FOLDER / "stopped" / name / "estimator.pickle").read_bytes()
+    return WithoutPandas(io.BytesIO(content)).load(), *examples(*STOPPED[name][1:])
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_pickle_has_the_same_attributes_and_predictions(name):
+    trainer, X, _ = unpickled(name)
+    expected = recorded(f"stopped/{name}/expected.npz", "stopped")
+    assert_same(observe(trainer, X), expected, 1e-5)
+    assert_same(observe(pickle.loads(pickle.dumps(trainer)), X), expected, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["pipeline", "auto_early_stopping"])
+def test_a_pickle_still_checks_the_names_of_its_features(name):
+    trainer, X, _ = unpickled(name)
+    assert trainer.feature_names_in_.tolist() == scenarios.COLUMNS
+    with pytest.raises(ValueError, match="mass"):
+        trainer.predict(X.rename(columns={"mass": "weight"}))
+
+
+@pytest.mark.parametrize("way", scenarios.CONTINUATIONS)
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_pickle_goes_on_to_the_same_result(name, way):
+    trainer, X, y = unpickled(name)
+    scenarios.CONTINUATIONS[way](trainer, X, y)
+    assert_same(observe(trainer, X), recorded(f"stopped/{name}/expected.npz", way))
+
+
+def copy_with_first_loss(entry, folder, loss):
+    """Copy a checkpoint, with a mark in its loss curve that a new fit would not reproduce."""
+    members = load(entry)
+    header = json.loads(members["header"].tobytes())
+    header["progress"]["train_losses"][0] = loss
+    members["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    np.savez(folder / entry.name, **members)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_checkpoint_is_resumed_to_the_same_result(name, tmp_path):
+    trainer, X, y = unpickled(name)
+    expected = recorded(f"stopped/{name}/expected.npz", "resumed")
+    expected["train_losses_"][0] *= 1.5
+    (entry,) = (FOLDER / "stopped" / name / "checkpoint").iterdir()
+    copy_with_first_loss(entry, tmp_path, expected["train_losses_"][0])
+
+    resumed = clone(trainer).set_params(checkpoint=tmp_path).fit(X, y)
+    assert not list(tmp_path.iterdir()), "The entry was not found: the fingerprint has changed."
+    assert_same(observe(resumed, X), expected)
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_seeded_fit_gives_the_same_weights_and_losses(name):
+    trainer, *data = SEEDED[name]
+    X, y = examples(*data)
+    assert_same(observe(clone(trainer).fit(X, y), X), recorded(f"seeded/{name}.npz", "fitted"))
+
+
+@pytest.mark.parametrize("use", scenarios.USES)
+@pytest.mark.parametrize("name", SAVED)
+def test_a_model_that_the_command_saved_gives_the_same_results(name, use, tmp_path):
+    found = scenarios.USES[use](FOLDER / "saved" / name / "model.onnx", SAVED[name][1], tmp_path)
+    assert_same(found, recorded(f"saved/{name}/expected.npz", use))
+
+
+def test_the_state_of_an_exported_step_is_still_taken_over():
+    state = scenarios.state_after_five_steps(onnx.load(FOLDER / "step" / "step.onnx"))
+    assert_same(scenarios.after_loading(state), recorded("step/expected.npz", "loaded"))
+
+
+def test_a_new_export_reaches_the_same_state_under_the_same_names(tmp_path):
+    scenarios.step_owner().export_training_step(tmp_path / "step.onnx")
+    state = scenarios.state_after_five_steps(onnx.load(tmp_path / "step.onnx"))
+    assert_same(state, recorded("step/expected.npz", "state"))
