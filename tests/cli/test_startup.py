@@ -16,6 +16,7 @@ def test_help_imports_nothing_heavy():
     assert "--target" in done.stdout
     assert "onnxtrain.cli" in imported
     assert not imported & {"onnx", "sklearn", "onnxruntime", "numpy", "pyarrow"}
+    assert "charset_normalizer" not in imported
 
 
 def test_the_parameters_of_the_estimator_have_flags(capsys):
@@ -36,7 +37,12 @@ def test_flags_that_cannot_be_parsed(flags):
 
 
 @pytest.mark.parametrize(
-    ("module", "flags", "extra"), [("pyarrow", "", "cli"), ("matplotlib", "--plot a.png", "plot")]
+    ("module", "flags", "extra"),
+    [
+        ("pyarrow", "", "cli"),
+        ("charset_normalizer", "", "cli"),
+        ("matplotlib", "--plot a.png", "plot"),
+    ],
 )
 def test_a_missing_extra_gives_its_install_line(fail, monkeypatch, module, flags, extra):
     samples.linear()

@@ -22,6 +22,7 @@ SAME = {
     "no final newline": CLEAN.strip(),
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
     **{f"{name} without a mark": CLEAN.encode(name) for name in ("utf-16-le", "utf-16-be")},
+    "utf-32 without a mark": CLEAN.encode("utf-32-le"),
     "accents apart": unicodedata.normalize("NFD", CLEAN),
     "decimal commas": GERMAN,
     "tabs": GERMAN.replace(";", "\t"),
@@ -67,6 +68,7 @@ WRONG = {
     CLEAN.encode("cp1252"): "line 2: the text is not utf-8. Name its encoding",
     LINES[0]: "has no rows of data",
     "": "is empty",
+    "".encode("utf-16"): "is empty",
 }
 
 
@@ -113,6 +115,25 @@ def test_a_fault_is_named_with_its_place(content, message):
 def test_the_first_value(content, dialect, expected):
     first = next(iter(read(content, **dialect).columns.values()))
     assert first.numbers().tolist() == [expected]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("cells", [("город", "Москва"), ("城市", "上海"), ("Höhe\0\0\0", "Köln\0")])
+def test_short_text_in_any_script_is_decoded(cells, encoding):
+    table = read("{}\n{}\n12\n".format(*cells).encode(encoding))
+    name, value = (cell.strip("\0") for cell in cells)
+    assert table.columns[name].text().tolist() == [value, "12"]
+
+
+@pytest.mark.parametrize("content", ["height\n\0\0dog", "height\0\ndog\0\n\0"])
+def test_padded_utf_8_is_not_taken_for_utf_16(content):
+    assert read(content).columns["height"].text().tolist() == ["dog"]
+
+
+@pytest.mark.parametrize("content", ["Größe\n12\n3", "Größe\0\n12\0\n3"])
+def test_a_code_page_is_not_taken_for_utf_16(content):
+    with pytest.raises(ValueError, match="line 1: the text is not utf-8"):
+        read(content.encode("cp1252"))
 
 
 def test_skipped_rows_are_noted():

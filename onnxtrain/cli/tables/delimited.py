@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,13 +21,11 @@ from onnxtrain.cli.messages import counted
 from onnxtrain.cli.tables.cells import BLANKS, Sheet, TextColumn, looks_numeric
 from onnxtrain.cli.tables.table import Dialect, Table, check_names
 
-# UTF-32's mark starts like UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Legacy code pages are left out, because a wrong guess among them would pass unnoticed.
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+# A byte-order mark, or ASCII spaced with zero bytes. Only such text goes to the detector, which
+# takes some short files in cp1252 or in padded UTF-8 for UTF-16.
+_WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w")
 # In a tie the comma loses, since it may be a decimal mark.
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 100
@@ -118,15 +117,11 @@ def read_delimited(path: str, dialect: Dialect) -> Table:
 
 
 def _find_encoding(content: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # Digits and separators in UTF-16 have a zero in every other byte.
-    start = content[:4096]
-    for half, encoding in ((start[1::2], "utf-16-le"), (start[::2], "utf-16-be")):
-        if half.count(0) > len(half) / 2:
-            return encoding
-    return "utf-8"
+    if not _WIDE_TEXT.search(content[:4096]):
+        return "utf-8"
+    # The default threshold is meant for prose, and rejects some tables as noise.
+    match = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_UNICODE).best()
+    return match.encoding if match else "utf-8"
 
 
 def _find_separator(text: _Text, first_line: int) -> str:
