@@ -10,10 +10,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import charset_normalizer
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -106,8 +105,8 @@ def read_delimited(path: str, dialect: Dialect) -> Table:
     lines, chunks, notes = _read_body(text, separator, header.line, len(names))
     sheet = Sheet(path, lines, separator, dialect.decimal)
     for position, name in enumerate(names):
-        cells = pa.chunked_array([chunk[position] for chunk in chunks], pa.string())
-        column = TextColumn(sheet, name or str(position + 1), cells)
+        cells = pa.chunked_array([chunk[position :: len(names)] for chunk in chunks])
+        column = TextColumn(sheet, name or str(position + 1), pc.utf8_trim(cells, BLANKS))
         if name:
             sheet.columns[name] = column
         else:
@@ -172,10 +171,10 @@ def _names(path: str, header: _Row) -> list[str]:
 
 def _read_body(
     text: _Text, separator: str, header_line: int, width: int
-) -> tuple[list[int], list[list[Any]], list[str]]:
-    """Each row's line, the columns of each chunk of rows, and notes on what was skipped."""
+) -> tuple[list[int], list[pa.Array], list[str]]:
+    """Return each row's line, the cells row by row in chunks, and notes on what was skipped."""
     lines: list[int] = []
-    chunks: list[list[Any]] = []
+    chunks: list[pa.Array] = []
     pending: list[str] = []
     skipped: Counter[str] = Counter()
     for row in text.rows(separator):
@@ -193,13 +192,8 @@ def _read_body(
             pending += row.cells[:width]
             # Python's strings take many times the memory of Arrow's.
             if len(pending) >= _CHUNK_CELLS:
-                chunks.append(_as_columns(pending, width))
+                chunks.append(pa.array(pending, pa.string()))
                 pending.clear()
-    chunks.append(_as_columns(pending, width))
+    chunks.append(pa.array(pending, pa.string()))
     notes = [f"skipped {counted(count, 'row')} {why}" for why, count in skipped.items() if count]
     return lines, chunks, notes
-
-
-def _as_columns(cells: list[str], width: int) -> list[Any]:
-    trimmed = pc.utf8_trim(pa.array(cells, pa.string()), BLANKS)
-    return [trimmed.take(np.arange(position, len(cells), width)) for position in range(width)]
