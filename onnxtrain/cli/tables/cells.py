@@ -38,7 +38,7 @@ def looks_numeric(cell: str) -> bool:
 
 @dataclass
 class Sheet:
-    """What the columns of one file share."""
+    """Hold what the columns of one file share."""
 
     path: str
     #: The line on which each row starts.
@@ -50,7 +50,7 @@ class Sheet:
 
     @cached_property
     def marks(self) -> set[str]:
-        """The decimal marks of the columns that can be read in only one way."""
+        """Collect the decimal marks of the columns that can be read in only one way."""
         return {c.marks[0] for c in self.columns.values() if len(c.marks) == 1 and c.is_clean}
 
 
@@ -90,13 +90,13 @@ class TextColumn(Column):
 
     @cached_property
     def marks(self) -> list[str]:
-        """The decimal marks with which the most cells are numbers."""
+        """List the decimal marks with which the most cells are numbers."""
         counts = {mark: fits.sum() for mark, fits in self._fits.items()}
         return [mark for mark, count in counts.items() if count == max(counts.values())]
 
     @property
     def is_clean(self) -> bool:
-        """Whether each cell is a number or missing."""
+        """Tell whether each cell is a number or missing."""
         return bool((self._fits[self.marks[0]] | self._missing).all())
 
     def _numbers(self) -> Array:
@@ -127,7 +127,7 @@ class TextColumn(Column):
         return ""
 
     def _settle_mark(self) -> str:
-        """For a column whose cells are numbers with either mark, such as 1,234."""
+        """Choose the decimal mark when the cells are numbers with either mark, such as 1,234."""
         marked = self._matches("[.,]")
         if not marked.any():
             return "."

@@ -47,7 +47,7 @@ class _Row(NamedTuple):
 
 
 class _Text:
-    """A file's content, which can be split into rows in several ways. A pipe is read once."""
+    """Hold a file's content, so that a pipe is read once but can be split in several ways."""
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
@@ -124,7 +124,7 @@ def _find_encoding(content: bytes) -> str:
 
 
 def _find_separator(text: _Text, first_line: int) -> str:
-    """The one that splits the most rows into the same number of cells."""
+    """Return the separator that splits the most rows into the same number of cells."""
 
     def evenly_split(separator: str) -> int:
         widths = Counter(len(row.cells) for row in text.sample(separator, first_line))
@@ -138,7 +138,7 @@ def _find_separator(text: _Text, first_line: int) -> str:
 
 
 def _find_header(path: str, sample: Sequence[_Row]) -> _Row:
-    """The first row that names every column with data. A title leaves gaps; so may an index."""
+    """Find the first row that names every column with data. A title or an index leaves gaps."""
     body = sample[len(sample) // 2 :]
     counts = Counter(position for row in body for position in row.filled)
     used = {position for position, count in counts.items() if position and 2 * count > len(body)}

@@ -11,7 +11,7 @@ _UNREAD = (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".npy", ".onnx", ".gz", "
 
 
 def read_table(path: str, dialect: Dialect | None = None) -> Table:
-    """The table in a file. Any ending but Parquet's and .npz means separated text."""
+    """Read the table in a file. Any ending but Parquet's and .npz means separated text."""
     suffix = Path(path).suffix.lower()
     if suffix in _UNREAD:
         raise ValueError(f"{path}: the data must be CSV, TSV, Parquet or .npz, not {suffix}.")

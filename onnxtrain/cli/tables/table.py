@@ -1,4 +1,4 @@
-"""A table whose columns get a type only when they are used, so that none is guessed."""
+"""A table's columns get a type only when they are used, so that none is guessed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Array: TypeAlias = NDArray[Any]
 
 @dataclass(frozen=True)
 class Dialect:
-    """How a text file is written. Whatever is None is found from the file."""
+    """Describe how a text file is written. Whatever is None is found from the file."""
 
     encoding: str | None = None
     separator: str | None = None
@@ -30,7 +30,7 @@ class Dialect:
 
 
 class Column(ABC):
-    """A value, or an array of values, for each row."""
+    """A column holds a value, or an array of values, for each row."""
 
     name: str
     #: The shape of one row's values.
@@ -38,12 +38,12 @@ class Column(ABC):
 
     @abstractmethod
     def error(self, row: int, problem: str) -> ValueError:
-        """An error that names the file, the row and the column."""
+        """Build an error that names the file, the row and the column."""
 
     @property
     @abstractmethod
     def is_numeric(self) -> bool:
-        """Whether the column is meant to hold numbers, though some cells may not."""
+        """Tell whether the column is meant to hold numbers, though some cells may not."""
 
     @property
     def _has_numeric_labels(self) -> bool:
@@ -51,18 +51,18 @@ class Column(ABC):
 
     @abstractmethod
     def stored(self) -> Array:
-        """The values in the file's own type."""
+        """Return the values in the file's own type."""
 
     @abstractmethod
     def text(self) -> Array:
-        """The values as strings."""
+        """Return the values as strings."""
 
     @abstractmethod
     def _numbers(self) -> Array:
-        """The values as numbers, with NaN for a missing one."""
+        """Return the values as numbers, with NaN for a missing one."""
 
     def numbers(self, dtype: np.dtype[Any] | None = None, allow_missing: bool = False) -> Array:
-        """The values as finite numbers, of a type `dtype` that must be able to hold them."""
+        """Return the values as finite numbers, of a type `dtype` that must be able to hold them."""
         values = self._numbers()
         if not allow_missing or (dtype is not None and dtype.kind != "f"):
             self.refuse(np.isnan(values), "the value is missing. Fill it in, or remove the row")
@@ -76,7 +76,7 @@ class Column(ABC):
         return cast
 
     def labels(self, known: Array | None = None) -> Array:
-        """The values as class labels, which must be among the `known` ones if there are any."""
+        """Return the values as class labels, which must be among the `known` ones, if any."""
         numeric = self._has_numeric_labels if known is None else known.dtype.kind in "biuf"
         if numeric:
             values = self.numbers()
@@ -117,7 +117,7 @@ class Table:
     notes: Sequence[str] = ()
 
     def find(self, name: str) -> Column | None:
-        """The column of this name, or else the only one that differs in case or punctuation."""
+        """Find the column of this name, or the only one that differs in case or punctuation."""
         if name in self.columns:
             return self.columns[name]
         similar = [other for other in self.columns if _plain(other) == _plain(name)]
@@ -131,7 +131,7 @@ class Table:
         return column
 
     def select(self, patterns: Iterable[str], purpose: str) -> list[Column]:
-        """The columns that names or glob patterns stand for, each once."""
+        """Return the columns that names or glob patterns stand for, each once."""
         names: list[str] = []
         for pattern in patterns:
             names += self._matching(pattern) or [self.column(pattern, purpose).name]

@@ -23,7 +23,7 @@ def check_format(path: str) -> None:
 
 
 def holds_arrays(path: str) -> bool:
-    """Whether a column may have an array for each row."""
+    """Tell whether a column may have an array for each row."""
     return Path(path).suffix.lower() == ".npz"
 
 
