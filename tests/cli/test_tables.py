@@ -102,6 +102,7 @@ def test_a_fault_is_named_with_its_place(content, message):
         ("x;y\n1,200;3", {"decimal": "."}, 1200),
         ("x;y\n1,200;0,5", {}, 1.2),
         ("x,y\n1.200,3", {}, 1.2),
+        ("Länge, m;Masse, kg\n1,5;2,5", {}, 1.5),
         ("x\n1,5", {"separator": ";"}, 1.5),
         ("é,y\n4,5".encode("cp1252"), {"encoding": "cp1252"}, 4),
         ("400,410\n4,5", {"header_line": 1}, 4),
@@ -134,6 +135,11 @@ def test_padded_utf_8_is_not_taken_for_utf_16(content):
 def test_a_code_page_is_not_taken_for_utf_16(content):
     with pytest.raises(ValueError, match="line 1: the text is not utf-8"):
         read(content.encode("cp1252"))
+
+
+def test_a_stray_separator_does_not_split_a_single_column():
+    cells = ["good", "fine; really", "bad", "ok"]
+    assert read("\n".join(["text", *cells])).columns["text"].text().tolist() == cells
 
 
 def test_skipped_rows_are_noted():

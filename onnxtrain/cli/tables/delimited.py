@@ -25,7 +25,7 @@ _UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", 
 # A byte-order mark, or ASCII spaced with zero bytes. Only such text goes to the detector, which
 # takes some short files in cp1252 or in padded UTF-8 for UTF-16.
 _WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w")
-# In a tie the comma loses, since it may be a decimal mark.
+# In a tie the comma loses, since it may be a decimal mark. CleverCSV and DuckDB let it win.
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 100
 _CHUNK_CELLS = 500_000
