@@ -1,8 +1,31 @@
 """Helpers that several test modules share."""
 
+import importlib.util
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+
+#: The modules that each optional extra installs.
+EXTRAS = {
+    "cli": ["pyarrow"],
+    "dask": ["dask", "distributed"],
+    "plot": ["matplotlib"],
+    "pyop": ["onnxruntime_extensions"],
+    "torch": ["torch", "onnxscript"],
+}
+
+
+def require_extra(extra):
+    """Skip the test if an extra is not installed, or fail it under ONNXTRAIN_REQUIRE_EXTRAS=1.
+
+    Nothing is imported, so an extra that is installed but broken causes no skip.
+    """
+    if not all(map(importlib.util.find_spec, EXTRAS[extra])):
+        required = os.environ.get("ONNXTRAIN_REQUIRE_EXTRAS") == "1"
+        (pytest.fail if required else pytest.skip)(f"needs onnxtrain[{extra}]")
 
 
 def parse(text, opset=21, ir_version=None, **weights):

@@ -8,12 +8,13 @@ import pytest
 
 from onnxtrain import autodiff
 from tests.autodiff.oracles import assert_close
+from tests.support import require_extra
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_saliency_example(tmp_path):
-    pytest.importorskip("matplotlib")
+    require_extra("plot")
     main = runpy.run_path(str(ROOT / "examples" / "saliency.py"))["main"]
     classifier, images, saliency = main(tmp_path / "saliency.png")
     mlp = classifier.get_trained_sklearn()

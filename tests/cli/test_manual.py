@@ -6,6 +6,7 @@ import pytest
 
 from onnxtrain.cli import main
 from tests.cli.samples import columns_of
+from tests.support import require_extra
 
 PAGE = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
 
@@ -15,8 +16,8 @@ def blocks(language):
 
 
 def test_the_commands_of_the_manual_run():
-    pytest.importorskip("pyarrow")
-    pytest.importorskip("matplotlib")
+    require_extra("cli")
+    require_extra("plot")
     exec(blocks("python"), {})
     for line in blocks("sh").replace("\\\n", "").splitlines():
         program, *arguments = shlex.split(line)
