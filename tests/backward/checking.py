@@ -11,7 +11,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, trace
 from onnxtrain.graph.importer.trace import read_model
 from onnxtrain.runtime import Session
-from tests.support import parse, run
+from tests.support import normal, parse, run
 
 
 @dataclass
@@ -145,3 +145,17 @@ def check(model, feeds, *, symbolic=False, oracle=None):
             terms = gradient * direction
             margin = tolerance * (1 + np.linalg.norm(np.ravel(terms)))
             assert abs(terms.sum() - (ahead - behind) / 2e-6) < margin, f"gradient of {name}"
+
+
+def check_built(function, oracle):
+    """Assert that an elementwise function of graph values has the oracle's values and slopes."""
+    g, point = Builder(), normal(2, 3)
+    x = g.input("x", point.dtype, point.shape)
+    y = function(g, x)
+    (dx,) = gradients(g, [y], [g.full_like(y, 1)], [x])
+    output, gradient = Session.compile(g, {"x": x}, {"y": y, "dx": dx}).run({"x": point})
+    wide = point.astype(np.float64)
+    np.testing.assert_allclose(output, oracle(wide), rtol=1e-6)
+    slopes = (oracle(wide + 1e-6) - oracle(wide - 1e-6)) / 2e-6
+    assert gradient.dtype == point.dtype
+    np.testing.assert_allclose(gradient, slopes, rtol=1e-5, err_msg="gradient of x")
