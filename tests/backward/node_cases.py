@@ -1,14 +1,17 @@
 """Gradient checks on the ONNX project's own test cases for single operators.
 
-``python -m tests.backward.node_cases`` prints how many cases have each outcome.
+``python -m tests.backward.node_cases`` records each case's outcome in `node_outcomes.json`, and
+prints how many cases have each.
 """
 
-import collections
 import enum
+import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
@@ -19,10 +22,12 @@ from onnxtrain.graph import Builder, trace
 from onnxtrain.graph.importer.trace import read_model
 from onnxtrain.runtime import Session
 from onnxtrain.runtime.ort.session import NATIVE_ERRORS
-from tests.support import run
+from tests.support import parse, run
 
 FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 AS_TRAINED = {np.dtype(np.float16): np.dtype(np.float32)}
+RECORD = Path(__file__).with_name("node_outcomes.json")
+VERSIONS = f"onnx {onnx.__version__} and onnxruntime {onnxruntime.__version__}"
 
 
 class Outcome(enum.Enum):
@@ -37,6 +42,26 @@ def load_cases():
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)
     return [case for case in cases if not any(node.domain for node in case.model.graph.node)]
+
+
+def read_record():
+    """The versions that the outcomes were recorded with, and each case's outcome by its name."""
+    record = json.loads(RECORD.read_text(encoding="utf-8"))
+    outcomes = {f"test_{name}": outcome for outcome in Outcome for name in record[outcome.value]}
+    return record["versions"], outcomes
+
+
+def is_too_new(case):
+    """Whether this onnxruntime loads no model at all of the case's opset and IR version."""
+    opset = next(entry.version for entry in case.model.opset_import if not entry.domain)
+    probe = parse(
+        "g (float x) => (float y) { y = Identity(x) }", max(opset, 7), case.model.ir_version
+    )
+    try:
+        run(probe, np.zeros((), np.float32))
+    except NATIVE_ERRORS:
+        return True
+    return False
 
 
 def classify(case):
@@ -281,6 +306,9 @@ def _describe(name, array, shape):
 
 
 if __name__ == "__main__":
-    counts = collections.Counter(classify(case) for case in load_cases())
-    for outcome in Outcome:
-        print(f"| {outcome.value} | {counts[outcome]} |")
+    names = {outcome.value: [] for outcome in Outcome}
+    for case in sorted(load_cases(), key=lambda case: case.name):
+        names[classify(case).value].append(case.name.removeprefix("test_"))
+    RECORD.write_text(json.dumps({"versions": VERSIONS, **names}, indent=0) + "\n", "utf-8")
+    for outcome, listed in names.items():
+        print(f"| {outcome} | {len(listed)} |")

@@ -13,6 +13,8 @@ NEWEST_OPSET, NEWEST_IR = 28, 13
 RANDOM = ("test_bernoulli", "test_training_dropout")
 # onnxruntime has no kernel for it, and expands its definition only when all sizes are known.
 STATIC_ONLY = "test_causal_conv_with_state"
+# How many variants run with onnx 1.24 and onnxruntime 1.32. Later versions add many, and drop few.
+N_VARIANTS = 3801
 
 
 def variants(model):
@@ -63,4 +65,4 @@ def test_every_case_that_onnxruntime_runs_is_traced_faithfully():
                     opsets = [opset.version for opset in model.opset_import]
                     failures.append(f"{case.name} {opsets} {mode}: {error!r:.200}")
     assert not failures, "\n".join(failures)
-    assert count > 3000
+    assert count >= 0.99 * N_VARIANTS
