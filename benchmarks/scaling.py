@@ -24,9 +24,9 @@ from sklearn.neural_network import MLPClassifier
 from benchmarks.workloads import MINILM_ONNX, digits, fashion, minilm_folder, synthetic, tokens
 from onnxtrain import LearningRateAdam, OrtClassifier
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from onnxtrain.estimator.fingerprint import entry_name
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.training.checkpoint import Checkpoint
-from onnxtrain.training.fingerprint import Fit
 
 
 def medians(*functions, rounds=3):
@@ -132,7 +132,7 @@ def checkpoints():
             options = {"batch_size": 128, "max_iter": epochs, "tol": None, "checkpoint": folder}
             OrtClassifier(model, learning_rate="adam", **options).fit(X, y)
         seconds = {entry.code: entry.totaltime for entry in profile.getstats()}
-        whole, *parts = (seconds[f.__code__] for f in (fit_model, Fit.find_name, Checkpoint.save))
+        whole, *parts = (seconds[f.__code__] for f in (fit_model, entry_name, Checkpoint.save))
         print(f"{epochs} epochs, {whole:.1f} s: fingerprint and saves {sum(parts) / whole:.1%}")
 
 

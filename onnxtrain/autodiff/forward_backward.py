@@ -11,10 +11,11 @@ import onnx
 from onnxtrain.backward import gradients
 from onnxtrain.data.batches import input_key
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value, ops_behind
+from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
+from onnxtrain.model.onnx.outputs import unzipped
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
@@ -140,12 +141,9 @@ class OrtGradientForwardBackward:
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """A copy of the model that holds the current `weights`."""
-        arrays = {
-            name: np.asarray(
-                w if isinstance(w, np.ndarray) else w.numpy(), self._initial[name].dtype
-            )
-            for name, w in self._checked_weights().items()
-        }
+        weights = self._checked_weights().items()
+        read = {name: w if isinstance(w, np.ndarray) else w.numpy() for name, w in weights}
+        arrays = {name: np.asarray(w, self._initial[name].dtype) for name, w in read.items()}
         return self._model.with_tensors(arrays)
 
     def _input_feeds(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -188,7 +186,7 @@ class OrtGradientForwardBackward:
         stand_ins = {key: g.like(value) for key, value in saved.items()}
         grads = rewrite(g, grads, {saved[key]: stand_ins[key] for key in saved})
 
-        def session(takes: Mapping[str, Value], gives: Mapping[str, Value]) -> Session:
+        def session(takes: Tensors, gives: Tensors) -> Session:
             return Backend(self._device).compile(g, takes, gives, estimate_seconds(gives.values()))
 
         return _Passes(
@@ -200,10 +198,8 @@ class OrtGradientForwardBackward:
 
 def _output_names(model: PreparedModel, chosen: str | Sequence[str] | None) -> list[str]:
     if chosen is None:
-        names = [
-            model.name_of(op.input) if (op := value.made_by("ai.onnx.ml::ZipMap")) else name
-            for name, value in model.outputs.items()
-        ]
+        named = model.outputs.items()
+        names = [n if unzipped(y) is y else model.name_of(unzipped(y)) for n, y in named]
         names = [name for name in names if is_float(model.tensor(name).dtype)]
     else:
         names = [chosen] if isinstance(chosen, str) else list(chosen)
@@ -225,7 +221,7 @@ def _roles(model: PreparedModel, outputs: Sequence[str]) -> dict[str, Role]:
 
 
 def _gradients(
-    g: Builder, outputs: Sequence[Value], seeds: Sequence[Value], weights: Mapping[str, Value]
+    g: Builder, outputs: Sequence[Value], seeds: Sequence[Value], weights: Tensors
 ) -> list[Value]:
     found = gradients(g, outputs, seeds, list(weights.values()))
     if flat := [name for name, grad in zip(weights, found, strict=True) if grad is None]:

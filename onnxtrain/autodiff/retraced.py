@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import onnx
@@ -11,14 +11,14 @@ import onnx_ir as ir
 from onnxtrain.backward import gradients
 from onnxtrain.backward.activity import may_be_float
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value, ops_behind, to_model
+from onnxtrain.graph import Builder, Tensors, Value, ops_behind, to_model
 from onnxtrain.graph.importer.domains.microsoft import YIELD
-from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.schemas import make_kind
 from onnxtrain.graph.values import UNKNOWN
+from onnxtrain.model.onnx.outputs import unzipped
 
 Names: TypeAlias = str | Iterable[str]
 
@@ -104,12 +104,12 @@ class Retraced:
         return self.imported.find(self._tensors, name)
 
     def is_float(self, name: str) -> bool:
-        value = self._unzipped(name)
+        value = unzipped(self.tensor(name))
         return may_be_float(value) and value.container is None
 
     def float_tensor(self, name: str) -> Value:
         """A tensor that can have a gradient. For the output of a ZipMap, the probabilities."""
-        value = self._unzipped(name)
+        value = unzipped(self.tensor(name))
         if not self.is_float(name):
             raise ValueError(f"{name!r} is not a float tensor, so it has no gradient.")
         if value.dtype == UNKNOWN:
@@ -118,16 +118,12 @@ class Retraced:
             )
         return value
 
-    def _unzipped(self, name: str) -> Value:
-        zip_map = self.tensor(name).made_by(make_kind(ML, "ZipMap"))
-        return zip_map.input if zip_map else self.tensor(name)
-
     def ones(self, name: str) -> Value:
         """The seed that gives the gradient of a tensor's sum."""
         return self.g.full_like(self.float_tensor(name), 1)
 
     def differentiate(
-        self, seeds: Mapping[str, Value], wrt: Sequence[str], optional: Collection[str] = ()
+        self, seeds: Tensors, wrt: Sequence[str], optional: Collection[str] = ()
     ) -> dict[str, Value]:
         """The gradient of ``Σ sum(seed · tensor)`` for each name of `wrt`.
 
@@ -149,10 +145,7 @@ class Retraced:
         return found
 
     def to_model(
-        self,
-        inputs: Mapping[str, Value],
-        outputs: Iterable[tuple[str, Value]],
-        feedable: Collection[str] = (),
+        self, inputs: Tensors, outputs: Iterable[tuple[str, Value]], feedable: Collection[str] = ()
     ) -> onnx.ModelProto:
         """A model with the original's inputs, metadata and weights, and these further `inputs`.
 
@@ -174,9 +167,7 @@ class Retraced:
         model.doc_string = self.original.doc_string
         return model
 
-    def _checked(
-        self, inputs: Mapping[str, Value], outputs: Iterable[tuple[str, Value]]
-    ) -> dict[str, Value]:
+    def _checked(self, inputs: Tensors, outputs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
         """`outputs` by name, if no name would stand for two tensors."""
         listed = list(outputs)
         taken = self.inputs | self.weights

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,13 +14,13 @@ from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import Column, Dialect, Table, read_table
 from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import IGNORED
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 
 
 @dataclass(frozen=True)
 class Examples:
     #: The rows of each of the model's inputs.
-    X: Mapping[str, Array]
+    X: Arrays
     y: Array
     sample_weight: Array | None = None
 

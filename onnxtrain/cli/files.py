@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
-
-import onnx
-from google.protobuf.message import Message
 
 from onnxtrain.atomic import is_stream
 from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.protos import stored_tensors
 
 
-def check_outputs(
-    outputs: Sequence[str | None], model: str, data: Sequence[str | None], overwrite_input: bool
-) -> None:
+def check_outputs(arguments: Namespace) -> None:
     """Raise now, before any long work, if a result could not or should not be written."""
-    inputs = {} if overwrite_input else _inputs(model, data)
+    flags = vars(arguments)
+    outputs = [arguments.output, flags.get("plot")]
+    data = [arguments.data, flags.get("validation_data")]
+    inputs = {} if arguments.overwrite_input else _inputs(arguments.model, data)
     paths = {output: Path(output).resolve() for output in outputs if output is not None}
     if len(set(paths.values())) < len(outputs) - outputs.count(None):
         raise ValueError(f"Two results cannot both be written to {outputs[0]}.")
@@ -39,19 +39,10 @@ def check_outputs(
 
 def _inputs(model: str, data: Sequence[str | None]) -> dict[Path, str]:
     external = {
-        Path(model).parent / location: f"where {model} keeps its weights"
-        for location in _external_files(load_model(model, weights=False))
+        Path(model).parent / entry.value: f"where {model} keeps its weights"
+        for tensor in stored_tensors(load_model(model, weights=False))
+        for entry in tensor.external_data
+        if entry.key == "location"
     }
     tables = {Path(path): "the data" for path in data if path is not None}
     return {**external, **tables, Path(model): "the model that is being read"}
-
-
-def _external_files(message: Message) -> Iterator[str]:
-    """Tensors can sit in attributes, subgraphs and functions, so this looks everywhere."""
-    if isinstance(message, onnx.TensorProto):
-        yield from (entry.value for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for part in [value] if isinstance(value, Message) else value:
-                yield from _external_files(part)

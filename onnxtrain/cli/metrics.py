@@ -20,7 +20,7 @@ from onnxtrain.runtime import Backend
 
 def untrained(settings: Settings, examples: Examples) -> FittedModel:
     """Prepare the model that a fit on `examples` would start from."""
-    return prepare(replace(settings, early_stopping=False), FitData(examples.X, examples.y)).model
+    return prepare(replace(settings, early_stopping=False), FitData(examples.X, examples.y))[0]
 
 
 def tell_label_order(saved: SavedModel, coding: Coding) -> None:
@@ -32,7 +32,7 @@ def tell_label_order(saved: SavedModel, coding: Coding) -> None:
 
 
 def measure(model: FittedModel, examples: Examples, backend: Backend) -> dict[str, float]:
-    scores, coding = model.predictor().scores(examples.X, backend), model.coding
+    scores, coding = model.predictor()(model.read(examples.X), backend), model.coding
     score = coding.score(coding.predict(scores, model.link), examples.y, None)
     loss = float(model.losses(scores, examples.y).mean())
     return {"r2" if coding.labels is None else "accuracy": score, "loss": loss}

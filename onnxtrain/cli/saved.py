@@ -15,11 +15,10 @@ from onnxtrain.data.targets import Coding
 from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
 from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer as Estimator
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.tasks import graph_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
-from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
+from onnxtrain.model.onnx.outputs import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
 
@@ -49,21 +48,19 @@ class SavedModel:
 
     @cached_property
     def task(self) -> str | None:
-        """None if only the target can tell."""
-        if self.record.task is None and graph_classifies(self.prepared, self.record.output):
+        """The task, or None if only the target can tell."""
+        task, output = self.record.task, self.record.output
+        if task is None and self.prepared.ending(output, classifies=True).classifies:
             return CLASSIFICATION
-        return self.record.task
+        return task
 
     def doing(self, task: str) -> SavedModel:
         return replace(self, record=replace(self.record, task=task))
 
     @cached_property
     def ending(self) -> Ending:
-        model, output = self.prepared, self.record.output
-        chosen = model.chosen(output)
-        if self.task == CLASSIFICATION:
-            return class_scores(model.outputs, chosen)
-        return regression_output(model.outputs, chosen, log=self.record.link == "exp")
+        classifies, log = self.task == CLASSIFICATION, self.record.link == "exp"
+        return self.prepared.ending(self.record.output, classifies, log)
 
     @property
     def classes(self) -> Array | None:
@@ -104,9 +101,8 @@ class SavedModel:
         elif self._ends_in_separate_chances and math.prod(shape) > 1:
             coding = Coding(None, len(shape) + 1, indicators=True)
         elif by_position:  # Images have their classes first, and sequences have them last.
-            coding = Coding(
-                None, len(shape), class_axis=source.class_axis or (1 if len(shape) > 2 else -1)
-            )
+            axis = source.class_axis or (1 if len(shape) > 2 else -1)
+            coding = Coding(None, len(shape), class_axis=axis)
         else:
             coding = Coding(None, 1)
         if self.task != CLASSIFICATION:

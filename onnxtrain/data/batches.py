@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +28,7 @@ def input_key(name: str) -> str:
     return f"input.{name}"
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     """The batches of one call into the back end."""
 
     shape: BatchShape
@@ -83,9 +83,8 @@ class Batches:
             values = gather.run_on_device({**arrays, "index": index.astype(np.int32)})
             return len(counts), feeds | dict(zip(arrays, values, strict=True))
         taken = take_batch(self.dataset, index)
-        return len(counts), feeds | {
-            k: x.reshape(*steps, size, *x.shape[1:]) for k, x in taken.items()
-        }
+        feeds |= {key: x.reshape(*steps, size, *x.shape[1:]) for key, x in taken.items()}
+        return len(counts), dict(feeds)
 
     @cached_property
     def _resident(self) -> tuple[dict[str, DeviceValue], Session] | None:

@@ -44,11 +44,8 @@ class InputSchema:
         known = self.attributes
         # scikit-learn's validation takes longer than a whole prediction for one row.
         plain = type(X) is np.ndarray and X.ndim > 1 and X.dtype.kind == "f" and X.size > 0
-        if (
-            plain
-            and (X.ndim == 2 or "allow_nd" not in options)
-            and "feature_names_in_" not in known
-        ):
+        plain = plain and (X.ndim == 2 or "allow_nd" not in options)
+        if plain and "feature_names_in_" not in known:
             if reset:
                 known["n_features_in_"] = X.shape[1]
             if X.shape[1] == known.get("n_features_in_"):
@@ -132,9 +129,8 @@ def read_inputs(
         found = {name: column.shape[0] for name, column in columns.items()}
         raise ValueError(f"The inputs must have the same, positive number of rows, not {found}.")
     if reset:
-        schema.attributes.update(
-            n_features_in_=len(fields), feature_names_in_=np.array(fields, object)
-        )
+        names = np.array(fields, object)
+        schema.attributes.update(n_features_in_=len(names), feature_names_in_=names)
     return as_table(columns, inputs, allows_nan)
 
 
@@ -164,11 +160,8 @@ def _match(name: str, fields: list[str]) -> str:
     """Find an input's column. Converters turn a column's name into an identifier."""
     if name in fields:
         return name
-    similar = [
-        each
-        for each in fields
-        if re.sub(r"\W", "_", str(each)) in (name, name[1:] if name[:1] == "_" else name)
-    ]
+    spellings = (name, name.removeprefix("_"))
+    similar = [each for each in fields if re.sub(r"\W", "_", str(each)) in spellings]
     if len(similar) != 1:
         raise ValueError(f"X has nothing for the model's input {name!r}. It has {fields}.")
     return similar[0]
@@ -209,11 +202,8 @@ def row_shape(label: str, given: tuple[int, ...], spec: RowType) -> tuple[int, .
         return given
     fixed = tuple(size for size in wanted if isinstance(size, int))
     squeezed = [[size for size in shape if size != 1] for shape in (given, fixed)]
-    if (
-        fixed == wanted
-        and math.prod(given) == math.prod(fixed)
-        and (len(given) < 2 or squeezed[0] == squeezed[1])
-    ):
+    same_size = fixed == wanted and math.prod(given) == math.prod(fixed)
+    if same_size and (len(given) < 2 or squeezed[0] == squeezed[1]):
         return fixed
     if len(given) == 1 == len(wanted):
         raise ValueError(f"{label} has {given[0]} features, but the model expects {wanted[0]}.")
@@ -234,11 +224,8 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
         if wrong := [item for item in values.flat if not isinstance(item, str)][:1]:
             raise ValueError(f"The model expects strings in {label}, but it holds {wrong[0]!r}.")
         return
-    if (
-        not values.size
-        or (values.dtype.kind == "b")
-        or (values.dtype.kind in "iu" and dtype.kind == "f")
-    ):
+    always_fits = values.dtype.kind == "b" or (values.dtype.kind in "iu" and dtype.kind == "f")
+    if always_fits or not values.size:
         return
     for part, piece in pieces(values):
         for problem, where in _problems(piece, dtype, allows_nan).items():
@@ -256,13 +243,10 @@ def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]
         whole = dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()
         if whole and low <= float(values.min()) and float(values.max()) <= high:
             return {}
-        return {
-            "NaN": np.isnan(values) & (not allows_nan or dtype.kind != "f"),
-            "infinity": np.isinf(values),
-            f"a value that does not fit {dtype}": (values < low)
-            | (values > high)
-            | ((values % 1 != 0) & (dtype.kind != "f")),
-        }
+        misfit = (values < low) | (values > high) | ((values % 1 != 0) & (dtype.kind != "f"))
+        nan = np.isnan(values) & (not allows_nan or dtype.kind != "f")
+        label = f"a value that does not fit {dtype}"
+        return {"NaN": nan, "infinity": np.isinf(values), label: misfit}
 
 
 def _limits(dtype: DType) -> tuple[float, float]:

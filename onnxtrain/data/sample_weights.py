@@ -40,9 +40,8 @@ def class_weights(
         codes = target.columns[TARGET].ravel()
         totals = np.bincount(codes, sample_weight, len(coding.labels))
         # Unlike scikit-learn's, this copes with classes of the model that y does not have.
-        return np.asarray(
-            totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, np.inf)
-        )
+        mean = totals.sum() / np.count_nonzero(totals)
+        return np.asarray(mean / np.where(totals, totals, np.inf))
     factors = compute_class_weight(class_weight, classes=coding.labels, y=coding.labels)
     if not np.isfinite(factors).all() or factors.min() < 0:
         raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, Builder, DType, Shape, Value
+from onnxtrain.graph import Array, Arrays, Builder, DType, Shape, Value
 
 Index: TypeAlias = Array | slice
 
@@ -47,7 +47,7 @@ class Table:
     types: Mapping[str, RowType]
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Array]) -> Table:
+    def of(cls, arrays: Arrays) -> Table:
         return cls(arrays, types_of(arrays))
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class Computed:
     """Rows that a function computes from others, `chunk` at a time, whenever they are read."""
 
     source: Rows
-    function: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    function: Callable[[Arrays], Arrays]
     types: Mapping[str, RowType]
     chunk: int
 
@@ -106,16 +106,15 @@ class Joined:
         owners = np.searchsorted(self._edges, rows, "right") - 1
         local = rows - self._edges[owners]
         places = {owner: np.flatnonzero(owners == owner) for owner in np.unique(owners)}
-        return assemble(
-            len(rows), ((p, self._sources[i].take(local[p])) for i, p in places.items())
-        )
+        parts = ((place, self._sources[i].take(local[place])) for i, place in places.items())
+        return assemble(len(rows), parts)
 
 
 def _numbers(index: Index, n_rows: int) -> Array:
     return np.arange(*index.indices(n_rows)) if isinstance(index, slice) else index
 
 
-def assemble(n_rows: int, parts: Iterable[tuple[Index, Mapping[str, Array]]]) -> dict[str, Array]:
+def assemble(n_rows: int, parts: Iterable[tuple[Index, Arrays]]) -> dict[str, Array]:
     """Fill whole arrays from parts, of which only one is in memory at a time."""
     results: dict[str, Array] = {}
     for place, arrays in parts:
@@ -139,10 +138,8 @@ class BatchShape:
 
     def declare(self, g: Builder) -> tuple[dict[str, Value], dict[str, Value]]:
         """Make graph inputs for the batch's inputs and for its targets."""
-        inputs, targets = (
-            {name: spec.value(g, name, self.rows) for name, spec in types.items()}
-            for types in (self.inputs, self.targets)
-        )
+        inputs = {name: spec.value(g, name, self.rows) for name, spec in self.inputs.items()}
+        targets = {name: spec.value(g, name, self.rows) for name, spec in self.targets.items()}
         return inputs, targets
 
 
@@ -201,12 +198,9 @@ def slices(n_rows: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
-def types_of(arrays: Mapping[str, Array]) -> dict[str, RowType]:
+def types_of(arrays: Arrays) -> dict[str, RowType]:
     return {name: RowType(array.dtype, array.shape[1:]) for name, array in arrays.items()}
 
 
 def row_bytes(types: Mapping[str, RowType]) -> int:
-    return sum(
-        spec.dtype.itemsize * math.prod(int(size) for size in spec.shape or ())
-        for spec in types.values()
-    )
+    return sum(x.dtype.itemsize * math.prod(map(int, x.shape or ())) for x in types.values())

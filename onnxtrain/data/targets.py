@@ -167,11 +167,8 @@ class Coding:
         width = n_scores
         if y.ndim > 1:
             usual = [-1, 1] if len(shape) == 2 else [1, -1]
-            fitting = [
-                a
-                for a in (usual if axis is None else [axis])
-                if tuple(np.delete((0, *shape), a)[1:]) == y.shape[1:]
-            ]
+            axes = usual if axis is None else [axis]
+            fitting = [a for a in axes if tuple(np.delete((0, *shape), a)[1:]) == y.shape[1:]]
             if not fitting:
                 raise ValueError(
                     f"The model's scores for a row have shape {list(shape)}, which does not fit "
@@ -238,9 +235,8 @@ class Coding:
 
     def predict(self, scores: Array, link: Link) -> Array:
         if self.labels is None:
-            values = (
-                np.exp(scores, dtype=np.float64) if link == "exp" else scores.astype(np.float64)
-            )
+            values = scores.astype(np.float64)
+            values = np.exp(values) if link == "exp" else values
             if self.rank < 3:
                 values = values.reshape(len(values), -1)
             return values[:, 0] if self.rank == 1 and values.shape[1] == 1 else values
@@ -279,9 +275,8 @@ class Coding:
             return float(accuracy_score(y, predicted, sample_weight=sample_weight))
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
         counted = (y != IGNORED).reshape(len(y), -1) * weights[:, None]
-        return float(
-            np.average((predicted.reshape(y.shape) == y).reshape(len(y), -1), weights=counted)
-        )
+        right = (predicted.reshape(y.shape) == y).reshape(len(y), -1)
+        return float(np.average(right, weights=counted))
 
     def _per_class(self, columns: Array, complement: Array) -> Array:
         if columns.shape[-1] == 1:

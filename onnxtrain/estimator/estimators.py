@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import onnx
@@ -27,7 +27,6 @@ from onnxtrain.estimator import tasks
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted_model import FittedModel
-from onnxtrain.estimator.predictor import Predictor
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.warm_start import architecture
@@ -37,15 +36,15 @@ from onnxtrain.model.selection import Selection
 from onnxtrain.model.sklearn.objectives import split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.runtime import Backend, Device
+from onnxtrain.training.evaluation import Predictor
 from onnxtrain.training.exported_step import read_step_state
 from onnxtrain.training.trainer import LocalTrainer
 
 _SCHEMA_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
+_Method: TypeAlias = Callable[..., Array]
 
 
-def _only_if(
-    condition: Callable[[Any], bool],
-) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+def _only_if(condition: Callable[[Any], bool]) -> Callable[[_Method], _Method]:
     return available_if(condition)  # type: ignore[no-any-return]
 
 
@@ -266,11 +265,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         """The labels or the values that the trained model gives."""
         return self._apply(partial(self._model.coding.predict, link=self._model.link), X)
 
-    @_only_if(
-        lambda self: (
-            self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
-        )
-    )
+    def _has_probabilities(self) -> bool:
+        return self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
+
+    @_only_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
         """The probability of each of `classes_`, on the last axis."""
         return self._apply(partial(self._model.coding.probabilities, link=self._model.link), X)
@@ -300,8 +298,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         """Apply `convert` to the scores of `X`. For a Dask collection the result is lazy."""
         backend = Backend(Device.parse(self.device), self.n_threads)
         if has_dask(X):
-            return lazy.from_scores(self._predictor, backend, X, convert)
-        return convert(self._predictor.scores(X, backend))
+            return lazy.from_scores(self._predictor, self._model.schema, backend, X, convert)
+        return convert(self._predictor(self._model.read(X), backend))
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """A new ONNX model with the trained weights.
@@ -313,9 +311,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     def get_trained_sklearn(self) -> Any:
         """A new, fitted scikit-learn model or pipeline with the trained weights."""
-        return self._model.source.to_sklearn(
-            self._model.state.params, self._model.state.train_losses
-        )
+        state = self._model.state
+        return self._model.source.to_sklearn(state.params, state.train_losses)
 
     # Training from other languages
 
@@ -404,10 +401,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         tags: Tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.target_tags.required = True
         if self._is_classifier():
-            tags.estimator_type, tags.classifier_tags = (
-                "classifier",
-                ClassifierTags(multi_label=True),
-            )
+            tags.estimator_type = "classifier"
+            tags.classifier_tags = ClassifierTags(multi_label=True)
         else:
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
             tags.target_tags.multi_output = True
@@ -429,10 +424,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
             owner, separator, rest = key.partition("__")
             if separator:
                 nested[owner][rest] = value
-        for owner, values in nested.items():
+        for owner, given in nested.items():
             known = owner in self._get_param_names()
             plain[owner] = known and _with_nested(
-                owner, plain.get(owner, getattr(self, owner)), values
+                owner, plain.get(owner, getattr(self, owner)), given
             )
         super().set_params(**plain)
         return self
@@ -453,9 +448,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         vars(self).update({name: p.default for name, p in parameters.items()} | state)
         if "_fitted" in state:
             columns = {name: state[name] for name in _SCHEMA_ATTRIBUTES if name in state}
-            self._keep(
-                FittedModel.load(state["_fitted"], InputSchema(type(self).__name__, columns))
-            )
+            schema = InputSchema(type(self).__name__, columns)
+            self._keep(FittedModel.load(state["_fitted"], schema))
 
 
 class OrtClassifier(OrtGradientForwardBackwardOptimizer):
@@ -473,17 +467,13 @@ class OrtRegressor(OrtGradientForwardBackwardOptimizer):
 def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
     """Set `params` on a copy of `owner`, which is the value of the parameter `name`."""
     if not isinstance(owner, BaseEstimator):
-        shown = (
-            repr(owner) if isinstance(owner, str | float | None) else f"a {type(owner).__name__}"
-        )
+        plain = isinstance(owner, str | float | None)
+        shown = repr(owner) if plain else f"a {type(owner).__name__}"
         advice = f" Pass {_EXAMPLES[name]} as {name} first." if name in _EXAMPLES else ""
         raise ValueError(f"Cannot set {name}__{next(iter(params))}: {name} is {shown}.{advice}")
-    changed = copy.deepcopy(owner)
-    (
-        changed.estimator
-        if isinstance(changed, FrozenEstimator) and "estimator" not in params
-        else changed
-    ).set_params(**params)
+    changed: Any = copy.deepcopy(owner)
+    thawed = isinstance(changed, FrozenEstimator) and "estimator" not in params
+    (changed.estimator if thawed else changed).set_params(**params)
     if name == "model" and is_fitted(split_pipeline(changed)[2]):
         before, after = architecture(owner), architecture(changed)
         if different := [key for key in after if after[key] != before.get(key)]:

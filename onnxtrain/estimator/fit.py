@@ -11,15 +11,14 @@ from onnxtrain.backward.ort_training import ort_training_gradients
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
+from onnxtrain.estimator.fingerprint import entry_name
 from onnxtrain.estimator.fitted_model import FittedModel
-from onnxtrain.estimator.prepare import Prepared, prepare
+from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.callbacks import ProgressBar
 from onnxtrain.training.checkpoint import Checkpoint
-from onnxtrain.training.fingerprint import Fit
 from onnxtrain.training.loop import train
-from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
@@ -46,64 +45,53 @@ class Outcome:
 
 
 def fit_model(
-    settings: Settings,
-    given: FitData,
-    previous: FittedModel | None = None,
-    previous_trainer: LocalTrainer | None = None,
+    settings: Settings, given: FitData, previous: FittedModel | None, trainer: LocalTrainer | None
 ) -> Outcome:
-    """Train in this process, from the start, from `previous` or from a checkpoint."""
-    (model, data, schedule), checkpoint, saved = _prepare_with_checkpoint(settings, given, previous)
+    """Train in this process. To continue a fit, give its model as `previous`, and its `trainer`."""
+    model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
     same = previous and (model.network, model.row_shapes) == (previous.network, previous.row_shapes)
-    trainer = trainer_for(model, settings, data.train, previous_trainer if same else None)
-    data = trainer.load(data)
-    trainer, start = model.rate.tune(
-        trainer, model.state, data.train, schedule, saved.found_rate if saved else None
-    )
+    trainer = trainer_for(model, settings, data.train, trainer if same else None)
+    data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
+    known = saved.found_rate if saved else None
+    trainer, start = model.schedule.tune(trainer, model.state, data.train, known)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
-    outcome = train_model(settings, model, trainer, saved or start, data, schedule, checkpoint)
-    return replace(outcome, trainer=trainer)
+    return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
 
 
 def train_model(
     settings: Settings,
     model: FittedModel,
     trainer: Trainer[Any],
-    state: TrainState,
     data: Split[Any],
-    schedule: Schedule,
-    checkpoint: Checkpoint | None = None,
+    checkpoint: Checkpoint | None,
 ) -> Outcome:
-    """Train from `state` with any trainer, and judge the result against the start in `model`."""
+    """Train with any trainer, and judge the result against the start that `model` holds."""
+    start, schedule = model.state, model.schedule
     callbacks = [ProgressBar(schedule.n_epochs) if settings.verbose else None, checkpoint]
-    result = train(trainer, state, data, schedule, [each for each in callbacks if each])
-    end = result.state
-    if result.interrupted is None and not settings.partial:
-        end = model.rate.review(
-            model.state, end, schedule, lambda params: sum(trainer.evaluate(params, data.train))
-        )
+    state = (checkpoint and checkpoint.saved) or start
+    end, interrupted = train(trainer, state, data, schedule, [each for each in callbacks if each])
+    if interrupted is None and not settings.partial:
+        end = schedule.review(start, end, lambda params: sum(trainer.evaluate(params, data.train)))
         penalized = [end.params[name] for name, p in model.network.params.items() if p.penalized]
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
-    return Outcome(replace(model, state=end), result.interrupted, checkpoint)
+    return Outcome(replace(model, state=end), interrupted, checkpoint)
 
 
 def _prepare_with_checkpoint(
     settings: Settings, given: FitData, previous: FittedModel | None
-) -> tuple[Prepared, Checkpoint | None, TrainState | None]:
-    """Prepare the fit. Also return its checkpoint and the state saved there, if it has them."""
+) -> tuple[FittedModel, Split[Batches], Checkpoint | None]:
     if settings.checkpoint is None:
-        return prepare(settings, given, previous), None, None
+        return *prepare(settings, given, previous), None
     # An unseeded fit is fingerprinted with a fixed placeholder seed, and resumes with its own.
     unseeded = previous is None and settings.random_state is None
-    model, data, schedule = prepared = prepare(settings, given, previous, 0 if unseeded else None)
-    fit = Fit(
-        model.source, model.recipe, model.state, data, schedule, (settings.autodiff, unseeded)
-    )
-    checkpoint = Checkpoint(settings.checkpoint, fit.find_name(Path(settings.checkpoint)))
-    saved = checkpoint.load()
+    model, data = prepare(settings, given, previous, 0 if unseeded else None)
+    name = entry_name(Path(settings.checkpoint), model, data, [settings.autodiff, unseeded])
+    checkpoint = Checkpoint(settings.checkpoint, name)
     if unseeded:
-        prepared = prepare(settings, given, previous, saved.seed if saved else None)
-    return prepared, checkpoint, saved
+        seed = checkpoint.saved.seed if checkpoint.saved else None
+        model, data = prepare(settings, given, previous, seed)
+    return model, data, checkpoint
 
 
 def trainer_for(
@@ -114,10 +102,8 @@ def trainer_for(
     if previous is not None and previous.backend == backend:
         frozen, network = previous.frozen, previous.recipe.network
     else:
-        previous = None
-        frozen, network = model.source.split_frozen(
-            model.network, batches.dataset.features, backend
-        )
+        previous, rows = None, batches.dataset.features
+        frozen, network = model.source.split_frozen(model.network, rows, backend)
     differentiate = gradients if settings.autodiff == "builtin" else ort_training_gradients
     recipe = replace(model.recipe, network=network, differentiate=differentiate)
     if previous is not None and previous.recipe.builds_the_same(recipe):

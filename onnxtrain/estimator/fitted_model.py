@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.inputs import InputSchema
-from onnxtrain.data.tables import BatchShape, Dataset, RowType, Table
+from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, Table
 from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
-from onnxtrain.estimator.predictor import Predictor
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
-from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearningLoss
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import SCORES, Network
 from onnxtrain.model.onnx.source import OnnxSource
@@ -24,12 +23,12 @@ from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
-from onnxtrain.training.auto_rate import AutoRate
-from onnxtrain.training.evaluation import Evaluator
-from onnxtrain.training.exported_step import Feeding, step_model
+from onnxtrain.training.auto_rate import AutoRate, schedule_for
+from onnxtrain.training.evaluation import Evaluator, Predictor
+from onnxtrain.training.exported_step import step_model
 from onnxtrain.training.objective import Objective, Term
 from onnxtrain.training.optimizer import Conditioning, Optimizer
-from onnxtrain.training.schedule import Rate
+from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe
 
@@ -53,7 +52,7 @@ class FittedModel:
     target_shape: Shape
     loss: BaseLearningLoss
     penalty: BaseLearningPenalty
-    rate: Rate
+    schedule: Schedule
     scale: DataScale
     conditioning: Conditioning
     state: TrainState
@@ -63,7 +62,7 @@ class FittedModel:
         """The model's own link function, or for plain scores the one that the loss implies."""
         if self.source.link != "identity" or self.coding.labels is None:
             return self.source.link
-        if isinstance(self.loss, learning.HingeLearningLoss):
+        if isinstance(self.loss, HingeLearningLoss):
             return "clipped"
         by_label = getattr(self.loss, "multi_class", "") == "ovr" or self.coding.indicators
         return "logistic" if by_label else "softmax"
@@ -71,7 +70,7 @@ class FittedModel:
     @property
     def recipe(self) -> Recipe:
         term = Term(SCORES, TARGET, self.loss, classifies=self.coding.labels is not None)
-        optimizer = Optimizer(self.rate.rule, self.penalty, self.conditioning)
+        optimizer = Optimizer(self.schedule.rule, self.penalty, self.conditioning)
         return Recipe(self.network, Objective((term,), self.penalty), optimizer)
 
     def batch_shape(self, rows: int | str) -> BatchShape:
@@ -80,9 +79,12 @@ class FittedModel:
         dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
         return BatchShape(rows, inputs, {TARGET: RowType(dtype, self.target_shape)})
 
+    def read(self, X: Any) -> Rows:
+        return self.source.read_features(self.schema, X)
+
     def predictor(self) -> Predictor:
         typical = self.batch_shape("rows").inputs
-        return Predictor(self.source, self.schema, self.coding, self.state.params, typical)
+        return Predictor(self.source, self.coding, self.state.params, typical)
 
     def losses(self, scores: Array, y: Any) -> Array:
         """Compute the loss of each row of `scores`."""
@@ -107,14 +109,10 @@ class FittedModel:
                 "class weight to its input 'sample_weight'."
             )
         self.source.check_self_contained()
-        feeding = Feeding(
-            self.batch_shape("rows" if batch_size is None else int(batch_size)),
-            target_shape=self.target_shape[: self.coding.rank - 1],
-            columns=self.coding.order if self.coding.by_index else None,
-            mean_weight=self.scale.mean_weight if weighted else None,
-        )
-        state = self.rate.resume(self.state)
-        return step_model(self.recipe, state, self.rate.step_size(state), feeding)
+        shape = self.batch_shape("rows" if batch_size is None else int(batch_size))
+        state, mean = self.schedule.resume(self.state), self.scale.mean_weight if weighted else None
+        rate = self.schedule.step_size(state)
+        return step_model(self.recipe, state, rate, shape, self.coding, mean)
 
     def save(self) -> dict[str, Any]:
         """Describe the model in plain data, but for scikit-learn's objects and the user's own."""
@@ -123,12 +121,12 @@ class FittedModel:
             "source": self.source.save(),
             "trained": tuple(self.network.params),
             "train_mode": self.network.train_mode,
-            "rule": _describe(self.rate.rule),
-            "automatic": isinstance(self.rate, AutoRate),
+            "rule": _describe(self.schedule.rule),
+            "automatic": isinstance(self.schedule, AutoRate),
             "progress": self.state.save(),
             **{name: getattr(self, name) for name in ("identity", "row_shapes", "target_shape")},
             **{name: _describe(getattr(self, name)) for name in ("loss", "penalty")},
-            **{name: _fields(getattr(self, name)) for name in ("coding", "scale", "conditioning")},
+            **{name: vars(getattr(self, name)) for name in ("coding", "scale", "conditioning")},
         }
 
     @classmethod
@@ -145,7 +143,7 @@ class FittedModel:
             schema,
             coding,
             source.network(coding, saved["trained"], saved["train_mode"]),
-            rate=(AutoRate if saved["automatic"] else Rate)(_rebuild(saved["rule"])),
+            schedule=schedule_for(None if saved["automatic"] else _rebuild(saved["rule"])),
             scale=DataScale(**saved["scale"]),
             conditioning=Conditioning(**saved["conditioning"]),
             state=TrainState.load(saved["progress"]),
@@ -155,11 +153,7 @@ class FittedModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel to Dask's workers. An estimator's pickle holds only what `save` gives."""
-        return FittedModel.load, (self.save(), self.schema)
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {item.name: getattr(record, item.name) for item in fields(record)}
+        return FittedModel.load, (self.save(), self.schema), {"schedule": self.schedule}
 
 
 def _describe(component: LearningComponent) -> Any:
@@ -170,8 +164,5 @@ def _describe(component: LearningComponent) -> Any:
 
 
 def _rebuild(saved: Any) -> Any:
-    return (
-        getattr(learning, saved["class"])(**saved["parameters"])
-        if isinstance(saved, dict)
-        else saved
-    )
+    ours = isinstance(saved, dict)
+    return getattr(learning, saved["class"])(**saved["parameters"]) if ours else saved

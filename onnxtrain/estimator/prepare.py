@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,22 +22,14 @@ from onnxtrain.model.network import Network
 from onnxtrain.model.selection import select_weights
 from onnxtrain.model.sklearn.objectives import DataScale, residual_scale
 from onnxtrain.model.source import Source
-from onnxtrain.training.auto_rate import AutoRate
+from onnxtrain.training.auto_rate import schedule_for
 from onnxtrain.training.optimizer import Conditioning
-from onnxtrain.training.schedule import Rate, Schedule
 from onnxtrain.training.state import TrainState
-
-
-class Prepared(NamedTuple):
-    #: It holds the state to train from.
-    model: FittedModel
-    data: Split[Batches]
-    schedule: Schedule
 
 
 def prepare(
     settings: Settings, given: FitData, previous: FittedModel | None = None, seed: int | None = None
-) -> Prepared:
+) -> tuple[FittedModel, Split[Batches]]:
     """Open the model, or go on from `previous`. A `seed` takes the place of ``random_state``."""
     if previous is None:
         seed = settings.draw_seed() if seed is None else seed
@@ -50,14 +42,23 @@ def prepare(
 
     datasets = _datasets(settings, given, opened, seed)
     rows = datasets.train
-    rate = AutoRate() if settings.rule is None else Rate(settings.rule)
+    new_head = previous is None and settings.head is not None
+    schedule = schedule_for(
+        settings.rule,
+        n_epochs=1 if settings.partial else settings.max_iter,
+        tol=None if settings.partial else settings.tol,
+        patience=settings.n_iter_no_change,
+        early_stopping=settings.early_stopping,
+        fresh=opened.fresh,
+        start_competes=settings.early_stopping and not (opened.fresh or new_head),
+    )
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
         warn_of_a_strong_penalty(settings, scale)
-        rate.check_first_rows(scale.n_rows)
+        schedule.check_first_rows(scale.n_rows)
     elif not settings.partial and settings.batch_size is None:
-        size = rate.batch_size(size, len(rows))
+        size = schedule.batch_size(size, len(rows))
     model = FittedModel(
         source,
         opened.schema,
@@ -68,25 +69,13 @@ def prepare(
         target_shape=rows.targets.types[TARGET].shape or (),
         loss=resolve_loss(settings, source.link, coding, scale),
         penalty=resolve_penalty(settings, scale),
-        rate=rate,
+        schedule=schedule,
         scale=scale,
         conditioning=Conditioning(),
         state=TrainState(network.initial, seed, int(settings.max_iter)),
     )
-    new_head = previous is None and settings.head is not None
-    schedule = Schedule(
-        rate,
-        n_epochs=1 if settings.partial else settings.max_iter,
-        tol=None if settings.partial else settings.tol,
-        patience=settings.n_iter_no_change,
-        early_stopping=settings.early_stopping,
-        fresh=opened.fresh,
-        start_competes=settings.early_stopping and not (opened.fresh or new_head),
-    )
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
-    return Prepared(
-        warm_start(model, previous, settings.partial) if previous else model, data, schedule
-    )
+    return warm_start(model, previous, settings.partial) if previous else model, data
 
 
 def _choose_network(
@@ -96,21 +85,17 @@ def _choose_network(
     source = opened.source
     trained = select_weights(source.roles, settings.weights_to_train)
     if previous is not None:
-        if (trained, settings.train_mode) != (
-            list(previous.network.params),
-            previous.network.train_mode,
-        ):
+        before = previous.network
+        if trained != list(before.params) or settings.train_mode != before.train_mode:
             source = source.with_params(previous.state.params)
         elif source is previous.source:
-            return source, previous.network
+            return source, before
     return source, source.network(opened.coding, trained, settings.train_mode)
 
 
 def batches_of(data: Split[Dataset], size: int, settings: Settings) -> Split[Batches]:
     train = Batches(data.train, size, settings.shuffle, settings.backend.device)
-    return Split(
-        train, None if data.validation is None else replace(train, dataset=data.validation)
-    )
+    return Split(train, replace(train, dataset=data.validation) if data.validation else None)
 
 
 def _check_classes(classes: Any, coding: Coding) -> None:

@@ -63,8 +63,8 @@ class Settings:
     def of(cls, estimator: Any, partial: bool = False) -> Settings:
         """Read an estimator's parameters. Raise ValueError or TypeError if one is invalid."""
         _check_parameters(estimator)
-        model, class_weight = estimator.model, estimator.class_weight
-        predictor = None if is_onnx(model) else split_pipeline(model)[2]
+        predictor = None if is_onnx(estimator.model) else split_pipeline(estimator.model)[2]
+        inherited = getattr(predictor, "class_weight", None)
         resolved = {
             "owner": type(estimator).__name__,
             "classifies": estimator._classifies,
@@ -76,9 +76,7 @@ class Settings:
             "penalty": _component(BaseLearningPenalty, estimator.learning_penalty),
             "rule": _component(BaseLearningRate, estimator.learning_rate),
             "batch_size": None if is_auto(estimator.batch_size) else int(estimator.batch_size),
-            "class_weight": getattr(predictor, "class_weight", None)
-            if class_weight is None
-            else class_weight,
+            "class_weight": inherited if estimator.class_weight is None else estimator.class_weight,
             "train_mode": bool(estimator.train_mode),
             "checkpoint": None if partial else estimator.checkpoint,
         }

@@ -11,40 +11,23 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
-from onnxtrain.data.inputs import (
-    Columns,
-    InputSchema,
-    Steps,
-    as_table,
-    check_names,
-    column_names,
-    first_row_after,
-    is_on_disk,
-    read_inputs,
-    steps_to_fit,
-    transformed,
-)
+from onnxtrain.data import inputs
+from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.tasks import graph_classifies, is_onnx, stated_task
+from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.onnx.batch_axis import sample_for
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
-from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.selection import draw_weights, select_weights
-from onnxtrain.model.sklearn.objectives import (
-    check_supported,
-    linear_model_for,
-    split_pipeline,
-    working_steps,
-)
+from onnxtrain.model.sklearn import objectives
 from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
 from onnxtrain.model.source import Source
 
@@ -95,7 +78,7 @@ def _open(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened
     if is_onnx(settings.model):
         return _open_onnx(settings, data, classifies, rng)
     if settings.model is not None:
-        check_supported(settings.predictor)
+        objectives.check_supported(settings.predictor)
         if classifies != stated:
             other = "OrtClassifier" if stated else "OrtRegressor"
             raise ValueError(f"{settings.owner} cannot train this model. Use {other}.")
@@ -106,29 +89,29 @@ def _open_sklearn(
     settings: Settings, data: FitData, classifies: bool, rng: np.random.Generator
 ) -> Opened:
     X, schema = data.X, InputSchema(settings.owner)
-    steps, name, predictor = split_pipeline(settings.model)
+    steps, name, predictor = objectives.split_pipeline(settings.model)
     matrix = None if steps else schema.read_matrix(X, reset=True, allow_nd=False)
     y = read_target(data.y, classifies)
-    columns = Columns.of(X if steps or column_names(X) else matrix)
+    columns = Columns.of(X if steps or inputs.column_names(X) else matrix)
     if fitted := predictor is not None and is_fitted(predictor):
         steps, predictor = copy.deepcopy(steps), copy.deepcopy(predictor)
         outputs = outputs_of(predictor)
-        if not working_steps(steps):
-            check_names(predictor, columns.names)
+        if not objectives.working_steps(steps):
+            inputs.check_names(predictor, columns.names)
     else:
         if classifies and settings.partial and data.classes is None and y.ndim == 1:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         outputs = outputs_for(y, classifies, data.classes)
         if classifies and outputs.width == 2 and not outputs.multilabel:
             outputs = replace(outputs, width=1)
-        predictor = (
-            linear_model_for(settings.loss, outputs) if predictor is None else clone(predictor)
-        )
+        if predictor is None:
+            predictor = objectives.linear_model_for(settings.loss, outputs)
+        predictor = clone(predictor)
         if steps:
             steps, matrix = _fit_steps(steps, name, X, y)
     if steps:
         schema.note_columns(X, reset=True)
-    width = (first_row_after(steps, X) if matrix is None else matrix).shape[1]
+    width = (inputs.first_row_after(steps, X) if matrix is None else matrix).shape[1]
     dtype = settings.dtype or np.dtype(np.float32)
     source = SklearnSource.open(
         predictor, steps, name, columns, n_features=width, outputs=outputs, dtype=dtype, rng=rng
@@ -136,7 +119,7 @@ def _open_sklearn(
     if matrix is None:
         rows = source.read_features(schema, X)
     else:
-        rows = as_table({"X": matrix}, source.inputs, allows_nan=False)
+        rows = inputs.as_table({"X": matrix}, source.inputs, allows_nan=False)
     check_rows(rows, y)
     coding = Coding(outputs.classes, outputs.rank if classifies else y.ndim, outputs.multilabel)
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
@@ -144,13 +127,13 @@ def _open_sklearn(
 
 def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps, Any]:
     """Fit copies of a pipeline's steps. Also return their output, if fitting has computed it."""
-    if not steps_to_fit(steps):
+    if not inputs.steps_to_fit(steps):
         return copy.deepcopy(steps), None
     pipeline = clone(Pipeline([*steps, (name, "passthrough")]))
-    if is_on_disk(X):
+    if inputs.is_on_disk(X):
         return pipeline.fit(X, y).steps[:-1], None
     # `fit_transform` can differ from `transform`, as TargetEncoder's does.
-    matrix = transformed([], pipeline.fit_transform(X, y))
+    matrix = inputs.transformed([], pipeline.fit_transform(X, y))
     return pipeline.steps[:-1], matrix
 
 
@@ -165,9 +148,9 @@ def _open_onnx(
     by_operator = any(node.op_type != "TopK" for node, _ in weightless_nodes(model))
     if settings.head is None and (by_operator or not model.arrays):
         refuse_weightless(model)
-    rows = read_inputs(schema, data.X, model.inputs, model.allows_nan, reset=True)
+    rows = inputs.read_inputs(schema, data.X, model.inputs, model.allows_nan, reset=True)
     sample = sample_for(model, rows)
-    undecided = classifies is None and not graph_classifies(model, output)
+    undecided = classifies is None and not model.ending(output, classifies=True).classifies
     classifies = not undecided and classifies is not False
     y = read_target(data.y, None if undecided else classifies)
     check_rows(rows, y)
@@ -180,12 +163,7 @@ def _open_onnx(
         outputs = outputs_for(y, classifies, classes, per_position)
         model = PreparedModel(attach(site, outputs, per_position, log, rng), model.requested_dtype)
         output = None
-    chosen = model.chosen(output)
-    ending = (
-        class_scores(model.outputs, chosen)
-        if classifies
-        else regression_output(model.outputs, chosen, log)
-    )
+    ending = model.ending(output, classifies, log)
     source = OnnxSource.open(model, ending, sample)
     shape = source.batching.row_shape
     if classifies:

@@ -12,7 +12,6 @@ from sklearn.base import is_classifier
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
-from onnxtrain.model.onnx.outputs import class_scores
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.sklearn.objectives import split_pipeline
 
@@ -41,11 +40,6 @@ def stated_task(model: Any, loss: BaseLearningLoss | None) -> bool | None:
     return False if model is None else None
 
 
-def graph_classifies(model: PreparedModel, output: str | None) -> bool:
-    """Tell whether the graph ends in probabilities or labels."""
-    return class_scores(model.outputs, model.chosen(output)).classifies
-
-
 def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
     """Tell the task of an unfitted estimator. Tags must not raise, so errors wait for `fit`."""
     try:
@@ -54,7 +48,9 @@ def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
         if (key := (_structure(model), output)) not in _endings:
             if len(_endings) > 64:
                 _endings.clear()
-            _endings[key] = graph_classifies(PreparedModel(load_model(model)), output)
+            _endings[key] = (
+                PreparedModel(load_model(model)).ending(output, classifies=True).classifies
+            )
         return _endings[key]
     except (OnnxTrainError, ValueError, TypeError, AttributeError, LookupError, OSError):
         return False

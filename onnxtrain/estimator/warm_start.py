@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -37,25 +38,18 @@ def _model_identity(model: Any, predictor: Any) -> Any:
         return model and os.fspath(model)
     if predictor is not None:
         weights = read_weights(predictor) if is_fitted(predictor) else {}
-        return architecture(model), _digest(
-            [a.flat[:_COMPARED].tobytes() for a in weights.values()]
-        )
+        parts = [array.flat[:_COMPARED].tobytes() for array in weights.values()]
+        return architecture(model), _digest(parts)
     if isinstance(model, bytes):
         return _digest([model])
     nodes = model.graph.node
     parts = [f"{node.op_type}{list(node.output)}".encode() for node in nodes]
-    parts += [
-        np.float32(a.floats[:_COMPARED]).tobytes()
-        for node in nodes
-        for a in node.attribute
-        if a.floats
-    ]
+    lists = (attribute.floats for node in nodes for attribute in node.attribute)
+    parts += [np.float32(floats[:_COMPARED]).tobytes() for floats in lists if floats]
     for tensor in model.graph.initializer:
         parts.append(f"{tensor.name}{list(tensor.dims)}".encode())
         if math.prod(tensor.dims) <= _COMPARED and tensor.data_type != onnx.TensorProto.STRING:
-            parts.append(
-                onnx.numpy_helper.to_array(tensor).tobytes() if not tensor.external_data else b""
-            )
+            parts.append(b"" if tensor.external_data else numpy_helper.to_array(tensor).tobytes())
     return _digest(parts)
 
 
@@ -82,19 +76,18 @@ def warm_start(model: FittedModel, previous: FittedModel, partial: bool) -> Fitt
     state = previous.state.for_new_fit()
     if model.source.arrays is not previous.source.arrays:
         state = replace(state, params=model.state.params)  # Other weights train now.
-    elif model.rate.goes_on_from(previous.rate, partial):
-        return replace(model, conditioning=previous.conditioning, state=model.rate.resume(state))
-    return replace(model, state=model.rate.restart(state, model.state.horizon))
+    elif model.schedule.goes_on_from(previous.schedule, partial):
+        return replace(
+            model, conditioning=previous.conditioning, state=model.schedule.resume(state)
+        )
+    return replace(model, state=model.schedule.restart(state, model.state.horizon))
 
 
 def architecture(model: Any) -> dict[str, Any]:
     """Describe the parameters that a scikit-learn model's weights depend on."""
     steps, _, predictor = split_pipeline(model)
-    shape = {
-        key: np.ravel(getattr(predictor, key)).tolist()
-        for key in ARCHITECTURE
-        if hasattr(predictor, key)
-    }
+    keys = (key for key in ARCHITECTURE if hasattr(predictor, key))
+    shape = {key: np.ravel(getattr(predictor, key)).tolist() for key in keys}
     for name, step in working_steps(steps):
         params = step.get_params() if hasattr(step, "get_params") else {}
         shape[name] = type(step).__name__

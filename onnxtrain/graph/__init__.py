@@ -3,11 +3,24 @@
 from onnxtrain.graph.builder import Builder, Operand
 from onnxtrain.graph.importer.trace import trace
 from onnxtrain.graph.io.export import to_model
-from onnxtrain.graph.values import ABSENT, Array, Body, Dim, DType, Op, Shape, Value, ops_behind
+from onnxtrain.graph.values import (
+    ABSENT,
+    Array,
+    Arrays,
+    Body,
+    Dim,
+    DType,
+    Op,
+    Shape,
+    Tensors,
+    Value,
+    ops_behind,
+)
 
 __all__ = [
     "ABSENT",
     "Array",
+    "Arrays",
     "Body",
     "Builder",
     "DType",
@@ -15,6 +28,7 @@ __all__ = [
     "Op",
     "Operand",
     "Shape",
+    "Tensors",
     "Value",
     "ops_behind",
     "to_model",

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onnxtrain.graph.builder import Builder, Operand
 
 Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = Mapping[str, Array]
 DType: TypeAlias = np.dtype[Any]
 #: A size, or a symbol for a size known only at run time. Equal symbols are equal sizes.
 Dim: TypeAlias = int | str
@@ -161,6 +162,8 @@ class Value:
     def __ge__(self, other: Operand) -> Value:
         return self.builder.op("GreaterOrEqual", self, other)
 
+
+Tensors: TypeAlias = Mapping[str, Value]
 
 #: Stands for an optional input that is left out.
 ABSENT = Value(None, UNKNOWN, None, name="absent")  # type: ignore[arg-type]

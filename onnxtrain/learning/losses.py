@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, Builder, Value
+from onnxtrain.graph import Array, Builder, Tensors, Value
 from onnxtrain.learning.base import (
     LearningComponent,
     check_choice,
@@ -69,7 +69,7 @@ class BaseLearningLoss(LearningComponent, ABC):
             Its gradient with respect to `predicted`.
         """
 
-        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+        def formula(g: Builder, x: Tensors) -> list[Value]:
             losses = self._losses(g, x)
             return [g.sum(losses), gradient_of_sum(g, losses, x["predicted"])]
 
@@ -88,7 +88,7 @@ class BaseLearningLoss(LearningComponent, ABC):
             ``weight·loss``.
         """
 
-        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+        def formula(g: Builder, x: Tensors) -> list[Value]:
             losses = self._losses(g, x)
             return [g.sum(losses, range(1, losses.rank))]
 
@@ -114,7 +114,7 @@ class BaseLearningLoss(LearningComponent, ABC):
             _check_one_hot(hot)
         return feeds
 
-    def _losses(self, g: Builder, x: Mapping[str, Value]) -> Value:
+    def _losses(self, g: Builder, x: Tensors) -> Value:
         # A vector is one column. As it stands, a softmax would run over its rows.
         predicted = x["predicted"]
         predicted = g.reshape(predicted, [-1, 1]) if predicted.rank == 1 else predicted

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.graph.schemas import BASE_OPSET
 from onnxtrain.learning.step import Memory, Step
 from onnxtrain.runtime import Device, DeviceValue, Session
@@ -23,7 +23,7 @@ from onnxtrain.runtime.memory import (
 )
 
 #: Given the builder and a value for each tensor, writes the results.
-Formula: TypeAlias = Callable[[Builder, Mapping[str, Value]], Sequence[Value]]
+Formula: TypeAlias = Callable[[Builder, Tensors], Sequence[Value]]
 
 _CACHED_SESSIONS = 256
 
@@ -142,7 +142,7 @@ def take_step(
         }
         tensors |= {f"memory.{slot}.{place}": x for slot, x in history.memory.items()}
 
-    def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+    def formula(g: Builder, x: Tensors) -> list[Value]:
         means = [x[f"gradient.{i}"] / x[f"rows.{i}"] for i in range(len(pairs))]
         results = []
         for i, (grad, history) in enumerate(zip(rule.clip(g, means), histories, strict=True)):

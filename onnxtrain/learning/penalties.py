@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.learning.base import LearningComponent, check_number, gradient_of_sum, select
 from onnxtrain.runtime import Device, DeviceValue
 from onnxtrain.runtime.memory import Tensor, as_feed, dtype_of, overwrite
@@ -60,7 +60,7 @@ class BaseLearningPenalty(LearningComponent, ABC):
         dtype = next(map(dtype_of, tensors.values()), None)
         feeds = {**tensors, "loss": as_feed(loss, "The loss", dtype)}
 
-        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+        def formula(g: Builder, x: Tensors) -> list[Value]:
             return [sum((self.total(g, x[name]) for name in tensors), x["loss"])]
 
         return self._workspace().run("total", Device.parse(device), formula, feeds)[0]
@@ -87,7 +87,7 @@ class BaseLearningPenalty(LearningComponent, ABC):
         if not eta >= 0:
             raise ValueError(f"eta must be 0 or more, not {eta!r}.")
 
-        def formula(g: Builder, x: Mapping[str, Value]) -> list[Value]:
+        def formula(g: Builder, x: Tensors) -> list[Value]:
             return [penalty_step(g, self, x["weight"], x["eta"])]
 
         feeds = {"weight": statei, "eta": as_feed(eta, "eta", dtype_of(statei))}

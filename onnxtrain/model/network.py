@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxtrain.data.tables import RowType
-from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.data.tables import Computed, Rows, RowType
+from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
 from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Session
-
-Tensors: TypeAlias = Mapping[str, Value]
 
 
 @dataclass
@@ -74,5 +72,9 @@ class FrozenPart:
     types: Mapping[str, RowType]
     rows_per_run: int
 
-    def __call__(self, features: Mapping[str, Array]) -> dict[str, Array]:
+    def __call__(self, features: Arrays) -> dict[str, Array]:
         return dict(zip(self.types, self.session.run(features), strict=True))
+
+    def of(self, rows: Rows) -> Rows:
+        """Put `rows` through this part: once if the results fit the cache, else at each reading."""
+        return Computed(rows, self, self.types, self.rows_per_run).cached()

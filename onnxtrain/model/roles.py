@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, Op, Value
+from onnxtrain.graph import Array, Arrays, Op, Tensors, Value
 from onnxtrain.graph.control import feedback
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import look_past
@@ -57,10 +56,7 @@ class Role:
 
 
 def find_roles(
-    scores: Value,
-    tensors: Mapping[str, Value],
-    arrays: Mapping[str, Array],
-    batch: int | None = None,
+    scores: Value, tensors: Tensors, arrays: Arrays, batch: int | None = None
 ) -> dict[str, Role]:
     """The role of each of `tensors` in computing `scores`, in the order of the layers.
 
@@ -147,12 +143,8 @@ class _Graph(Flow):
             return Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
         other = op.inputs[1 - index]
         before = producer(other)
-        if (
-            op.kind in ("Add", "Sum")
-            and before
-            and before.kind in _PRODUCTS
-            and self.is_layer(before)
-        ):
+        after_product = before and before.kind in _PRODUCTS and self.is_layer(before)
+        if after_product and op.kind in ("Add", "Sum"):
             widths = (other.shape or ())[1:] or (1,)
             if array.size > 1 or 1 in (widths[0], widths[-1]):
                 return Role("bias", op=before)

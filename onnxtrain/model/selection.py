@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.roles import Role
 
 Selection: TypeAlias = str | Iterable[str] | int | None
@@ -64,7 +64,7 @@ def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> 
 
 
 def draw_weights(
-    weights: Mapping[str, Array], roles: Mapping[str, Role], rng: np.random.Generator
+    weights: Arrays, roles: Mapping[str, Role], rng: np.random.Generator
 ) -> dict[str, Array]:
     """Fresh values: He's for convolutions, Glorot's for other kernels, 1 for scales, else 0."""
     return {name: _draw(w.shape, roles[name], rng).astype(w.dtype) for name, w in weights.items()}

@@ -12,8 +12,8 @@ import onnx
 from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Coding, Link
-from onnxtrain.graph import Array, Builder, DType, Value
-from onnxtrain.model.network import SCORES, FrozenPart, Network, Parameter, Tensors, TrainMode
+from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.model.network import SCORES, FrozenPart, Network, Parameter, TrainMode
 from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Backend
 
@@ -31,7 +31,7 @@ class Source(ABC):
     #: Whether the model fills in missing values itself.
     allows_nan: bool = False
     #: Every float tensor that could be trained, in the precision that it is stored in.
-    arrays: Mapping[str, Array]
+    arrays: Arrays
     roles: Mapping[str, Role]
 
     @abstractmethod
@@ -41,17 +41,15 @@ class Source(ABC):
         """Build the scores of a batch."""
 
     @abstractmethod
-    def with_params(self, params: Mapping[str, Array]) -> Source:
+    def with_params(self, params: Arrays) -> Source:
         """Make the same model with other values for some weights."""
 
     @abstractmethod
-    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+    def to_onnx(self, params: Arrays) -> onnx.ModelProto:
         """Make a new ONNX model with these weights."""
 
     @abstractmethod
-    def to_onnx_after(
-        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
-    ) -> onnx.ModelProto:
+    def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
         """Make an ONNX model that first puts `columns` through a pipeline's fitted `steps`."""
 
     @abstractmethod
@@ -78,9 +76,8 @@ class Source(ABC):
             return {SCORES: coding.arrange(g, self.forward(g, x, params, mode))}
 
         def parameters(names: Iterable[str]) -> dict[str, Parameter]:
-            return {
-                n: Parameter(np.asarray(self.arrays[n], self.dtype), self.roles[n]) for n in names
-            }
+            arrays = {name: np.asarray(self.arrays[name], self.dtype) for name in names}
+            return {name: Parameter(array, self.roles[name]) for name, array in arrays.items()}
 
         params = parameters(trained)
         for name, parameter in params.items():
@@ -104,7 +101,7 @@ class Source(ABC):
         """Keep the weights, and take on a scikit-learn predictor's loss, alpha and the like."""
         return self
 
-    def to_sklearn(self, params: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+    def to_sklearn(self, params: Arrays, losses: Sequence[float] = ()) -> Any:
         """Make a fitted scikit-learn model with these weights and this curve of training losses."""
         raise TypeError("The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx.")
 
@@ -112,11 +109,11 @@ class Source(ABC):
         """Raise ValueError if X must go through Python code before the network can read it."""
         return
 
-    def present(self, params: Mapping[str, Array]) -> dict[str, Array]:
+    def present(self, params: Arrays) -> dict[str, Array]:
         """Give the weights the shapes that the user knows them by."""
         return dict(params)
 
-    def changed(self, params: Mapping[str, Array]) -> dict[str, Array]:
+    def changed(self, params: Arrays) -> dict[str, Array]:
         """Cast the weights that moved to their stored precision. The rest keep every bit."""
         with np.errstate(over="ignore"):
             moved = {

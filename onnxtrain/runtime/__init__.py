@@ -5,12 +5,4 @@ from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.ort.session import ExecutionError, Session
 from onnxtrain.runtime.ort.state import Stateful
 
-__all__ = [
-    "CPU",
-    "Backend",
-    "Device",
-    "DeviceValue",
-    "ExecutionError",
-    "Session",
-    "Stateful",
-]
+__all__ = ["CPU", "Backend", "Device", "DeviceValue", "ExecutionError", "Session", "Stateful"]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Builder, Tensors
 from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.ort.program import Program, compile_step
 from onnxtrain.runtime.ort.session import Session
@@ -24,9 +23,7 @@ class Backend:
     def compile_step(self, step: StepGraph) -> Program:
         return compile_step(step, self.device, self.n_threads)
 
-    def compile(
-        self, g: Builder, inputs: Mapping[str, Value], outputs: Mapping[str, Value], seconds: float
-    ) -> Session:
+    def compile(self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float) -> Session:
         """Compile a graph without a state, whose run takes about `seconds` on one thread."""
         threads = choose_threads(self.n_threads, seconds)
         return Session.compile(g, inputs, outputs, self.device, threads)

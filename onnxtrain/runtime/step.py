@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from onnxtrain.graph import Array, Builder, Value
+from onnxtrain.graph import Array, Builder, Tensors, Value
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class StepGraph:
 
     g: Builder
     #: The inputs that hold the state, and under the same keys their next values.
-    state: Mapping[str, Value]
-    updated: Mapping[str, Value]
+    state: Tensors
+    updated: Tensors
     #: All other inputs.
-    batch: Mapping[str, Value]
+    batch: Tensors
     #: The batch's objective and the network's outputs, before the update.
     loss: Value
-    outputs: Mapping[str, Value]
+    outputs: Tensors
     rate: Value
     updates: Sequence[Update]
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tqdm.auto import tqdm
 
-from onnxtrain.graph import Array
+from onnxtrain.graph import Arrays
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 
@@ -32,7 +32,7 @@ class Stopping(Callback):
 
     schedule: Schedule
     #: Computes the validation loss of some weights, if there are validation rows.
-    validate: Callable[[Mapping[str, Array]], float] | None
+    validate: Callable[[Arrays], float] | None
 
     def on_train_begin(self, state: TrainState) -> TrainState:
         if self.validate and self.schedule.start_competes and not state.epochs_in_fit:
@@ -50,7 +50,7 @@ class Stopping(Callback):
         state = replace(state, best_loss=min(state.best_loss, loss), epochs_without_gain=stale)
         if schedule.tol is None or stale < schedule.patience:
             return state
-        if schedule.rate.can_slow_down(state, schedule):
+        if schedule.can_slow_down(state):
             return replace(state, slowdowns=state.slowdowns + 1, epochs_without_gain=0)
         return replace(state, converged=True)
 

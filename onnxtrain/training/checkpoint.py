@@ -38,12 +38,8 @@ class Checkpoint(Callback):
         self.path = Path(folder) / f"{fingerprint}.npz"
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._next_save = 0.0
-
-    def load(self) -> TrainState | None:
-        try:
-            return read_state(self.path, self.fingerprint)
-        except FileNotFoundError:
-            return None
+        #: The state that an earlier run of the fit has left.
+        self.saved = read_state(self.path, fingerprint) if self.path.exists() else None
 
     def on_epoch_end(self, state: TrainState) -> TrainState:
         """Save the first epoch, and later ones as often as is cheap."""

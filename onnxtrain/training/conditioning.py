@@ -12,10 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxtrain.data.tables import Dataset, row_bytes
-from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
+from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.learning import PoissonLearningLoss
-from onnxtrain.model.network import Tensors
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Session
 from onnxtrain.runtime.cost import size_of
@@ -37,7 +36,7 @@ class _Dense:
 
 
 def condition(
-    recipe: Recipe, params: Mapping[str, Array], data: Dataset, fresh: bool
+    recipe: Recipe, params: Arrays, data: Dataset, fresh: bool
 ) -> tuple[Conditioning, dict[str, Array]]:
     """Find how to train on `data`, and the weights to start from.
 
@@ -57,9 +56,8 @@ def condition(
         weights[first.kernel] = weights[first.kernel] * 0.01  # No symmetry to break.
     if last is not None and not term.classifies:
         log = isinstance(term.loss, PoissonLearningLoss)
-        _suit_targets(
-            last, data.targets.take(rows)[term.target], log, gains, weights if fresh else {}
-        )
+        y = data.targets.take(rows)[term.target]
+        _suit_targets(last, y, log, gains, weights if fresh else {})
     means = None
     if first is not None:
         sample = data.features.take(rows)
@@ -109,12 +107,8 @@ def _suit_features(
     usual = np.median(scales[varies])
     scales = np.where(varies, scales, np.maximum(usual, np.abs(means)))
     off_centre = (np.abs(means) > 2 * scales).any()
-    if (
-        not off_centre
-        and usual > 1 / _TOLERATED
-        and scales.max() < _TOLERATED
-        and scales.min() > usual / 1e3
-    ):
+    tolerable = usual > 1 / _TOLERATED and scales.max() < _TOLERATED and scales.min() > usual / 1e3
+    if tolerable and not off_centre:
         return None
     shape = (1, -1) if layer.axis else (-1, 1)
     gains[layer.kernel] = gains.get(layer.kernel, 1) / scales.reshape(shape)

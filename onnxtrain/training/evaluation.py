@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from onnxtrain.data.batches import input_key, take_batch
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, assemble, slices
-from onnxtrain.graph import Array, Builder, ops_behind
+from onnxtrain.data.targets import Coding
+from onnxtrain.graph import Array, Arrays, Builder, ops_behind
 from onnxtrain.graph.values import values_after
-from onnxtrain.model.network import Network
-from onnxtrain.runtime import Backend
+from onnxtrain.model.network import SCORES, Network
+from onnxtrain.model.source import Source
+from onnxtrain.runtime import Backend, Session
+from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds, size_of
 from onnxtrain.runtime.ort.state import as_feeds
 from onnxtrain.training.objective import Objective
@@ -22,6 +27,7 @@ from onnxtrain.training.step import weight_key
 # The most elements in the largest tensor of a run, and the most rows.
 _RUN_ELEMENTS = 2**21
 _RUN_ROWS = 8192
+_compiling = threading.Lock()
 
 
 def _rows_per_run(network: Network, types: Mapping[str, RowType]) -> tuple[int, float]:
@@ -34,35 +40,39 @@ def _rows_per_run(network: Network, types: Mapping[str, RowType]) -> tuple[int, 
     return count, estimate_seconds(outputs) * count / rows
 
 
-class Inference:
-    """Computes a network's outputs for any number of rows, with the weights as constants.
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """Computes a model's scores for any number of rows, with fixed weights as constants."""
 
-    It takes rows of the `declared` types, and sizes its runs for those of the `typical` ones.
-    """
+    source: Source
+    coding: Coding
+    #: The weights that differ from those of `source`.
+    params: Arrays
+    #: The types of rows such as it will be given, by which it sizes its runs.
+    typical: Mapping[str, RowType]
+    _compiled: dict[Backend, tuple[Session, int]] = field(default_factory=dict, init=False)
 
-    def __init__(
-        self,
-        network: Network,
-        params: Mapping[str, Array],
-        declared: Mapping[str, RowType],
-        typical: Mapping[str, RowType],
-        backend: Backend,
-    ) -> None:
-        g = Builder()
-        inputs, _ = BatchShape("rows", declared).declare(g)
-        outputs = network.forward(g, inputs, {k: g.constant(w) for k, w in params.items()}, None)
-        self._names, (self._rows, seconds) = list(outputs), _rows_per_run(network, typical)
-        private = {f"onnxtrain.{name}": value for name, value in outputs.items()}
-        self._session = backend.compile(g, inputs, private, seconds)
+    def __call__(self, features: Rows, backend: Backend) -> Array:
+        with _compiling:
+            session, size = cached(self._compiled, backend, lambda: self._compile(backend), 1)
 
-    def __call__(self, features: Rows) -> dict[str, Array]:
-        if len(features) <= self._rows:
-            return self._run(features.take(slice(None)))
-        parts = slices(len(features), self._rows)
-        return assemble(len(features), ((part, self._run(features.take(part))) for part in parts))
+        def run(part: slice) -> dict[str, Array]:
+            return {SCORES: session.run(features.take(part))[0]}
 
-    def _run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return dict(zip(self._names, self._session.run(inputs), strict=True))
+        if (n_rows := len(features)) <= size:
+            return run(slice(None))[SCORES]
+        return assemble(n_rows, ((part, run(part)) for part in slices(n_rows, size)))[SCORES]
+
+    def _compile(self, backend: Backend) -> tuple[Session, int]:
+        g, network = Builder(), self.source.network(self.coding)
+        inputs, _ = BatchShape("rows", self.source.inputs).declare(g)
+        params = {name: g.constant(array) for name, array in self.params.items()}
+        outputs = {"onnxtrain.scores": network.forward(g, inputs, params, None)[SCORES]}
+        size, seconds = _rows_per_run(network, self.typical)
+        return backend.compile(g, inputs, outputs, seconds), size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compiled": {}}
 
 
 class Evaluator:
@@ -77,15 +87,13 @@ class Evaluator:
         (inputs, targets), params = replace(shape, rows=self._rows).declare(g), network.declare(g)
         terms = objective.losses(g, network.forward(g, inputs, params, None), targets)
         first, *rest = (g.sum(losses, range(1, losses.rank)) for losses in terms)
-        outputs = {
-            "losses": sum(rest, first),
-            "penalty": objective.penalty_value(g, network, params),
-        }
+        penalty = objective.penalty_value(g, network, params)
+        outputs = {"losses": sum(rest, first), "penalty": penalty}
         feeds = {input_key(name): value for name, value in inputs.items()} | targets
         feeds |= {weight_key(name): value for name, value in params.items()}
         self._session = backend.compile(g, feeds, outputs, seconds * self._rows / most)
 
-    def losses(self, params: Mapping[str, Array], data: Dataset) -> tuple[Array, float]:
+    def losses(self, params: Arrays, data: Dataset) -> tuple[Array, float]:
         """Compute each row's loss, and the penalty."""
         weights = {weight_key(name): value for name, value in as_feeds(params).items()}
         order = data.order()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
-from onnxtrain.data.targets import TARGET, UNLABELLED
+from onnxtrain.data.targets import TARGET, UNLABELLED, Coding
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Shape, Value, control, to_model
+from onnxtrain.graph import Array, Builder, Value, control, to_model
 from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.model.network import SCORES
@@ -29,26 +29,20 @@ STEPS, RATE = "steps", "rate"
 _STANDARD_DOMAINS = {"", "ai.onnx.ml"}
 
 
-@dataclass(frozen=True)
-class Feeding:
-    """How the caller of a step gives its batches."""
-
-    shape: BatchShape
-    #: The shape of a row of targets as they are fed.
-    target_shape: Shape
-    #: If the targets are class indices, the model's column for each.
-    columns: Array | None
-    #: If rows have weights, what those are divided by.
-    mean_weight: float | None
-
-
-def step_model(recipe: Recipe, start: TrainState, rate: float, feeding: Feeding) -> onnx.ModelProto:
+def step_model(
+    recipe: Recipe,
+    start: TrainState,
+    rate: float,
+    shape: BatchShape,
+    coding: Coding,
+    mean_weight: float | None,
+) -> onnx.ModelProto:
     """Build the model that takes a batch and a state, and gives the next state and the loss.
 
     Few runtimes can read a model's initializers, so it puts `start` in the place of any state
-    whose step count is 0.
+    whose step count is 0. With a `mean_weight` it takes sample weights, and divides them by that.
     """
-    step = build_step(recipe, feeding.shape, any_rate=True).rewritten(fuse_products)
+    step = build_step(recipe, shape, any_rate=True).rewritten(fuse_products)
     g = step.g
     starting = _starting_state(step, start, rate)
     given = {key: g.input(key, array.dtype, array.shape) for key, array in starting.items()}
@@ -61,7 +55,7 @@ def step_model(recipe: Recipe, start: TrainState, rate: float, feeding: Feeding)
     state = dict(zip(given, chosen, strict=True))
     steps = state[STEPS] + 1
     count, warmup = g.cast(steps, state[RATE].dtype), recipe.optimizer.rule.warmup_steps
-    batch, made = _plain_batch(step, feeding)
+    batch, made = _plain_batch(step, shape, coding, mean_weight)
     made["count"] = count
     made["rate"] = state[RATE] * g.Min(count / warmup, 1) if warmup else state[RATE]
     substitutes = {step.state[key]: state[key] for key in step.state}
@@ -82,12 +76,8 @@ def step_model(recipe: Recipe, start: TrainState, rate: float, feeding: Feeding)
 
 def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str, Array]:
     known = {**{weight_key(name): w for name, w in start.params.items()}, **start.memory}
-    state = {
-        key: np.asarray(known[key], x.dtype)
-        if key in known
-        else np.zeros(x.static_shape or (), x.dtype)
-        for key, x in step.state.items()
-    }
+    zeros = {key: np.zeros(x.static_shape or (), x.dtype) for key, x in step.state.items()}
+    state = {key: np.asarray(known.get(key, zero), zero.dtype) for key, zero in zeros.items()}
     if (size := sum(array.nbytes for array in state.values())) > MAX_MODEL_BYTES:
         raise UnsupportedModelError(
             f"The weights and the optimizer's memory take {gigabytes(size)}, and a file holds "
@@ -98,22 +88,23 @@ def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str
     return state
 
 
-def _plain_batch(step: StepGraph, feeding: Feeding) -> tuple[dict[str, Value], dict[str, Value]]:
+def _plain_batch(
+    step: StepGraph, shape: BatchShape, coding: Coding, mean_weight: float | None
+) -> tuple[dict[str, Value], dict[str, Value]]:
     """Declare the inputs that the caller feeds, and build the rest of the batch from them."""
-    g, dtype, rows = step.g, step.rate.dtype, feeding.shape.rows
-    batch = {key: step.batch[key] for key in map(input_key, feeding.shape.inputs)}
-    target = batch[TARGET] = g.input(
-        TARGET, step.batch[TARGET].dtype, [rows, *feeding.target_shape]
-    )
+    g, dtype, rows = step.g, step.rate.dtype, shape.rows
+    batch = {key: step.batch[key] for key in map(input_key, shape.inputs)}
+    wanted = step.batch[TARGET]
+    target = batch[TARGET] = g.input(TARGET, wanted.dtype, wanted.dims[: coding.rank])
     n_rows = g.dim(next(iter(batch.values())), 0)
-    if feeding.columns is not None:
-        target = _columns_of(g, target, feeding.columns)
+    if coding.by_index:
+        target = _columns_of(g, target, coding.order)
     share = 1 / g.cast(g.sizes([n_rows]), dtype)
-    if feeding.mean_weight is not None:
+    if mean_weight is not None:
         batch["sample_weight"] = g.input("sample_weight", dtype, [rows])
-        share = _for_rows(g, batch["sample_weight"], n_rows, [1]) * share / feeding.mean_weight
+        share = _for_rows(g, batch["sample_weight"], n_rows, [1]) * share / mean_weight
     made = {
-        TARGET: _for_rows(g, target, n_rows, [int(n) for n in step.batch[TARGET].dims[1:]]),
+        TARGET: _for_rows(g, target, n_rows, [int(n) for n in wanted.dims[1:]]),
         "share": g.Expand(share, g.sizes([n_rows, 1])),
     }
     for key, value in step.batch.items():

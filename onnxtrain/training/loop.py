@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -22,22 +22,18 @@ _EXPLOSION = 1e12
 _Batches = TypeVar("_Batches")
 
 
-@dataclass(frozen=True)
-class Result:
-    #: The state to keep, with the best weights if they were tracked.
-    state: TrainState
-    #: After Ctrl-C, the last whole epoch as training would go on from it.
-    interrupted: TrainState | None = None
-
-
 def train(
     trainer: Trainer[_Batches],
     state: TrainState,
     data: Split[_Batches],
     schedule: Schedule,
     callbacks: Sequence[Callback] = (),
-) -> Result:
-    """Train from `state`, which is left as it is. Raise ConvergenceError if training diverges."""
+) -> tuple[TrainState, TrainState | None]:
+    """Train from `state`, which is left as it is. Raise ConvergenceError if training diverges.
+
+    Returns the state to keep, with the best weights if they were tracked, and after Ctrl-C also
+    the last whole epoch as training would go on from it.
+    """
     held_out, interrupted = data.validation, False
     validate = None if held_out is None else lambda params: trainer.evaluate(params, held_out)[0]
     # Stopping completes an epoch's state, so Ctrl-C before its end falls back on the one before.
@@ -49,7 +45,7 @@ def train(
             begun.callback(callback.on_train_end)
         try:
             while not state.converged and state.epochs_in_fit < schedule.n_epochs:
-                ended = epoch(state, size := schedule.rate.step_size(state))
+                ended = epoch(state, size := schedule.step_size(state))
                 _check_loss(state, ended.train_losses[-1], size)
                 for callback in callbacks:
                     state = ended = callback.on_epoch_end(ended)
@@ -58,7 +54,7 @@ def train(
                 raise
             interrupted = True
 
-    state, size = state.on_host(), schedule.rate.step_size(state)
+    state, size = state.on_host(), schedule.step_size(state)
     for name, array in {**state.params, **state.memory}.items():
         if not np.isfinite(array).all():
             raise _diverged(f"{name!r} is no longer finite", size)
@@ -66,7 +62,7 @@ def train(
     if any(max(array.max(), -array.min()) > 1e6 for array in state.params.values()):
         _check_loss(state, trainer.evaluate(state.params, data.train)[0], size)
     kept = replace(state, params=state.best_params or state.params, best_params=None)
-    return Result(kept, state if interrupted else None)
+    return kept, state if interrupted else None
 
 
 def _check_loss(state: TrainState, loss: float, size: float) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxtrain.data.targets import UNLABELLED
-from onnxtrain.graph import Builder, DType, Value
+from onnxtrain.graph import Builder, DType, Tensors, Value
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
-from onnxtrain.model.network import Network, Tensors
+from onnxtrain.model.network import Network
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxtrain.graph import Array, Builder, Value
+from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.learning import BaseLearningPenalty, BaseLearningRate, Step
 from onnxtrain.learning.step import Memory
-from onnxtrain.model.network import Network, Tensors
+from onnxtrain.model.network import Network
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Conditioning:
     """Has the outer layers move as they would on standardized features and targets."""
 
     #: Factors on the step size, which broadcast to each weight.
-    gains: Mapping[str, Array] = field(default_factory=dict)
+    gains: Arrays = field(default_factory=dict)
     #: The first layer's kernel and bias, and the axis of the features in the kernel.
     kernel: str = ""
     bias: str = ""
@@ -79,28 +79,16 @@ class Optimizer:
         return self.rule.eta0 if constant and not own_schedule else None
 
     def update(
-        self,
-        g: Builder,
-        network: Network,
-        params: Tensors,
-        gradients: Tensors,
-        rate: Value,
-        count: Value,
+        self, network: Network, params: Tensors, grads: Tensors, rate: Value, count: Value
     ) -> Moves:
         """Build the new value and the new memory of each trained weight."""
         moves = {}
         for name, parameter in network.params.items():
             weight, step = params[name], Step(rate, count, Memory(params[name]))
-            moves[name] = Move(weight, weight, gradients[name], step, parameter.penalized)
-        for transform in (
-            self._clip,
-            self.conditioning.standardize,
-            *self.corrections,
-            self._apply_rule,
-            self._shrink,
-            self.conditioning.uncentre,
-        ):
-            transform(g, moves)
+            moves[name] = Move(weight, weight, grads[name], step, parameter.penalized)
+        before = [self._clip, self.conditioning.standardize, *self.corrections]
+        for transform in (*before, self._apply_rule, self._shrink, self.conditioning.uncentre):
+            transform(rate.builder, moves)
         return moves
 
     def _clip(self, g: Builder, moves: Moves) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import warn
-from onnxtrain.graph import Array
+from onnxtrain.graph import Arrays
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer
@@ -17,10 +17,10 @@ from onnxtrain.training.trainer import LocalTrainer
 
 @dataclass(frozen=True)
 class Schedule:
-    """When a fit stops, and what it starts from."""
+    """The epochs and the step sizes of a fit under a named rule. `AutoRate` is that of "auto"."""
 
-    rate: Rate
-    n_epochs: int
+    rule: BaseLearningRate
+    n_epochs: int = 1
     tol: float | None = None
     patience: int = 10
     #: Whether the validation loss decides, and the best weights are restored.
@@ -30,21 +30,14 @@ class Schedule:
     #: Whether early stopping keeps the starting weights if no epoch beats them.
     start_competes: bool = False
 
-
-@dataclass(frozen=True)
-class Rate:
-    """The step sizes of a rule that the user named. `AutoRate` overrides them for "auto"."""
-
-    rule: BaseLearningRate
-
     def batch_size(self, default: int, n_rows: int) -> int:
         """Adjust the batch size of a `fit` that left it at "auto"."""
         return default
 
     def check_first_rows(self, n_rows: int) -> None:
-        """Warn if a first `partial_fit` has too few rows for this rate."""
+        """Warn if a first `partial_fit` has too few rows to go by."""
 
-    def goes_on_from(self, previous: Rate, partial: bool) -> bool:
+    def goes_on_from(self, previous: Schedule, partial: bool) -> bool:
         """Tell whether the optimizer's state of the previous fit still holds."""
         return type(self) is type(previous) and type(self.rule) is type(previous.rule)
 
@@ -61,12 +54,7 @@ class Rate:
         return False
 
     def tune(
-        self,
-        trainer: LocalTrainer,
-        state: TrainState,
-        batches: Batches,
-        schedule: Schedule,
-        known: float | None = None,
+        self, trainer: LocalTrainer, state: TrainState, batches: Batches, known: float | None = None
     ) -> tuple[LocalTrainer, TrainState]:
         """Suit the optimizer and the state to the data. A `known` step size spares the search."""
         return trainer, state
@@ -76,19 +64,15 @@ class Rate:
         size = self.rule.step_size(state.epoch, state.horizon)
         return size * 5.0**-state.slowdowns if self.rule.learning_rate == "adaptive" else size
 
-    def can_slow_down(self, state: TrainState, schedule: Schedule) -> bool:
+    def can_slow_down(self, state: TrainState) -> bool:
         """Tell whether a plateau divides the step size by 5, instead of ending the fit."""
         return self.rule.learning_rate == "adaptive" and self.step_size(state) > 1e-6
 
     def review(
-        self,
-        start: TrainState,
-        end: TrainState,
-        schedule: Schedule,
-        objective: Callable[[Mapping[str, Array]], float],
+        self, start: TrainState, end: TrainState, objective: Callable[[Arrays], float]
     ) -> TrainState:
         """Warn of a `fit` that ended badly, and return the state to keep."""
-        if schedule.tol is not None and not end.epochs_without_gain:
-            message = f"The loss was still falling after max_iter={schedule.n_epochs} epochs."
+        if self.tol is not None and not end.epochs_without_gain:
+            message = f"The loss was still falling after max_iter={self.n_epochs} epochs."
             warn(message, ConvergenceWarning)
         return end

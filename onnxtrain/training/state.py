@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.graph import Array
+from onnxtrain.graph import Arrays
 
 # The names of these fields in pickles and checkpoints.
 _STORED_AS = {"params": "weights", "best_params": "best_weights"}
@@ -20,13 +20,13 @@ class TrainState:
     """Weights, optimizer state, counters and curves, as plain data."""
 
     #: The trained weights and any running statistics.
-    params: Mapping[str, Array]
+    params: Arrays
     #: Each epoch's random numbers follow from the seed and the epoch, so no other state is kept.
     seed: int
     #: The number of epochs over which a schedule with an end runs.
     horizon: int
     #: What the update rule keeps.
-    memory: Mapping[str, Array] = field(default_factory=dict)
+    memory: Arrays = field(default_factory=dict)
     steps: int = 0
     train_losses: tuple[float, ...] = ()
     validation_losses: tuple[float, ...] = ()
@@ -41,7 +41,7 @@ class TrainState:
     epochs_in_fit: int = 0
     best_loss: float = math.inf
     #: The weights with the best validation loss, under early stopping.
-    best_params: Mapping[str, Array] | None = None
+    best_params: Arrays | None = None
     epochs_without_gain: int = 0
     converged: bool = False
 
@@ -62,9 +62,7 @@ class TrainState:
     def rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.epoch, *purpose])
 
-    def after_epoch(
-        self, loss: float, n_steps: int, params: Mapping[str, Array], memory: Mapping[str, Array]
-    ) -> TrainState:
+    def after_epoch(self, loss: float, n_steps: int, params: Arrays, memory: Arrays) -> TrainState:
         return replace(
             self,
             params=params,

@@ -13,8 +13,8 @@ from onnxtrain.backward import gradients
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value
-from onnxtrain.model.network import Network, Tensors
+from onnxtrain.graph import Builder, Tensors, Value
+from onnxtrain.model.network import Network
 from onnxtrain.runtime.step import StepGraph, Update
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.optimizer import Optimizer
@@ -83,7 +83,7 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
     fixed = None if any_rate else recipe.optimizer.fixed_rate
     rate = batch["rate"] if fixed is None else g.constant(fixed, network.dtype)
     grads = _gradients(g, recipe, losses, shares, params)
-    moves = recipe.optimizer.update(g, network, params, grads, rate, batch["count"])
+    moves = recipe.optimizer.update(network, params, grads, rate, batch["count"])
 
     changed = params | {name: move.after for name, move in moves.items()}
     changed |= mode.statistics if mode else {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -13,8 +13,8 @@ import numpy as np
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
-from onnxtrain.data.tables import BatchShape, Computed, Rows
-from onnxtrain.graph import Array
+from onnxtrain.data.tables import BatchShape, Rows
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.network import FrozenPart
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
@@ -38,7 +38,7 @@ class Trainer(Protocol[_Batches]):
     def start(self, state: TrainState, batches: _Batches) -> Epoch:
         """Get ready to train from `state`, which is left as it is."""
 
-    def evaluate(self, params: Mapping[str, Array], batches: _Batches) -> tuple[float, float]:
+    def evaluate(self, params: Arrays, batches: _Batches) -> tuple[float, float]:
         """Compute the mean of the rows' weighted losses, and the penalty."""
 
 
@@ -58,16 +58,14 @@ class LocalTrainer:
         return replace(self, recipe=replace(self.recipe, optimizer=optimizer))
 
     def load(self, data: Split[Batches]) -> Split[Batches]:
-        """Put the rows through the frozen part: once if they fit the cache, else in each epoch."""
+        """Put the rows through the frozen part, if there is one."""
         if (frozen := self.frozen) is None:
             return data
         computed: dict[int, Rows] = {}  # Held-out rows share their features with the others.
 
         def through(batches: Batches) -> Batches:
             if id(rows := batches.dataset.features) not in computed:
-                computed[id(rows)] = Computed(
-                    rows, frozen, frozen.types, frozen.rows_per_run
-                ).cached()
+                computed[id(rows)] = frozen.of(rows)
             return replace(batches, dataset=replace(batches.dataset, features=computed[id(rows)]))
 
         return Split(through(data.train), data.validation and through(data.validation))
@@ -80,27 +78,23 @@ class LocalTrainer:
                 buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
             order = batches.order(rng := before.rng())
             loss = self.run(buffers, batches, order, step_size, before.steps, rng)
-            return before.after_epoch(
-                loss, math.ceil(len(order) / batches.size), *self.read(buffers)
-            )
+            n_steps = math.ceil(len(order) / batches.size)
+            return before.after_epoch(loss, n_steps, *self.read(buffers))
 
         return epoch
 
-    def evaluate(self, params: Mapping[str, Array], batches: Batches) -> tuple[float, float]:
+    def evaluate(self, params: Arrays, batches: Batches) -> tuple[float, float]:
         data, recipe = batches.dataset, self.recipe
         shape = data.shape(len(data))
         build = partial(Evaluator, recipe.network, recipe.objective, shape, self.backend)
-        losses, penalty = cached(self._evaluators, shape, build, _CACHED_SHAPES).losses(
-            params, data
-        )
+        evaluator = cached(self._evaluators, shape, build, _CACHED_SHAPES)
+        losses, penalty = evaluator.losses(params, data)
         with np.errstate(all="ignore"):
             if data.sample_weight is not None:
                 losses = losses * data.sample_weight[data.order()]
             return float(losses.mean()), penalty
 
-    def allocate(
-        self, params: Mapping[str, Array], memory: Mapping[str, Array], batches: Batches
-    ) -> StepState:
+    def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> StepState:
         """Copy weights and memory to the device. Memory that is missing starts at zero."""
         weights = {weight_key(name): array for name, array in params.items()}
         return self._program(batches.shape).allocate({**memory, **weights})
@@ -127,20 +121,19 @@ class LocalTrainer:
         """
         network, warmup = self.recipe.network, self.recipe.optimizer.rule.warmup_steps
         # Rows mix in the batch statistics, so a filling would show there.
-        pad = not network.statistics
-        for stack in batches.stacks(
-            order, lambda s: self._program(s).steps_per_call, pad, network.dtype
-        ):
-            program, made = self._program(stack.shape), stack.feeds
-            steps = range(steps_done, steps_done := steps_done + stack.n_steps)
-            axis = (len(steps),) if program.steps_per_call else ()
+        pad, dtype = not network.statistics, network.dtype
+        stacks = batches.stacks(order, lambda s: self._program(s).steps_per_call, pad, dtype)
+        for shape, n_steps, made in stacks:
+            program, steps = self._program(shape), range(steps_done, steps_done + n_steps)
+            steps_done += n_steps
+            axis = (n_steps,) if program.steps_per_call else ()
             if "rate" in program.batch or "count" in program.batch:
-                count = np.arange(steps.start + 1, steps.stop + 1).astype(network.dtype)
+                count = np.arange(steps.start + 1, steps.stop + 1).astype(dtype)
                 rate = np.minimum(count / (warmup or 1), 1) * step_size
                 made |= {"count": count.reshape(axis), "rate": rate.reshape(axis)}
             feeds = {
-                name: made[name] if name in made else rng.random(axis + shape, np.float32)
-                for name, shape in program.batch.items()
+                name: made[name] if name in made else rng.random(axis + sizes, np.float32)
+                for name, sizes in program.batch.items()
             }
             if not buffers.advance(program, feeds, steps):
                 break

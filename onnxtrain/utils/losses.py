@@ -10,20 +10,20 @@ import onnx
 from numpy.typing import DTypeLike
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
 from onnxtrain.graph.importer.trace import declared_inputs
 from onnxtrain.graph.io.editor import Editor, rename
 from onnxtrain.graph.io.load import ModelLike, load_model
-from onnxtrain.graph.io.protos import opsets_of, own_names, tensor_names
+from onnxtrain.graph.io.protos import opsets_of, own_names, set_opsets, tensor_names
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.graph.values import is_float
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
 from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import refuse_weightless
-from onnxtrain.utils.opsets import export_at, import_default
+from onnxtrain.utils.opsets import export_at
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]
 
@@ -115,9 +115,8 @@ def add_loss_output(
     total = factor * g.sum(weighted_losses(g, loss, predicted, expected, weight))
     for name, strength in (penalty or {}).items():
         total += g.cast(_penalty(name, strength).total(g, inputs[name]), total.dtype)
-    fragment = export_at(
-        opset, g, inputs | new, {loss_name: g.reshape(total, [1, 1])}, "loss"
-    ).graph
+    result = {loss_name: g.reshape(total, [1, 1])}
+    fragment = export_at(opset, g, inputs | new, result, "loss").graph
 
     model = model if own.issuperset(read) else imported.lowered
     Editor(model, loss_name).splice(fragment, {name: name for name in (*inputs, *new, loss_name)})
@@ -160,9 +159,8 @@ def penalty_loss_onnx(
         raise TypeError(f"Only floats can be penalized, and {name!r} is {weight.dtype}.")
     total = g.reshape(_penalty(name, {"l1": l1 or 0, "l2": l2 or 0}).total(g, weight), [1])
     graph = export_at(BASE_OPSET, g, {"weight": weight}, {"total": total}, "penalty").graph
-    Editor(onnx.ModelProto(), f"{name}.penalty", existing_names or ()).splice(
-        graph, {"weight": name}
-    )
+    edit = Editor(onnx.ModelProto(), f"{name}.penalty", existing_names or ())
+    edit.splice(graph, {"weight": name})
     return list(graph.initializer), list(graph.node)
 
 
@@ -194,11 +192,11 @@ def _usable_opset(model: onnx.ModelProto) -> int:
     version = opsets_of(model).get("", 0)
     if version >= OLDEST_OPSET or any(not node.domain for node in model.graph.node):
         return version
-    import_default(model, OLDEST_OPSET)
+    set_opsets(model, [*opsets_of(model).items(), ("", OLDEST_OPSET)])
     return OLDEST_OPSET
 
 
-def _chosen(outputs: Mapping[str, Value], index: int | str | None) -> Value | None:
+def _chosen(outputs: Tensors, index: int | str | None) -> Value | None:
     if index is None:
         return None
     names = list(outputs)
@@ -208,9 +206,7 @@ def _chosen(outputs: Mapping[str, Value], index: int | str | None) -> Value | No
     return outputs[str(name)]
 
 
-def _prediction(
-    model: onnx.ModelProto, outputs: Mapping[str, Value], chosen: Value | None
-) -> Value:
+def _prediction(model: onnx.ModelProto, outputs: Tensors, chosen: Value | None) -> Value:
     if chosen is None and sum(is_float(value.dtype) for value in outputs.values()) > 1:
         raise ValueError(
             f"The model has the outputs {list(outputs)}. Choose one with output_index."
@@ -222,10 +218,7 @@ def _prediction(
 
 
 def _logits(
-    model: ImportedModel,
-    outputs: Mapping[str, Value],
-    chosen: Value | None,
-    loss: NegLogLearningLoss,
+    model: ImportedModel, outputs: Tensors, chosen: Value | None, loss: NegLogLearningLoss
 ) -> Value:
     """The logits. `loss` is set to suit the activation that follows them."""
     ending = class_scores(outputs, chosen)
@@ -239,14 +232,14 @@ def _logits(
     return ending.scores
 
 
-def _name(value: Value, tensors: Mapping[str, Value], preferred: set[str]) -> str:
+def _name(value: Value, tensors: Tensors, preferred: set[str]) -> str:
     names = [name for name, tensor in tensors.items() if tensor is value]
     if not names:
         raise UnsupportedModelError(f"The loss must read {value!r}, which the model does not name.")
     return next((name for name in names if name in preferred), names[0])
 
 
-def _stand_in(g: Builder, name: str, tensors: Mapping[str, Value]) -> Value:
+def _stand_in(g: Builder, name: str, tensors: Tensors) -> Value:
     if name not in tensors or not is_float(tensors[name].dtype):
         stored = [k for k, x in tensors.items() if x.constant is not None and is_float(x.dtype)]
         raise ValueError(

@@ -8,14 +8,8 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
+from onnxtrain.graph.io import protos
 from onnxtrain.graph.io.editor import Editor, claim
-from onnxtrain.graph.io.protos import (
-    all_graphs,
-    check_model_type,
-    copy_model,
-    opsets_of,
-    tensor_names,
-)
 from onnxtrain.utils.opsets import restate
 
 
@@ -47,11 +41,11 @@ def onnx_rewrite_operator(
     -------
     ModelProto
     """
-    result = copy_model(onx)
+    result = protos.copy_model(onx)
     # Inner graphs come first, since they may lie in a node that is replaced.
-    graphs = all_graphs(result.graph)[::-1] if recursive else [result.graph]
+    graphs = protos.all_graphs(result.graph)[::-1] if recursive else [result.graph]
     graphs = [graph for graph in graphs if any(node.op_type == op_type for node in graph.node)]
-    check_model_type(sub_onx)
+    protos.check_model_type(sub_onx)
     if not graphs:
         return result
     edit = Editor(result)
@@ -73,12 +67,12 @@ def onnx_rewrite_operator(
 
 def _adopt(model: onnx.ModelProto, sub: onnx.ModelProto) -> onnx.GraphProto:
     """The graph of `sub` at the opset of `model`, which now imports the domains that it needs."""
-    sub = onnx.inliner.inline_local_functions(sub) if sub.functions else copy_model(sub)
-    have = opsets_of(model)
+    sub = onnx.inliner.inline_local_functions(sub) if sub.functions else protos.copy_model(sub)
+    have = protos.opsets_of(model)
     if "" in have:
         restate(sub, have[""])
-    used = {node.domain for graph in all_graphs(sub.graph) for node in graph.node}
-    for domain, version in opsets_of(sub).items():
+    used = {node.domain for graph in protos.all_graphs(sub.graph) for node in graph.node}
+    for domain, version in protos.opsets_of(sub).items():
         if domain in used and domain not in have:
             model.opset_import.append(helper.make_opsetid(domain, version))
         elif domain in used and have[domain] != version:
@@ -103,7 +97,7 @@ def _expand(edit: Editor, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
     copy = onnx.GraphProto()
     copy.CopyFrom(body)
     public = dict(zip(formal, inputs, strict=True))
-    read = {name for graph in all_graphs(body) for each in graph.node for name in each.input}
+    read = {name for graph in protos.all_graphs(body) for each in graph.node for name in each.input}
     if absent := [name for name in formal if name in read and not public[name]]:
         raise ValueError(
             f"sub_onx reads {absent}, which the {node.op_type} node that computes {outputs} omits."
@@ -111,7 +105,7 @@ def _expand(edit: Editor, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
     for info, output in zip(body.output, outputs, strict=True):
         name = info.name
         if name in public or name in stored:  # It cannot go by two names.
-            name = claim(name, tensor_names(copy))
+            name = claim(name, protos.tensor_names(copy))
             copy.node.append(helper.make_node("Identity", [info.name], [name]))
         public[name] = output
     edit.prefix = node.name or node.op_type

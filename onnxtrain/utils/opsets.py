@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrain.graph import Builder, Op, Value, to_model
+from onnxtrain.graph import Builder, Op, Tensors, Value, to_model
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
-from onnxtrain.graph.io.protos import all_graphs, check_model_type, opsets_of
+from onnxtrain.graph.io.protos import all_graphs, check_model_type, opsets_of, set_opsets
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.schemas import find_schema, node_proto
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
@@ -17,13 +17,7 @@ from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
 _DEFAULT = ("", "ai.onnx")
 
 # From these opsets on, a node that is valid on either side computes something else.
-_NEW_MEANING = {
-    "DFT": 20,
-    "GridSample": 20,
-    "GroupNormalization": 21,
-    "Resize": 11,
-    "RoiAlign": 16,
-}
+_NEW_MEANING = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21, "Resize": 11, "RoiAlign": 16}
 _ALONG_AXIS = ("Hardmax", "LogSoftmax", "Softmax")
 
 
@@ -47,15 +41,8 @@ def get_onnx_opset(onx: onnx.ModelProto, domain: str = "") -> int:
     return versions[key]
 
 
-def import_default(model: onnx.ModelProto, version: int) -> None:
-    """Have `model` import this version of the default domain, and leave its nodes as they are."""
-    others = [o for o in model.opset_import if o.domain not in _DEFAULT]
-    del model.opset_import[:]
-    model.opset_import.extend([helper.make_opsetid("", version), *others])
-
-
 def export_at(
-    opset: int, g: Builder, inputs: Mapping[str, Value], outputs: Mapping[str, Value], name: str
+    opset: int, g: Builder, inputs: Tensors, outputs: Tensors, name: str
 ) -> onnx.ModelProto:
     """Built values as a model of `opset`, which may be older than the builder's."""
     newest = onnx.defs.onnx_opset_version()
@@ -86,7 +73,7 @@ def restate(model: onnx.ModelProto, target: int) -> None:
     source = opsets_of(model).get("", target)
     if source == target:
         return
-    import_default(model, target)
+    set_opsets(model, {**opsets_of(model), "": target}.items())
     model.ir_version = max(4, helper.find_min_ir_version_for(model.opset_import, True))
     graphs = all_graphs(model.graph)
     for graph in graphs:

@@ -1,6 +1,7 @@
 """Rounds of local steps and their averages, run here without a cluster."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 from sklearn.linear_model import Lasso
@@ -22,8 +23,8 @@ ROWS, Y = X[ORDER], TARGETS["single"][ORDER]
 def prepared(model=None):
     estimator = OrtRegressor(model, learning_rate=LearningRateSGD(), random_state=0)
     settings = Settings.of(estimator)
-    setup = prepare(settings, FitData(ROWS, Y))
-    return setup, trainer_for(setup.model, settings, setup.data.train)
+    model, data = prepare(settings, FitData(ROWS, Y))
+    return SimpleNamespace(model=model, data=data), trainer_for(model, settings, data.train)
 
 
 def run(setup, trainer, datasets, step_sizes, n_rounds, n_steps):

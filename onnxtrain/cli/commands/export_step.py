@@ -12,9 +12,7 @@ from onnxtrain.cli.saved import SavedModel
 
 
 def run(arguments: Namespace) -> None:
-    files.check_outputs(
-        [arguments.output], arguments.model, [arguments.data], arguments.overwrite_input
-    )
+    files.check_outputs(arguments)
     parameters = estimator_parameters(arguments)
     if "learning_rate" not in parameters:
         raise ValueError("--learning-rate auto needs a fit. Give a rule, such as adam:eta0=1e-4.")

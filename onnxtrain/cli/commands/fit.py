@@ -40,12 +40,7 @@ _COMPONENTS: dict[str, Any] = {
 
 
 def run(arguments: Namespace) -> None:
-    files.check_outputs(
-        [arguments.output, arguments.plot],
-        arguments.model,
-        [arguments.data, arguments.validation_data],
-        arguments.overwrite_input,
-    )
+    files.check_outputs(arguments)
     figure = None if arguments.plot is None else _blank_figure(arguments.plot)
     parameters = estimator_parameters(arguments)
     loss = parameters.get("learning_loss")
@@ -82,9 +77,8 @@ def run(arguments: Namespace) -> None:
     after = metrics.measure(fitted, held_out or training, settings.backend)
     metrics.print_metrics({"before": before, "after": after})
     if figure is not None:
-        LossCurveDisplay(
-            train_losses=state.train_losses, validation_losses=state.validation_losses
-        ).plot(figure.subplots())
+        curves = {"train_losses": state.train_losses, "validation_losses": state.validation_losses}
+        LossCurveDisplay(**curves, name=None).plot(figure.subplots())
         with atomic_write(arguments.plot) as file:
             figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
 
@@ -164,10 +158,9 @@ def _split(
 
 def _train(settings: Settings, training: Examples, held_out: Examples | None) -> FittedModel:
     validation = (held_out.X, held_out.y) if held_out else ()
+    given = FitData(training.X, training.y, training.sample_weight, *validation)
     try:
-        outcome = fit_model(
-            settings, FitData(training.X, training.y, training.sample_weight, *validation)
-        )
+        outcome = fit_model(settings, given, previous=None, trainer=None)
         outcome.close()
     except KeyboardInterrupt:
         advice = (

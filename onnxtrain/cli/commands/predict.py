@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +13,13 @@ from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import writing
-from onnxtrain.data.inputs import InputSchema, as_table
-from onnxtrain.estimator.predictor import Predictor
+from onnxtrain.data.inputs import as_table
 from onnxtrain.estimator.tasks import gives_probabilities
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.onnx.batch_axis import sample_for
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Backend, Device
+from onnxtrain.training.evaluation import Predictor
 
 
 class _Result(NamedTuple):
@@ -32,7 +32,7 @@ class _Result(NamedTuple):
 def run(arguments: Namespace) -> None:
     output = arguments.output or ""
     if output:
-        files.check_outputs([output], arguments.model, [arguments.data], arguments.overwrite_input)
+        files.check_outputs(arguments)
         writing.check_format(output)
     model = SavedModel.open(arguments)
     if arguments.probabilities:
@@ -44,9 +44,8 @@ def run(arguments: Namespace) -> None:
 
     columns: dict[str, Array] = {}
     for result in [*(_Result(column.name, column.stored()) for column in kept), *results]:
-        new = (
-            {result.name: result.values} if writing.holds_arrays(output) else _one_per_value(result)
-        )
+        whole = writing.holds_arrays(output)
+        new = {result.name: result.values} if whole else _one_per_value(result)
         if clash := new.keys() & columns.keys():
             raise ValueError(f"--keep {min(clash)} has the name of a column of the result.")
         columns |= new
@@ -66,17 +65,16 @@ def _check_has_probabilities(model: SavedModel) -> None:
         raise ValueError(f"A model trained with {model.record.loss} gives no probabilities.")
 
 
-def _predict(model: SavedModel, X: Mapping[str, Array], arguments: Namespace) -> list[_Result]:
+def _predict(model: SavedModel, X: Arrays, arguments: Namespace) -> list[_Result]:
     backend, prepared = Backend(Device.parse(arguments.device), arguments.n_threads), model.prepared
     rows = as_table(X, prepared.inputs, prepared.allows_nan)
     source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
     coding = model.coding(source)
-    scores = Predictor(source, InputSchema("onnxtrain"), coding, {}, rows.types).run(rows, backend)
+    scores = Predictor(source, coding, {}, rows.types)(rows, backend)
     targets = model.record.targets
     if coding.labels is None:
-        return [
-            _Result("prediction", coding.predict(scores, source.link).astype(source.dtype), targets)
-        ]
+        values = coding.predict(scores, source.link).astype(source.dtype)
+        return [_Result("prediction", values, targets)]
     link = model.record.link or ("softmax" if source.link == "identity" else source.link)
     results = [_Result("prediction", coding.predict(scores, link), targets)]
     if arguments.probabilities:

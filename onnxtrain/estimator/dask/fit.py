@@ -33,7 +33,6 @@ from onnxtrain.model.sklearn.objectives import DataScale, split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, stack_rows, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
-from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.trainer import LocalTrainer
 
 #: X, y and the sample weights of one block, on a worker.
@@ -51,7 +50,7 @@ def fit_on_cluster(settings: Settings, given: FitData, previous: FittedModel | N
         rows = ShardedBatches(job.batch_size, settings.shuffle)
         validates = given.X_val is not None or settings.early_stopping
         data = Split(rows, replace(rows, held_out=True) if validates else None)
-        return train_model(settings, job.model, trainer, job.model.state, data, job.schedule)
+        return train_model(settings, job.model, trainer, data, checkpoint=None)
 
 
 def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> None:
@@ -86,13 +85,13 @@ def _start(
     held: list[Block] = []
     if given.X_val is not None:
         held = find_blocks(client, {"X_val": given.X_val, "y_val": given.y_val, "w": None})
-    portable = _portable(settings)
-    surveys = _surveys(client, portable, previous, blocks)
+    if isinstance(settings.model, str | os.PathLike):  # The workers may not see our files.
+        settings = replace(settings, model=load_model(settings.model).SerializeToString())
+    surveys = _surveys(client, settings, previous, blocks)
     # Drawn here, so that a task that is run again opens the same model.
     seed = None if previous else settings.draw_seed()
-    job = client.submit(
-        _open, portable, given.classes, previous, seed, bool(held), surveys, pure=False
-    )
+    arguments = settings, given.classes, previous, seed, bool(held), surveys
+    job = client.submit(_open, *arguments, pure=False)
     opened, trainer = job.result(), DaskTrainer(client, job, blocks, held)
     if opened.holds_out and trainer.n_rows == sum(block.n_rows for block in blocks):
         raise ValueError(
@@ -100,13 +99,6 @@ def _start(
             f"{settings.validation_fraction} of them. Lower it, or pass X_val and y_val."
         )
     return opened, trainer
-
-
-def _portable(settings: Settings) -> Settings:
-    """Read a model's file here, since the workers may not see this machine's files."""
-    if isinstance(settings.model, str | os.PathLike):
-        return replace(settings, model=load_model(settings.model).SerializeToString())
-    return settings
 
 
 @dataclass(frozen=True)
@@ -154,7 +146,6 @@ class _Job:
 
     settings: Settings
     model: FittedModel
-    schedule: Schedule
     batch_size: int
     #: A weight for each class, from the labels of all blocks.
     factors: Array | None
@@ -178,7 +169,7 @@ class _Job:
         """Join blocks into one dataset, without a copy of X."""
         source, coding = self.model.source, self.model.coding
         xs, ys, ws = zip(*blocks, strict=True)
-        rows = Joined([source.read_features(self.model.schema, X) for X in xs])
+        rows = Joined([self.model.read(X) for X in xs])
         targets = encode_targets(source, coding, coding.read(stack_rows(ys)))
         given = read_sample_weight(None if ws[0] is None else stack_rows(ws), len(rows))
         data = Dataset(rows, targets, row_weights(targets, given, self.factors))
@@ -186,15 +177,13 @@ class _Job:
 
     def tuned(self, sample: Parts, n_rows: int) -> _Job:
         """Condition a fit of `n_rows` rows, and find its step size, on a sample of them."""
-        rate, start = self.model.rate, self.model.state
-        if not rate.needs_tuning(start):
+        schedule, start = self.model.schedule, self.model.state
+        if not schedule.needs_tuning(start):
             return self
         trainer, data = replace(self, holds_out=False)([sample], [])
         # The step size depends on how many steps the whole fit takes.
-        as_long = replace(
-            start, horizon=math.ceil(start.horizon * n_rows / len(data.train.dataset))
-        )
-        trainer, state = rate.tune(trainer, as_long, data.train, self.schedule)
+        horizon = math.ceil(start.horizon * n_rows / len(data.train.dataset))
+        trainer, state = schedule.tune(trainer, replace(start, horizon=horizon), data.train)
         state = replace(state, horizon=start.horizon)
         conditioning = trainer.recipe.optimizer.conditioning
         return replace(self, model=replace(self.model, state=state, conditioning=conditioning))
@@ -214,7 +203,7 @@ def _open(
     found = [survey.labels for survey in surveys if survey.labels is not None]
     if found and previous is None and not settings.partial:
         classes = distinct(np.concatenate(found))
-    model, _, schedule = prepare(settings, FitData(X, y, classes=classes), previous, seed)
+    model, _ = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
     n_rows = sum(survey.n_rows for survey in surveys)
     totals: Any = np.concatenate([survey.totals for survey in surveys])
@@ -231,4 +220,4 @@ def _open(
         check_mean(mean_weight)
         scale = DataScale(n_rows, size, mean_weight, model.scale.residual)
         model = replace(model, scale=scale, penalty=resolve_penalty(settings, scale))
-    return _Job(settings, model, schedule, size, factors, holds_out).tuned((X, y, w), n_rows)
+    return _Job(settings, model, size, factors, holds_out).tuned((X, y, w), n_rows)

@@ -7,22 +7,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from onnxtrain.data.dask import by_rows, is_dask
-from onnxtrain.data.inputs import column_names, row_shape
+from onnxtrain.data.inputs import InputSchema, column_names, row_shape
 from onnxtrain.data.tables import RowType, Table
 from onnxtrain.data.targets import Coding
 from onnxtrain.estimator.fitted_model import FittedModel
-from onnxtrain.estimator.predictor import Predictor
 from onnxtrain.graph import Array
 from onnxtrain.runtime import Backend
+from onnxtrain.training.evaluation import Predictor
+
+#: Turns scores into labels, probabilities or the like.
+Convert: TypeAlias = Callable[[Array], Array]
 
 
 def from_scores(
-    predictor: Predictor, backend: Backend, X: Any, convert: Callable[[Array], Array]
+    predictor: Predictor, schema: InputSchema, backend: Backend, X: Any, convert: Convert
 ) -> Array:
     """Apply `convert` to the scores of `X`, with a chunk for each of its blocks."""
     import dask.array as da
@@ -37,19 +40,19 @@ def from_scores(
     else:
         blocks, lengths = X.to_delayed(), [math.nan] * X.npartitions
     empty = convert(_blank_scores(predictor, X))[:0]
+
+    def predict(predictor: Predictor, X: Any) -> Array:
+        if not X.shape[0]:
+            return empty
+        return convert(predictor(predictor.source.read_features(schema, X), backend))
+
     shared = delayed(predictor, traverse=False)
-    tasks = (delayed(_predict)(shared, backend, block, convert, empty) for block in blocks)
+    tasks = (delayed(predict)(shared, block) for block in blocks)
     chunks = [
         da.from_delayed(task, (n_rows, *empty.shape[1:]), meta=empty)
         for task, n_rows in zip(tasks, lengths, strict=True)
     ]
     return cast(Array, da.concatenate(chunks))
-
-
-def _predict(
-    predictor: Predictor, backend: Backend, X: Any, convert: Callable[[Array], Array], empty: Array
-) -> Array:
-    return convert(predictor.scores(X, backend)) if X.shape[0] else empty
 
 
 def _blank_scores(predictor: Predictor, X: Any) -> Array:
@@ -59,13 +62,11 @@ def _blank_scores(predictor: Predictor, X: Any) -> Array:
     if free and not others and X.ndim > 1 and name not in (column_names(X) or ()):
         # Sequences and images may have another size than in the fit.
         types = {name: RowType(spec.dtype, row_shape("X", X.shape[1:], spec))}
-    row = {
-        name: np.full(
-            [1, *map(int, spec.shape or ())], "" if spec.dtype.kind == "O" else 0, spec.dtype
-        )
-        for name, spec in types.items()
-    }
-    return np.zeros_like(predictor.run(Table.of(row), Backend(n_threads=1)))
+    row = {}
+    for name, spec in types.items():
+        fill = "" if spec.dtype.kind == "O" else 0
+        row[name] = np.full([1, *map(int, spec.shape or ())], fill, spec.dtype)
+    return np.zeros_like(predictor(Table.of(row), Backend(n_threads=1)))
 
 
 def score(coding: Coding, predicted: Any, y: Any, sample_weight: Any) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import onnx
@@ -15,7 +15,7 @@ from onnxtrain.graph.importer.storage import read_tensors, write_tensors
 from onnxtrain.graph.importer.trace import check_opset, trace
 from onnxtrain.graph.io.protos import to_ir
 from onnxtrain.graph.schemas import BASE_OPSET
-from onnxtrain.graph.values import Array, Value
+from onnxtrain.graph.values import Arrays, Tensors, Value
 
 
 class ImportedModel:
@@ -41,20 +41,18 @@ class ImportedModel:
         #: Every stored float tensor, and the names of those that Constant nodes hold.
         self.arrays, self.in_nodes = read_tensors(self.model)
 
-    def trace(self, g: Builder, given: Mapping[str, Value], **options: Any) -> dict[str, Value]:
+    def trace(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         """Build the model's tensors. The arguments are those of `graph.trace`."""
         return trace(g, self.model, given, keep=self._keep, **options)
 
-    def trace_declared(
-        self, g: Builder, given: Mapping[str, Value], **options: Any
-    ) -> dict[str, Value]:
+    def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         """Trace on inputs of the declared shapes, so that any mismatch is the model's fault."""
         try:
             return self.trace(g, given, **options)
         except ValueError as error:
             raise UnsupportedModelError(f"The model is not valid: {error}") from error
 
-    def find(self, tensors: Mapping[str, Value], name: str) -> Value:
+    def find(self, tensors: Tensors, name: str) -> Value:
         """Look up a name that the user gave among the traced `tensors`."""
         if name not in tensors:
             outputs = [output.name for output in self.original.graph.output]
@@ -63,6 +61,6 @@ class ImportedModel:
             raise ValueError(f"The model has no tensor {name!r}. Its outputs are {outputs}{hint}.")
         return tensors[name]
 
-    def with_tensors(self, arrays: Mapping[str, Array]) -> onnx.ModelProto:
+    def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
         """Return a copy of the original that differs from it only in these tensors."""
         return write_tensors(self.original, arrays, self.slots)

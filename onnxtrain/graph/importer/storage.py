@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxtrain.graph.io.editor import set_tensor
 from onnxtrain.graph.io.protos import all_graphs, copy_model
-from onnxtrain.graph.values import Array
+from onnxtrain.graph.values import Array, Arrays
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _tensors(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol, bool]]:
 
 
 def write_tensors(
-    proto: onnx.ModelProto, weights: Mapping[str, Array], slots: Mapping[str, Slot]
+    proto: onnx.ModelProto, weights: Arrays, slots: Mapping[str, Slot]
 ) -> onnx.ModelProto:
     """A copy of `proto` that differs from it only in these weights."""
     result = copy_model(proto)

@@ -19,7 +19,7 @@ from onnxtrain.graph.importer.opsets import OLDEST_OPSET, build_upgraded
 from onnxtrain.graph.importer.sequences import RESOLVERS
 from onnxtrain.graph.importer.subgraphs import Subgraph, build_nested
 from onnxtrain.graph.io.protos import opsets_of, to_ir
-from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, DType, Op, Value, is_float
+from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, DType, Op, Tensors, Value, is_float
 
 #: Given a node, its inputs and its attributes, returns its outputs, or None for the usual ones.
 Hook: TypeAlias = Callable[[ir.Node, list[Value], dict[str, Any]], Sequence[Value] | None]
@@ -56,7 +56,7 @@ def declared_inputs(g: Builder, model: ir.Model) -> dict[str, Value]:
 def trace(
     g: Builder,
     model: ir.Model,
-    given: Mapping[str, Value],
+    given: Tensors,
     *,
     outputs: Iterable[str] | None = None,
     watch: Collection[str] = (),
@@ -144,7 +144,7 @@ class _Frame:
 class _Tracer:
     g: Builder
     functions: Mapping[Any, ir.Function]
-    given: Mapping[str, Value]
+    given: Tensors
     watch: Collection[str]
     hook: Hook | None
     precision: Mapping[DType, DType]

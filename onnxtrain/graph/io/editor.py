@@ -9,14 +9,7 @@ from typing import Any
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrain.graph.io.protos import (
-    all_graphs,
-    initializers_of,
-    opsets_of,
-    own_names,
-    subgraphs,
-    tensor_names,
-)
+from onnxtrain.graph.io import protos
 from onnxtrain.graph.schemas import BASE_OPSET, node_proto
 from onnxtrain.graph.values import Array
 
@@ -37,9 +30,9 @@ class Editor:
     ) -> None:
         self.model, self.prefix = model, prefix
         self.graph, self.position = model.graph, len(model.graph.node)
-        self._tensors = tensor_names(model.graph) | set(reserved)
+        self._tensors = protos.tensor_names(model.graph) | set(reserved)
         self._nodes = {
-            node.name for g in all_graphs(model.graph) for node in g.node
+            node.name for g in protos.all_graphs(model.graph) for node in g.node
         } | self._tensors
 
     def unique(self, name: str) -> str:
@@ -66,7 +59,7 @@ class Editor:
         """Add a standard operator, and return the name of its output."""
         if all(entry.domain for entry in self.model.opset_import):
             self.model.opset_import.add(
-                domain="", version=opsets_of(self.model).get("", BASE_OPSET)
+                domain="", version=protos.opsets_of(self.model).get("", BASE_OPSET)
             )
         name = self.unique(f"{self.prefix}/{op_type}")
         node = node_proto(op_type, inputs, [name], attributes, None)
@@ -80,9 +73,9 @@ class Editor:
         Everything else in `fragment` is renamed under the prefix, in place.
         """
         self._tensors.update(public.values())
-        for graph in reversed(all_graphs(fragment)):
+        for graph in reversed(protos.all_graphs(fragment)):
             given = public if graph is fragment else {}
-            private = sorted(own_names(graph) - given.keys())
+            private = sorted(protos.own_names(graph) - given.keys())
             rename(graph, {**{n: self.unique(f"{self.prefix}/{n}") for n in private}, **given})
             for node in graph.node:
                 node.name = claim(
@@ -115,7 +108,7 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     """Rename tensors in place, wherever they are defined, described or read."""
     for info in (*graph.input, *graph.output, *graph.value_info):
         info.name = names.get(info.name, info.name)
-    for tensor in initializers_of(graph):
+    for tensor in protos.initializers_of(graph):
         tensor.name = names.get(tensor.name, tensor.name)
     for note in graph.quantization_annotation:
         note.tensor_name = names.get(note.tensor_name, note.tensor_name)
@@ -124,8 +117,8 @@ def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for node in graph.node:
         node.input[:] = [names.get(name, name) for name in node.input]
         node.output[:] = [names.get(name, name) for name in node.output]
-        for inner in subgraphs(node):
-            shadowed = own_names(inner)
+        for inner in protos.subgraphs(node):
+            shadowed = protos.own_names(inner)
             rename(inner, {old: new for old, new in names.items() if old not in shadowed})
 
 

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from onnxtrain.atomic import atomic_write
 from onnxtrain.graph import schemas
 from onnxtrain.graph.builder import Builder
-from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, Op, Value, ops_behind
+from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, Op, Tensors, Value, ops_behind
 
 # Constants up to this size are repeated in each subgraph, where shape inference can see them.
 _SMALL = 256
@@ -20,8 +20,8 @@ _SMALL = 256
 
 def to_model(
     g: Builder,
-    inputs: Mapping[str, Value],
-    outputs: Mapping[str, Value],
+    inputs: Tensors,
+    outputs: Tensors,
     *,
     name: str = "onnxtrain",
     external: dict[str, Array] | None = None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import onnx
@@ -105,3 +105,10 @@ def tensor_names(graph: onnx.GraphProto) -> set[str]:
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     """The version of each imported domain, with ``""`` for both names of the default one."""
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+
+
+def set_opsets(model: onnx.ModelProto, versions: Iterable[tuple[str, int]]) -> None:
+    """Have a model import each domain once, at the highest of its `versions`."""
+    highest = dict(sorted(versions))
+    del model.opset_import[:]
+    model.opset_import.extend(onnx.helper.make_opsetid(*item) for item in highest.items())

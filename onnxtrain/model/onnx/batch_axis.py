@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxtrain.data.tables import Rows, RowType, spread
+from onnxtrain.data.tables import BatchShape, Rows, spread, types_of
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Value, control
+from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, control
 from onnxtrain.graph.importer.trace import Hook
 from onnxtrain.graph.schemas import RANDOM
-from onnxtrain.model.network import Tensors, TrainMode
+from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.runtime import ExecutionError, Session
@@ -23,12 +23,13 @@ from onnxtrain.runtime import ExecutionError, Session
 
 @dataclass(frozen=True)
 class Batching:
-    """How to compute the tensor `scores` for a batch of any size.
+    """Computes a model's tensor `scores` for a batch of any size.
 
     "plain" runs the graph as it is. "reshaped" first replaces the batch size `size` that was
     baked into its Reshape nodes. "chunked" runs it on `size` rows at a time, and suits any graph.
     """
 
+    model: PreparedModel
     scores: str
     method: Literal["plain", "reshaped", "chunked"]
     size: int
@@ -38,29 +39,21 @@ class Batching:
     flattened: bool = False
 
     def forward(
-        self,
-        model: PreparedModel,
-        g: Builder,
-        inputs: Tensors,
-        others: Tensors,
-        mode: TrainMode | None,
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
         if self.method == "chunked":
-            return self._chunked(model, g, inputs, others, mode)
-        scores = self.tensors(model, g, inputs, others, mode)[self.scores]
+            return self._chunked(g, inputs, params, mode)
+        scores = self.tensors(g, inputs, params, mode)[self.scores]
         return self._rows_first(g, scores, _count_rows(g, inputs))
 
     def tensors(
-        self,
-        model: PreparedModel,
-        g: Builder,
-        inputs: Tensors,
-        others: Tensors,
-        mode: TrainMode | None,
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> dict[str, Value]:
-        """All tensors on the way to the scores, unless the method is "chunked"."""
-        hook = _free_reshapes(g, model, self.size, inputs) if self.method == "reshaped" else None
-        return model.trace(g, {**inputs, **others}, mode, hook, outputs=[self.scores])
+        """Build all tensors on the way to the scores, unless the method is "chunked"."""
+        hook = (
+            _free_reshapes(g, self.model, self.size, inputs) if self.method == "reshaped" else None
+        )
+        return self.model.trace(g, {**inputs, **params}, mode, hook, outputs=[self.scores])
 
     def _rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
         if self.flattened:
@@ -69,14 +62,9 @@ class Batching:
         return g.reshape(scores, [rows, *self.row_shape]) if unknown or scores.rank < 2 else scores
 
     def _chunked(
-        self,
-        model: PreparedModel,
-        g: Builder,
-        inputs: Tensors,
-        others: Tensors,
-        mode: TrainMode | None,
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
-        if mode is not None and model.op_types & MODAL:
+        if mode is not None and self.model.op_types & MODAL:
             raise UnsupportedModelError(
                 f"train_mode=True needs whole batches, but the model takes only {self.size} rows "
                 "at a time. Export it with a dynamic first axis."
@@ -88,8 +76,8 @@ class Batching:
         chunks = [g.Gather(x, g.reshape(index, [n_chunks, self.size])) for x in inputs.values()]
 
         def one_chunk(*parts: Value) -> list[Value]:
-            given = {**dict(zip(inputs, parts, strict=True)), **others}
-            scores = model.trace(g, given, outputs=[self.scores])[self.scores]
+            given = {**dict(zip(inputs, parts, strict=True)), **params}
+            scores = self.model.trace(g, given, outputs=[self.scores])[self.scores]
             return [self._rows_first(g, scores, self.size)]
 
         (stacked,) = control.scan(g, [], chunks, one_chunk)
@@ -124,27 +112,20 @@ def _free_reshapes(g: Builder, model: PreparedModel, size: int, inputs: Tensors)
     return hook
 
 
-def run_original(
-    model: PreparedModel, tensor: str, sample: Mapping[str, Array]
-) -> tuple[list[Array], int]:
-    """A tensor of the file, for chunks of `sample` of a size that it takes, and that size."""
+def run_original(model: PreparedModel, tensor: str, sample: Arrays) -> tuple[list[Array], int]:
+    """Compute a tensor of the file on chunks of `sample`. Also return the size that it takes."""
     # Protobuf merges concatenated messages, so this adds an output without copying the model.
     extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=tensor)]))
     listed = any(output.name == tensor for output in model.original.graph.output)
     content = model.original.SerializeToString() + (b"" if listed else extra.SerializeToString())
     session = Session(content, optimize=False)
     n_rows = len(next(iter(sample.values())))
-    errors = []
+    typed, errors = {k: x.astype(model.declared[k].dtype) for k, x in sample.items()}, []
     for size in _batch_sizes(model, n_rows):
         chunks = np.resize(np.arange(n_rows), (-(-n_rows // size), size))
         try:
-            return [
-                session.run(
-                    {k: x[rows].astype(model.declared[k].dtype) for k, x in sample.items()},
-                    [tensor],
-                )[0]
-                for rows in chunks
-            ], size
+            feeds = ({name: x[rows] for name, x in typed.items()} for rows in chunks)
+            return [session.run(each, [tensor])[0] for each in feeds], size
         except ExecutionError as error:
             errors.append(error)
     raise errors[0]
@@ -164,19 +145,25 @@ def _batch_sizes(model: PreparedModel, n_rows: int) -> Iterator[int]:
     )
 
 
-def find_batching(model: PreparedModel, scores: str, sample: Mapping[str, Array]) -> Batching:
-    """The simplest `Batching` that gives, on `sample`, what the file gives row by row."""
+def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> Batching:
+    """Find the simplest `Batching` that gives, on `sample`, what the file gives row by row."""
     n_rows = len(next(iter(sample.values())))
     witness = _witness(model, scores)
     chunks, size = run_original(model, witness, sample)
-    expected = np.concatenate(
-        [np.reshape(chunk, (size, -1)) for chunk in _sized(chunks, size, witness)]
-    )[:n_rows]
-    candidate = _describe(witness, chunks[0].shape, size)
+    shape = np.shape(chunks[0])
+    if size > 1 and (not shape or shape[0] % size):
+        raise UnsupportedModelError(
+            f"For {size} rows, {witness!r} has shape {list(shape)}: its first axis is not the rows."
+        )
+    expected = np.concatenate([np.reshape(chunk, (size, -1)) for chunk in chunks])[:n_rows]
+    leading, *rest = shape or (size,)
+    if flattened := leading != size:
+        rest = [leading // size, *([] if rest == [1] else rest)]
+    candidate = Batching(model, witness, "plain", size, tuple(rest) or (1,), flattened)
     for method in ("plain", "reshaped", "chunked"):
         candidate = replace(candidate, method=method)
         try:
-            actual = _run_prepared(model, candidate, sample)
+            actual = _run_prepared(candidate, sample)
             if _agree(model, actual.reshape(expected.shape), expected):
                 break
             problem = f"it gives other values for {witness!r} than the file does"
@@ -187,20 +174,11 @@ def find_batching(model: PreparedModel, scores: str, sample: Mapping[str, Array]
     if witness == scores:
         return candidate
     width = model.tensor(scores).dims[-1]
-    return Batching(scores, candidate.method, size, (int(width),))
-
-
-def _sized(chunks: Sequence[Array], size: int, name: str) -> Sequence[Array]:
-    shape = np.shape(chunks[0])
-    if size > 1 and (not shape or shape[0] % size):
-        raise UnsupportedModelError(
-            f"For {size} rows, {name!r} has shape {list(shape)}: its first axis is not the rows."
-        )
-    return chunks
+    return Batching(model, scores, candidate.method, size, (int(width),))
 
 
 def _witness(model: PreparedModel, scores: str) -> str:
-    """`scores` if the file has that tensor. That of a linear model lies inside its node."""
+    """Name the tensor to compare: `scores`, or the output of a linear node that they lie in."""
     nodes = model.original.graph.node
     if scores in model.inputs or any(scores in node.output for node in nodes):
         return scores
@@ -209,20 +187,10 @@ def _witness(model: PreparedModel, scores: str) -> str:
     return str(changed[-1].output[-1])
 
 
-def _describe(name: str, shape: tuple[int, ...], size: int) -> Batching:
-    leading, *rest = shape or (size,)
-    if leading == size:
-        return Batching(name, "plain", size, tuple(rest) or (1,))
-    rest = [] if rest == [1] else rest
-    return Batching(name, "plain", size, (leading // size, *rest), flattened=True)
-
-
-def _run_prepared(model: PreparedModel, batching: Batching, sample: Mapping[str, Array]) -> Array:
+def _run_prepared(batching: Batching, sample: Arrays) -> Array:
     g = Builder()
-    inputs = {
-        name: RowType(x.dtype, x.shape[1:]).value(g, name, len(x)) for name, x in sample.items()
-    }
-    scores = batching.forward(model, g, inputs, {}, None)
+    inputs, _ = BatchShape(len(next(iter(sample.values()))), types_of(sample)).declare(g)
+    scores = batching.forward(g, inputs, {}, None)
     if scores.dims[0] != len(next(iter(sample.values()))):
         raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
     session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
@@ -247,7 +215,7 @@ def _agree(model: PreparedModel, actual: Array, expected: Array) -> bool:
 
 
 def _is_stochastic(model: PreparedModel) -> bool:
-    """Whether the file draws random numbers, or was exported in training mode."""
+    """Tell whether the file draws random numbers, or was exported in training mode."""
 
     def is_training(node: ir.Node) -> bool:
         if node.op_type == "Dropout":

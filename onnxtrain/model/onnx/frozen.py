@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxtrain.data.tables import BatchShape, Rows, RowType, spread, types_of
-from onnxtrain.graph import Builder, Value, ops_behind
+from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.values import values_after
-from onnxtrain.model.network import Forward, FrozenPart, Network, Tensors, TrainMode
+from onnxtrain.model.network import FrozenPart, Network, TrainMode
+from onnxtrain.model.onnx.batch_axis import Batching
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cost import estimate_seconds
 
@@ -17,15 +18,16 @@ _WORTHWHILE = 0.1
 
 
 def split_frozen(
-    trace: Forward, scores: str, network: Network, features: Rows, backend: Backend
+    batching: Batching, network: Network, features: Rows, backend: Backend
 ) -> tuple[FrozenPart | None, Network]:
-    """Do `Source.split_frozen` for a model whose `trace` gives every tensor up to `scores`."""
-    if (cut := _find_cut(trace, scores, network, features.types)) is None:
+    """Do `Source.split_frozen` for the model of `batching`."""
+    types = features.types
+    if batching.method == "chunked" or (cut := _find_cut(batching, network, types)) is None:
         return None, network
     synonyms, seconds = cut
-    g, types = Builder(), features.types
+    g = Builder()
     inputs, _ = BatchShape("rows", types).declare(g)
-    tensors = trace(g, inputs, {}, None)
+    tensors = batching.tensors(g, inputs, {}, None)
     outputs = {f"onnxtrain.frozen.{i}": tensors[name] for i, name in enumerate(synonyms)}
     rows = max(1, min(4096, int(0.3 / seconds)))
     session = backend.compile(g, inputs, outputs, seconds * rows)
@@ -44,7 +46,7 @@ def split_frozen(
 
 
 def _find_cut(
-    trace: Forward, name: str, network: Network, types: Mapping[str, RowType]
+    batching: Batching, network: Network, types: Mapping[str, RowType]
 ) -> tuple[dict[str, list[str]], float] | None:
     """Find the last tensors that have a row for each row and no trained weight behind them.
 
@@ -54,16 +56,17 @@ def _find_cut(
 
     def trace_on(rows: int) -> tuple[Tensors, set[Value], set[Value]]:
         g = Builder()
-        inputs, params, mode = (
-            BatchShape(rows, types).declare(g)[0],
-            network.declare(g),
-            network.mode(),
+        inputs, _ = BatchShape(rows, types).declare(g)
+        params, mode = network.declare(g), network.mode()
+        tensors = batching.tensors(g, inputs, params, mode)
+        return (
+            tensors,
+            set(inputs.values()),
+            {*params.values(), *(mode.noise if mode else ())},
         )
-        tensors = trace(g, inputs, params, mode)
-        return tensors, set(inputs.values()), {*params.values(), *(mode.noise if mode else ())}
 
     tensors, from_data, changing = trace_on(61)
-    scores = tensors[name]
+    scores = tensors[batching.scores]
     ops = ops_behind([scores])
     from_data, changing = values_after(from_data, ops), values_after(changing, ops)
     fixed = from_data - changing

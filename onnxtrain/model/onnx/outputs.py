@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from onnxtrain.data.targets import Link
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Op, Value, ops_behind
+from onnxtrain.graph import Array, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past
 
@@ -162,8 +161,8 @@ def _labels(labels: list[Any]) -> Array:
     return np.array(labels, object if isinstance(labels[0], str) else np.int64)
 
 
-def class_scores(outputs: Mapping[str, Value], chosen: Value | None) -> Ending:
-    """The ending to classify with: that of `chosen`, or the only one among the outputs."""
+def class_scores(outputs: Tensors, chosen: Value | None) -> Ending:
+    """Find the ending to classify with: that of `chosen`, or the only one among the outputs."""
     endings = {name: read_ending(value) for name, value in outputs.items()}
     if chosen is None:
         # Labels may be taken ahead of the activation, and so know less about the same scores.
@@ -184,11 +183,9 @@ def class_scores(outputs: Mapping[str, Value], chosen: Value | None) -> Ending:
     )
 
 
-def regression_output(outputs: Mapping[str, Value], chosen: Value | None, log: bool) -> Ending:
-    """The ending to regress with. With `log`, the loss reads the input of a final Exp."""
-    maps = {name: value.made_by("ai.onnx.ml::ZipMap") for name, value in outputs.items()}
-    tensors = {name: op.input if op else outputs[name] for name, op in maps.items()}
-    scores = chosen if chosen is not None else _only(tensors)
+def regression_output(outputs: Tensors, chosen: Value | None, log: bool) -> Ending:
+    """Find the ending to regress with. With `log`, the loss reads the input of a final Exp."""
+    scores = _only({name: unzipped(y) for name, y in outputs.items()}) if chosen is None else chosen
     if not log:
         return Ending(scores)
     if exp := look_past(scores, *RESHAPES).made_by("Exp"):
@@ -201,7 +198,7 @@ def regression_output(outputs: Mapping[str, Value], chosen: Value | None, log: b
     )
 
 
-def _only(candidates: Mapping[str, Value]) -> Value:
+def _only(candidates: Tensors) -> Value:
     floats = {n: v for n, v in candidates.items() if is_float(v.dtype) or v.dtype == UNKNOWN}
     # Where one candidate is computed from another, as a softmax from its logits, take the first.
     distinct = set(floats.values())
@@ -218,3 +215,8 @@ def _only(candidates: Mapping[str, Value]) -> Value:
             "Name the tensor that the loss should read with output=."
         )
     raise ValueError(f"The model has several outputs, {list(floats)}. Choose one with output=.")
+
+
+def unzipped(output: Value) -> Value:
+    """Give the probabilities behind a ZipMap, and any other tensor as it is."""
+    return look_past(output, "ai.onnx.ml::ZipMap")

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, DType, Value
+from onnxtrain.graph import Builder, DType, Tensors, Value
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
@@ -25,6 +25,7 @@ from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
+from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
 
@@ -84,7 +85,7 @@ class PreparedModel(ImportedModel):
     def trace(
         self,
         g: Builder,
-        given: Mapping[str, Value],
+        given: Tensors,
         mode: TrainMode | None = None,
         hook: Hook | None = None,
         **options: Any,
@@ -102,9 +103,7 @@ class PreparedModel(ImportedModel):
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
         return super().trace(g, {**given, **cast}, hook=build, precision=self.precision, **options)
 
-    def trace_declared(
-        self, g: Builder, given: Mapping[str, Value], **options: Any
-    ) -> dict[str, Value]:
+    def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         rows = self.declared_batch or "rows"
         inputs = {name: spec.value(g, name, rows) for name, spec in self.inputs.items()}
         return super().trace_declared(g, {**inputs, **given}, **options)
@@ -121,9 +120,12 @@ class PreparedModel(ImportedModel):
     def tensor(self, name: str) -> Value:
         return self.find(self.tensors, name)
 
-    def chosen(self, output: str | None) -> Value | None:
-        """Look up the tensor that the parameter ``output`` names, if it is set."""
-        return None if output is None else self.tensor(output)
+    def ending(self, output: str | None, classifies: bool, log: bool = False) -> Ending:
+        """Find the scores behind the tensor named `output`, or behind the model's outputs."""
+        chosen = None if output is None else self.tensor(output)
+        if classifies:
+            return class_scores(self.outputs, chosen)
+        return regression_output(self.outputs, chosen, log)
 
     def name_of(self, value: Value, last: bool = False) -> str:
         """The name of a value of `tensors`, or of the nearest one that it was made from.

@@ -14,7 +14,6 @@ from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
 from onnxtrain.graph.io.load import ModelLike
-from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import PreparedModel, weightless_nodes
 from onnxtrain.model.selection import Selection, select_weights
 
@@ -109,10 +108,8 @@ def inspect_model(
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in prepared.inputs}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     try:
-        chosen = prepared.chosen(output)
-        ending = class_scores(prepared.outputs, chosen)
-        if not ending.classifies:
-            ending = regression_output(prepared.outputs, chosen, log=False)
+        if not (ending := prepared.ending(output, classifies=True)).classifies:
+            ending = prepared.ending(output, classifies=False)
         scores = prepared.name_of(ending.scores)
         roles = prepared.roles(scores)
     except (UnsupportedModelError, ValueError):

@@ -1,10 +1,10 @@
-"""An ONNX model as a network, and the way back."""
+"""Turn an ONNX model into a network, and write trained weights back into a copy of it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Link
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Value
-from onnxtrain.model.network import FrozenPart, Network, Tensors, TrainMode
+from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
+from onnxtrain.model.network import FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_axis import Batching, find_batching
 from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.frozen import split_frozen
@@ -30,18 +30,18 @@ from onnxtrain.runtime import Backend
 class OnnxSource(Source):
     """Training works on a prepared copy; weights go back into a copy of the original."""
 
-    model: PreparedModel
     batching: Batching
     link: Link
     classes: Array | None
     class_axis: int | None
 
     def __post_init__(self) -> None:
-        self.inputs, self.dtype = self.model.inputs, self.model.dtype
-        self.arrays, self.allows_nan = self.model.arrays, self.model.allows_nan
+        self.model = model = self.batching.model
+        self.inputs, self.dtype = model.inputs, model.dtype
+        self.arrays, self.allows_nan = model.arrays, model.allows_nan
 
     @classmethod
-    def open(cls, model: PreparedModel, ending: Ending, sample: Mapping[str, Array]) -> OnnxSource:
+    def open(cls, model: PreparedModel, ending: Ending, sample: Arrays) -> OnnxSource:
         """Check the prepared model against the file on `sample`, a few rows of each input."""
         scores = model.name_of(ending.scores, last=True)
         roles = model.roles(scores)
@@ -49,7 +49,7 @@ class OnnxSource(Source):
         axis = ending.class_axis
         if axis is not None and (batching.flattened or len(batching.row_shape) == 1):
             axis = -1
-        source = cls(model, batching, ending.link, ending.classes, axis)
+        source = cls(batching, ending.link, ending.classes, axis)
         vars(source)["roles"] = roles
         return source
 
@@ -60,25 +60,21 @@ class OnnxSource(Source):
     def forward(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
-        return self.batching.forward(self.model, g, inputs, params, mode)
+        return self.batching.forward(g, inputs, params, mode)
 
     def split_frozen(
         self, network: Network, features: Rows, backend: Backend
     ) -> tuple[FrozenPart | None, Network]:
-        if self.batching.method == "chunked":
-            return None, network
-        trace = partial(self.batching.tensors, self.model)
-        return split_frozen(trace, self.batching.scores, network, features, backend)
+        return split_frozen(self.batching, network, features, backend)
 
-    def with_params(self, params: Mapping[str, Array]) -> OnnxSource:
-        return replace(self, model=PreparedModel(self.to_onnx(params), self.model.requested_dtype))
+    def with_params(self, params: Arrays) -> OnnxSource:
+        model = PreparedModel(self.to_onnx(params), self.model.requested_dtype)
+        return replace(self, batching=replace(self.batching, model=model))
 
-    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+    def to_onnx(self, params: Arrays) -> onnx.ModelProto:
         return self.model.with_tensors(self.changed(params))
 
-    def to_onnx_after(
-        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
-    ) -> onnx.ModelProto:
+    def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
         if len(self.inputs) > 1:
             raise UnsupportedModelError("A pipeline cannot feed a model with several inputs.")
         prepend(model := self.to_onnx(params), steps, columns, self.dtype)
@@ -93,7 +89,7 @@ class OnnxSource(Source):
             "kind": "onnx",
             "model": self.model.original.SerializeToString(),
             "dtype": dtype and dtype.name,
-            "batching": asdict(self.batching),
+            "batching": {k: v for k, v in vars(self.batching).items() if k != "model"},
             "link": self.link,
             "classes": self.classes,
             "class_axis": self.class_axis,
@@ -103,5 +99,5 @@ class OnnxSource(Source):
     def load(cls, state: Mapping[str, Any]) -> OnnxSource:
         dtype = state["dtype"] and np.dtype(state["dtype"])
         model = PreparedModel(onnx.ModelProto.FromString(state["model"]), dtype)
-        batching = Batching(**state["batching"])
-        return cls(model, batching, state["link"], state["classes"], state["class_axis"])
+        batching = Batching(model, **state["batching"])
+        return cls(batching, state["link"], state["classes"], state["class_axis"])

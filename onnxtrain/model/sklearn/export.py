@@ -15,6 +15,7 @@ from sklearn.pipeline import Pipeline
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import DType
+from onnxtrain.graph.io.protos import set_opsets
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
@@ -64,11 +65,7 @@ def run_skl2onnx(
     if any(node.op_type == "DictVectorizer" for node in proto.graph.node):
         raise UnsupportedModelError("A pipeline that takes dicts cannot be exported. Use a frame.")
     # It lists some domains twice.
-    versions: dict[str, int] = {}
-    for entry in proto.opset_import:
-        versions[entry.domain] = max(entry.version, versions.get(entry.domain, 0))
-    del proto.opset_import[:]
-    proto.opset_import.extend(onnx.helper.make_opsetid(*item) for item in sorted(versions.items()))
+    set_opsets(proto, [(entry.domain, entry.version) for entry in proto.opset_import])
     return proto
 
 
@@ -81,17 +78,11 @@ def _initial_types(model: Any, columns: Columns, dtype: DType) -> Steps:
     first = model.steps[0][1] if isinstance(model, Pipeline) else model
     if columns.names and (isinstance(first, ColumnTransformer) or "string" in columns.kinds):
         categorical = _categorical_columns(first, columns.names)
-        return [
-            (
-                name,
-                (
-                    data_types.Int64TensorType
-                    if kind == "int" and name in categorical
-                    else types[kind]
-                )([None, 1]),
-            )
-            for name, kind in zip(columns.names, columns.kinds, strict=True)
-        ]
+        found = []
+        for name, kind in zip(columns.names, columns.kinds, strict=True):
+            whole = kind == "int" and name in categorical
+            found.append((name, (data_types.Int64TensorType if whole else types[kind])([None, 1])))
+        return found
     return [("X", types[columns.kinds[0]]([None, *columns.shape]))]
 
 

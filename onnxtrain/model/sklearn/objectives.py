@@ -109,9 +109,8 @@ def link_of(predictor: Any, outputs: Outputs) -> Link:
         return "exp"
     if isinstance(predictor, MLPClassifier | lm.LogisticRegression):
         return "logistic" if outputs.multilabel or outputs.width == 1 else "softmax"
-    return (
-        "logistic" if loss == "log_loss" else "clipped" if loss == "modified_huber" else "identity"
-    )
+    links: dict[Any, Link] = {"log_loss": "logistic", "modified_huber": "clipped"}
+    return links.get(loss, "identity")
 
 
 @dataclass(frozen=True)
@@ -173,6 +172,5 @@ def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty
         strength = predictor.alpha
     if not strength:
         return learning.NoLearningPenalty()
-    return learning.ElasticLearningPenalty(
-        float(strength * ratio), float(strength * (1 - ratio) / 2)
-    )
+    l1, l2 = float(strength * ratio), float(strength * (1 - ratio) / 2)
+    return learning.ElasticLearningPenalty(l1, l2)

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +21,8 @@ from sklearn.utils import get_tags
 from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_through
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Outputs
-from onnxtrain.graph import Array, Builder, DType, Value
-from onnxtrain.model.network import Tensors, TrainMode
+from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.model.network import TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import draw_weights
 from onnxtrain.model.sklearn.export import convert
@@ -64,7 +64,7 @@ class SklearnSource(Source):
     #: The data that the whole pipeline takes.
     columns: Columns
     outputs: Outputs
-    arrays: Mapping[str, Array]
+    arrays: Arrays
     dtype: DType
 
     def __post_init__(self) -> None:
@@ -127,17 +127,14 @@ class SklearnSource(Source):
             x = g.Gemm(x, kernel, bias, transB=int(not is_mlp))
         return x
 
-    def with_params(self, params: Mapping[str, Array]) -> SklearnSource:
+    def with_params(self, params: Arrays) -> SklearnSource:
         return replace(self, arrays={**self.arrays, **self.changed(params)})
 
-    def present(self, params: Mapping[str, Array]) -> dict[str, Array]:
+    def present(self, params: Arrays) -> dict[str, Array]:
         if isinstance(self.predictor, MLPS) or self.outputs.width > 1:
             return dict(params)
         # A single output's weights are a vector and a number for some models, and not for others.
-        return {
-            name: array.reshape(np.shape(getattr(self._template, name)))
-            for name, array in params.items()
-        }
+        return {n: x.reshape(np.shape(getattr(self._template, n))) for n, x in params.items()}
 
     @cached_property
     def _template(self) -> Any:
@@ -153,11 +150,8 @@ class SklearnSource(Source):
         # Its solver's settings are not used in training, so they may not even be valid together.
         defaults = inspect.signature(type(self.predictor)).parameters
         shaping = (*ARCHITECTURE, "loss") if isinstance(self.predictor, MLPS) else ARCHITECTURE
-        quick = {
-            k: p.default
-            for k, p in defaults.items()
-            if k not in shaping and p.default is not p.empty
-        }
+        optional = {k: p.default for k, p in defaults.items() if p.default is not p.empty}
+        quick = {key: default for key, default in optional.items() if key not in shaping}
         quick |= {key: 1 for key in ("max_iter", "random_state") if key in params}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -187,7 +181,7 @@ class SklearnSource(Source):
             return self
         return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
 
-    def to_sklearn(self, params: Mapping[str, Array], losses: Sequence[float] = ()) -> Any:
+    def to_sklearn(self, params: Arrays, losses: Sequence[float] = ()) -> Any:
         arrays = {name: array.copy() for name, array in self.with_params(params).arrays.items()}
         predictor = copy.deepcopy(self._template)
         if isinstance(predictor, MLPS):
@@ -205,42 +199,26 @@ class SklearnSource(Source):
             return predictor
         return Pipeline([*copy.deepcopy(self.steps), (self.name, predictor)])
 
-    def to_onnx(self, params: Mapping[str, Array]) -> onnx.ModelProto:
+    def to_onnx(self, params: Arrays) -> onnx.ModelProto:
         return convert(self.to_sklearn(params), self.columns, self.dtype)
 
-    def to_onnx_after(
-        self, steps: Steps, columns: Columns, params: Mapping[str, Array]
-    ) -> onnx.ModelProto:
-        return convert(
-            Pipeline([*steps, ("predictor", self.to_sklearn(params))]), columns, self.dtype
-        )
+    def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
+        whole = Pipeline([*steps, ("predictor", self.to_sklearn(params))])
+        return convert(whole, columns, self.dtype)
 
     def content(self) -> list[Any]:
         return [dict(self.arrays), getattr(self.predictor, "activation", None)]
 
     def save(self) -> dict[str, Any]:
-        return {
-            "kind": "sklearn",
-            "predictor": self.predictor,
-            "steps": self.steps,
-            "name": self.name,
-            "columns": asdict(self.columns),
-            "outputs": asdict(self.outputs),
-            "arrays": dict(self.arrays),
-            "dtype": self.dtype.name,
-        }
+        state = {item.name: getattr(self, item.name) for item in fields(self)}
+        records = {"columns": asdict(self.columns), "outputs": asdict(self.outputs)}
+        return state | records | {"kind": "sklearn", "dtype": self.dtype.name}
 
     @classmethod
     def load(cls, state: Mapping[str, Any]) -> SklearnSource:
-        return cls(
-            state["predictor"],
-            state["steps"],
-            state["name"],
-            Columns(**state["columns"]),
-            Outputs(**state["outputs"]),
-            state["arrays"],
-            np.dtype(state["dtype"]),
-        )
+        records = Columns(**state["columns"]), Outputs(**state["outputs"])
+        pipeline = state["predictor"], state["steps"], state["name"]
+        return cls(*pipeline, *records, state["arrays"], np.dtype(state["dtype"]))
 
 
 def _reset_solver(predictor: Any, losses: list[float]) -> None:

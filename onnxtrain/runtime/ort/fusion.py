@@ -47,17 +47,14 @@ class _Product:
     def build(self, g: Builder) -> Value:
         flags = dict(zip(("transA", "transB"), self.transposed, strict=True))
         c = self.c
-        if (
-            c is not None
-            and (op := c.made_by("Reshape"))
-            and op.input.shape == (1, *(c.shape or ()))
-        ):
+        op = None if c is None else c.made_by("Reshape")
+        if op and op.input.shape == (1, *(op.output.shape or ())):
             c = op.input
         return g.Gemm(self.a, self.b, c, alpha=self.alpha, beta=self.beta, **flags)
 
 
 def fuse_products(g: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """`outputs`, with ``W - η·(Xᵀ @ D)`` and the like each computed by one Gemm."""
+    """Compute ``W - η·(Xᵀ @ D)`` and the like by one Gemm each."""
     outputs = rewrite(
         g, outputs, replace=lambda op, inputs: inputs if op.kind == "Identity" else None
     )
@@ -118,7 +115,7 @@ def _absorb(kind: str, inputs: Sequence[Value], free: Sequence[bool]) -> _Produc
 
 
 def _factor_out(g: Builder, kind: str, inputs: Sequence[Value]) -> list[Value] | None:
-    """``c·a ± c·b`` as ``c·(a ± b)``, which makes log loss's gradient ``c·(p − y)``."""
+    """Write ``c·a ± c·b`` as ``c·(a ± b)``, which makes log loss's gradient ``c·(p − y)``."""
     left, right = (value.made_by("Mul") for value in inputs)
     if left is None or right is None or left.input.dtype.kind != "f":
         return None
@@ -132,16 +129,11 @@ def _factor_out(g: Builder, kind: str, inputs: Sequence[Value]) -> list[Value] |
 
 
 def _sum_as_product(g: Builder, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
-    """A sum over leading axes as ``ones @ x``, which is several times faster and can be fused."""
+    """Write a sum over leading axes as ``ones @ x``, which is faster and can be fused."""
     x, shape, result = inputs[0], inputs[0].static_shape, op.output.static_shape
     axes = inputs[1].constant if len(inputs) > 1 else None
-    if (
-        not shape
-        or 0 in shape
-        or not result
-        or axes is None
-        or x.dtype not in (np.float32, np.float64)
-    ):
+    is_real = x.dtype in (np.float32, np.float64)
+    if not is_real or not shape or 0 in shape or not result or axes is None:
         return None
     if sorted(axes % len(shape)) != list(range(axes.size)) or not 0 < axes.size < len(shape):
         return None
@@ -151,15 +143,12 @@ def _sum_as_product(g: Builder, op: Op, inputs: Sequence[Value]) -> list[Value] 
 
 
 def cheapen_steps(g: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """``x > 0`` as a number in one node: a ramp so steep that no normal float32 lies on it."""
+    """Compute ``x > 0`` in one node: a ramp so steep that no normal float32 lies on it."""
 
     def ramp(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
         test = inputs[0].made_by("Greater") if op.kind == "Cast" else None
-        if (
-            test
-            and test.inputs[1].scalar == 0
-            and test.input.dtype == op.output.dtype == np.float32
-        ):
+        single = op.output.dtype == np.float32
+        if test and single and test.inputs[1].scalar == 0 and test.input.dtype == np.float32:
             return [g.HardSigmoid(test.input, alpha=3e38, beta=0)]
         return None
 

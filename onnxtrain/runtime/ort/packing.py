@@ -60,13 +60,11 @@ def pack_state(step: StepGraph) -> tuple[StepGraph, list[Pack]]:
                 del updated[key]
             state[pack.key] = whole
         first, gradient = group[0], pack.join(g, (update.gradient for update in group))
-        values = dict(
-            zip(_inputs(step, first), (*wholes, gradient, _rate(step, group, pack)), strict=True)
-        )
+        packed_inputs = *wholes, gradient, _rate(step, group, pack)
+        values = dict(zip(_inputs(step, first), packed_inputs, strict=True))
         for op in _ops(step, first):
-            values[op.output] = g.op(
-                op.kind, *(values.get(x, x) for x in op.inputs), **op.attributes
-            )
+            operands = (values.get(x, x) for x in op.inputs)
+            values[op.output] = g.op(op.kind, *operands, **op.attributes)
         updated |= {key: values[step.updated[key]] for key in first.keys}
     packed = replace(step, state=state, updated=updated)
     return packed.rewritten(functools.partial(rewrite, values=views)), packs
@@ -106,12 +104,8 @@ def _form(step: StepGraph, update: Update, ops: Sequence[Op]) -> Hashable:
     places = {value: place for place, value in enumerate(values)}
     results = [step.updated[key] for key in update.keys]
     outer = [x for op in ops for x in op.inputs if x not in places and x is not ABSENT]
-    if (
-        len(places) < len(values)
-        or any(op.kind not in ELEMENTWISE for op in ops)
-        or any(x.shape != () for x in outer)
-        or any(x not in places for x in results)
-    ):
+    elementwise = all(op.kind in ELEMENTWISE for op in ops) and all(x.shape == () for x in outer)
+    if not elementwise or len(places) < len(values) or any(x not in places for x in results):
         return None
     nodes = ((op.kind, repr(op.attributes), *(places.get(x, x) for x in op.inputs)) for op in ops)
     return (*nodes, *(places[x] for x in results))

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, DType, Value, ops_behind
+from onnxtrain.graph import Array, Arrays, DType, Value, ops_behind
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import estimate_seconds, size_of
 from onnxtrain.runtime.devices import Device, DeviceValue
@@ -45,12 +45,10 @@ class Program:
     #: If above 0, up to this many steps' batches are stacked along a new first axis.
     steps_per_call: int
 
-    def allocate(self, arrays: Mapping[str, Array]) -> StepState:
+    def allocate(self, arrays: Arrays) -> StepState:
         """Copy a state to the device. The entries that `arrays` lacks start at zero."""
         state = {
-            key: np.asarray(arrays[key], dtype)
-            if key in arrays
-            else np.broadcast_to(np.zeros((), dtype), shape)
+            key: np.broadcast_to(np.asarray(arrays.get(key, 0), dtype), shape)
             for key, (shape, dtype) in self.state.items()
         }
         return StepState(state, self.session.device)
@@ -138,11 +136,7 @@ def _once(step: StepGraph, initial: Sequence[Value]) -> _Call:
 def _in_scan(step: StepGraph, initial: Sequence[Value]) -> _Call:
     g = step.g
     batch = {name: g.input(name, x.dtype, ["steps", *x.dims]) for name, x in step.batch.items()}
-    finals, (losses,) = repeat(
-        g,
-        {step.state[key]: value for key, value in step.updated.items()},
-        {step.batch[name]: value for name, value in batch.items()},
-        [step.loss],
-        initial,
-    )
+    states = {step.state[key]: value for key, value in step.updated.items()}
+    sequences = {step.batch[name]: value for name, value in batch.items()}
+    finals, (losses,) = repeat(g, states, sequences, [step.loss], initial)
     return batch, finals, g.sum(losses * batch["rows"])

@@ -96,9 +96,7 @@ def _works_on_stacks(op: Op) -> bool:
 
 def _shifts_axes(op: Op) -> bool:
     """Tell whether the operator is a reshape or a reduction that can skip an axis of steps."""
-    if not (op.input.static_shape and op.output.static_shape is not None) or _variables(op) != [
-        op.input
-    ]:
+    if _variables(op) != [op.input] or not op.input.static_shape or op.output.static_shape is None:
         return False
     return op.kind == "Reshape" or (op.kind.startswith("Reduce") and not op["noop_with_empty_axes"])
 

@@ -9,7 +9,7 @@ import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Op, Value, ops_behind, to_model
+from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behind, to_model
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
@@ -49,7 +49,7 @@ class Session:
         device: Device = CPU,
         threads: int = 1,
         *,
-        external: Mapping[str, Array] | None = None,
+        external: Arrays | None = None,
         optimize: bool = True,
         plan_memory: bool = True,
     ) -> None:
@@ -92,8 +92,8 @@ class Session:
     def compile(
         cls,
         g: Builder,
-        inputs: Mapping[str, Value],
-        outputs: Mapping[str, Value],
+        inputs: Tensors,
+        outputs: Tensors,
         device: Device = CPU,
         threads: int = 1,
         *,
@@ -156,9 +156,8 @@ def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Val
         if op.kind not in SUBSTITUTES:
             return None
         # ReduceLogSumExp's kernels are slow on the CPU, and overflow on some GPUs.
-        if op.kind != "ReduceLogSumExp" and device.has_kernel(
-            op.kind, op.input.dtype, g.opsets[""]
-        ):
+        has_kernel = device.has_kernel(op.kind, op.input.dtype, g.opsets[""])
+        if has_kernel and op.kind != "ReduceLogSumExp":
             return None
         return [SUBSTITUTES[op.kind](g, op, *inputs)]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.runtime.devices import Device, DeviceValue
 from onnxtrain.runtime.ort.session import Session, bind_inputs
 
@@ -38,7 +38,7 @@ class Buffers:
 
 
 @dataclass(frozen=True, eq=False)
-class Resident(Mapping[str, Array]):
+class Resident(Arrays):
     """Some tensors of `buffers`, which come to the host only when they are looked up."""
 
     buffers: Buffers
@@ -55,7 +55,7 @@ class Resident(Mapping[str, Array]):
         return len(self.names)
 
 
-def as_feeds(tensors: Mapping[str, Array]) -> Mapping[str, Array | DeviceValue]:
+def as_feeds(tensors: Arrays) -> Mapping[str, Array | DeviceValue]:
     """Prepare tensors for a session, and leave those that are `Resident` on their device."""
     if not isinstance(tensors, Resident):
         return tensors
@@ -68,7 +68,7 @@ class Stateful:
     Sets of buffers take turns, because onnxruntime corrupts one that is both input and output.
     """
 
-    def __init__(self, state: Mapping[str, Array], device: Device) -> None:
+    def __init__(self, state: Arrays, device: Device) -> None:
         self.device = device
         self._types = {name: (array.shape, array.dtype) for name, array in state.items()}
         self.current = self._allocate({name: np.array(a, order="C") for name, a in state.items()})

@@ -8,21 +8,19 @@ shares, less that of its own. The corrections average to zero, and leave the min
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
-from onnxtrain.graph import Array, Builder
+from onnxtrain.graph import Array, Arrays, Builder
 from onnxtrain.training.optimizer import Moves
 from onnxtrain.training.step import memory_key
 from onnxtrain.training.trainer import LocalTrainer
-
-Arrays: TypeAlias = Mapping[str, Array]
 
 # The slots of the memory in which a step sums its gradients, and finds what to add to them.
 _GRADIENTS, _CORRECTION = "shard_gradients", "shard_correction"
@@ -123,10 +121,8 @@ class Shard:
     def _rows(self, turn: Round) -> Array:
         if self._order is None or self._order[0] != turn.epoch:
             rng = np.random.default_rng([turn.seed, turn.epoch, self.number])
-            self._order = (
-                turn.epoch,
-                self._work[1].train.dataset.order(rng if turn.shuffle else None),
-            )
+            dataset = self._work[1].train.dataset
+            self._order = turn.epoch, dataset.order(rng if turn.shuffle else None)
         order = self._order[1]
         start, stop = (len(order) * k // turn.n_rounds for k in (turn.number, turn.number + 1))
         return order[start:stop]
@@ -156,6 +152,5 @@ def average(start: RoundResult, results: Sequence[RoundResult]) -> RoundResult:
 
     total = start.total + sum(result.total for result in results)
     with np.errstate(all="ignore"):  # Divergence is reported at the end of the epoch.
-        return RoundResult(
-            mean("params"), mean("memory"), mean("gradients"), start.n_rows + n_rows, total
-        )
+        means = mean("params"), mean("memory"), mean("gradients")
+        return RoundResult(*means, start.n_rows + n_rows, total)

@@ -6,6 +6,7 @@ when a worker is lost Dask computes again what it held, and the fit ends with th
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from typing import Any
 from distributed import Client, Future
 
 from onnxtrain.data.tables import slices
+from onnxtrain.graph import Arrays
 from onnxtrain.training.dask.blocks import Block, by_worker
-from onnxtrain.training.dask.shards import Arrays, Round, RoundResult, Shard, average
+from onnxtrain.training.dask.shards import Round, RoundResult, Shard, average
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import Epoch
 
@@ -78,10 +80,8 @@ class DaskTrainer:
 
     def start(self, state: TrainState, batches: ShardedBatches) -> Epoch:
         """The shards share each batch, so an epoch has as many steps as in one process."""
-        mean, own = (
-            RoundResult(state.params, state.memory),
-            [RoundResult({}, {})] * len(self._shards),
-        )
+        mean = RoundResult(state.params, state.memory)
+        own = [RoundResult({}, {})] * len(self._shards)
 
         def epoch(before: TrainState, step_size: float) -> TrainState:
             nonlocal mean, own
@@ -98,19 +98,8 @@ class DaskTrainer:
         in_epoch = math.ceil(self.n_rows / batches.size)
         n_rounds = math.ceil(in_epoch / _STEPS_PER_ROUND)
         n_steps = math.ceil(in_epoch / n_rounds)
-        return [
-            Round(
-                seed=state.seed,
-                epoch=state.epoch,
-                shuffle=batches.shuffle,
-                step_size=size,
-                number=k,
-                n_rounds=n_rounds,
-                n_steps=n_steps,
-                steps_done=state.steps + k * n_steps,
-            )
-            for k in range(n_rounds)
-        ]
+        epoch = functools.partial(Round, state.seed, state.epoch, batches.shuffle, size)
+        return [epoch(k, n_rounds, n_steps, state.steps + k * n_steps) for k in range(n_rounds)]
 
     def _run(
         self, rounds: Sequence[Round], start: RoundResult, before: Sequence[RoundResult]

@@ -122,7 +122,4 @@ def _as_float(g: Builder, x: Value) -> Value:
     return x if x.dtype.kind == "f" else g.cast(x, np.float32)
 
 
-LOWERINGS: dict[str, Lowering] = {
-    f"{ML}::Scaler": _scaler,
-    f"{ML}::Normalizer": _normalizer,
-}
+LOWERINGS: dict[str, Lowering] = {f"{ML}::Scaler": _scaler, f"{ML}::Normalizer": _normalizer}

@@ -125,13 +125,9 @@ def _predictions(
     else:
         probabilities = edit.op("Softmax", scores, axis=rank - 1)
         classes = outputs.classes
-        classes = classes.astype(
-            {"O": object, "U": object, "i": np.int64, "u": np.int64}.get(
-                classes.dtype.kind, classes.dtype
-            )
-        )
+        wider = {"U": object, "i": np.int64, "u": np.int64}
+        classes = classes.astype(wider.get(classes.dtype.kind, classes.dtype))
         best = edit.op("ArgMax", probabilities, axis=rank - 1, keepdims=0)
-        label = typed(
-            edit.op("Gather", edit.constant(classes, "classes"), best), classes.dtype, False
-        )
+        chosen = edit.op("Gather", edit.constant(classes, "classes"), best)
+        label = typed(chosen, classes.dtype, has_columns=False)
     return {"label": label, "probabilities": typed(probabilities, dtype)}

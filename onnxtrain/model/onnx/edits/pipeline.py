@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-from onnx import helper
 from sklearn.pipeline import Pipeline
 
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.graph import DType
 from onnxtrain.graph.io.editor import Editor, rename
-from onnxtrain.graph.io.protos import opsets_of, tensor_names
+from onnxtrain.graph.io.protos import opsets_of, set_opsets, tensor_names
 from onnxtrain.graph.schemas import BASE_OPSET, read_type
 from onnxtrain.model.sklearn.export import run_skl2onnx
 
@@ -21,10 +20,7 @@ def prepend(model: onnx.ModelProto, steps: Steps, columns: Columns, dtype: DType
     standard = any(not node.domain for node in graph.node)
     opset = min(versions.get("", BASE_OPSET), BASE_OPSET) if standard else BASE_OPSET
     front = run_skl2onnx(Pipeline(steps), columns, dtype, opset=opset)
-    for domain, version in {**opsets_of(front), "": opset}.items():
-        versions[domain] = max(version, versions.get(domain, 1))
-    del model.opset_import[:]
-    model.opset_import.extend(helper.make_opsetid(*item) for item in versions.items())
+    set_opsets(model, [*versions.items(), *{**opsets_of(front), "": opset}.items()])
     model.ir_version = max(model.ir_version, front.ir_version, 4)
 
     stored = {tensor.name for tensor in graph.initializer}

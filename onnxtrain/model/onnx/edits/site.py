@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Op, Value, ops_behind
+from onnxtrain.graph import Arrays, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.onnx.batch_axis import run_original
-from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -31,21 +30,18 @@ class Site:
     #: Whether the features lie ahead of the positions, as a convolution's do, or after them.
     channels_first: bool
     #: Some rows of each input.
-    sample: Mapping[str, Array]
+    sample: Arrays
     #: A convolution to replace where it stands, then what leads from it to the features.
     replaced: Sequence[Op] = ()
 
     @classmethod
-    def find(
-        cls, model: PreparedModel, kind: str, output: str | None, sample: Mapping[str, Array]
-    ) -> Site:
-        chosen = model.chosen(output)
+    def find(cls, model: PreparedModel, kind: str, output: str | None, sample: Arrays) -> Site:
         replaced: list[Op] = []
         if kind == "append":
-            features = regression_output(model.outputs, chosen, log=False).scores
+            features = model.ending(output, classifies=False).scores
             channels_first = _has_channels_first(features)
         else:
-            ops = ops_behind([class_scores(model.outputs, chosen).scores])
+            ops = ops_behind([model.ending(output, classifies=True).scores])
             layer = _last_linear_layer(model, ops)
             if channels_first := layer.kind in _CONVOLUTIONS:
                 replaced = _with_followers(layer, ops)

@@ -1,0 +1,150 @@
+"""Name a fit's checkpoint by a digest of all that decides its result."""
+
+from __future__ import annotations
+
+import hashlib
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.split import Split
+from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.graph import Body, Builder, Value
+from onnxtrain.training.auto_rate import AutoRate
+from onnxtrain.training.step import Recipe
+
+_LIBRARIES = ("onnxtrain", "sklearn", "abc", "builtins")
+
+
+def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: list[Any]) -> str:
+    """Give the fit's fingerprint, or that of release 0.1.0 if `folder` has an entry under it.
+
+    Stored entries are found by these, so what they read must not change between releases.
+    """
+    rule, state = model.schedule.rule, model.state
+    epochs = range(state.epoch, state.epoch + min(model.schedule.n_epochs, 100_000))
+    # In float32, since the last bit of a power or a cosine depends on the machine.
+    sizes = np.array([rule.step_size(epoch, state.horizon) for epoch in epochs], np.float32)
+    steps = [sizes, rule.learning_rate == "adaptive", rule.warmup_steps]
+    name = _digest(model, data, others, [_formulas(model.recipe, data.train.shape), steps])[:40]
+    older = {path.stem for path in folder.glob("?" * 32 + ".npz")}
+    if not older or (folder / f"{name}.npz").exists():
+        return name
+    # That release knew the loss, the penalty and the rule by their attributes and bytecode.
+    last = [np.array([*map(rule.step_size, epochs)])] if callable(rule.learning_rate) else []
+    old = _digest(model, data, others, [model.loss, model.penalty, rule], *last)[:32]
+    return old if old in older else name
+
+
+def _digest(
+    model: FittedModel, data: Split[Batches], others: list[Any], formulas: list[Any], *last: Any
+) -> str:
+    source, network, state, schedule = model.source, model.network, model.state, model.schedule
+    parts = [
+        [source.content(), source.dtype.name, list(network.params), network.train_mode, *others],
+        formulas,
+        [schedule.n_epochs, data.train.size, data.train.shuffle, schedule.tol, schedule.patience],
+        [schedule.early_stopping, isinstance(schedule, AutoRate)],
+        [state.seed, state.horizon, state.epoch, state.steps, state.slowdowns],
+        [state.found_rate, state.params, state.memory],
+        _content(data.train.dataset),
+        data.validation and _content(data.validation.dataset),
+        *last,
+    ]
+    digest = hashlib.sha256()
+    for chunk in _chunks(parts):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _formulas(recipe: Recipe, shape: BatchShape) -> list[Any]:
+    """Trace the objective and the optimizer, but no gradient, whose rules may yet improve."""
+    g, network, objective = Builder(), recipe.network, recipe.objective
+    (inputs, targets), params = shape.declare(g), network.declare(g)
+    outputs = {name: g.like(y) for name, y in network.forward(g, inputs, params, None).items()}
+    grads = {name: g.like(params[name]) for name in network.params}
+    rate, count = (g.input(name, network.dtype, []) for name in ("rate", "count"))
+    leaves = [x for part in (outputs, targets, params, grads) for x in part.values()]
+    leaves += [rate, count]
+    results, slots = objective.losses(g, outputs, targets), []
+    results.append(objective.penalty_value(g, network, params))
+    for move in recipe.optimizer.update(network, params, grads, rate, count).values():
+        memory = move.step.memory
+        slots.append(list(memory.inputs))
+        leaves += memory.inputs.values()
+        results += [move.after, *(memory[slot] for slot in memory.inputs)]
+    return [slots, _listing(Body(tuple(leaves), tuple(results), depth=0), {})]
+
+
+def _listing(graph: Body, outer: Mapping[Value, int]) -> list[Any]:
+    """List a graph in plain data, with numbers in place of the names of its values."""
+    values = (*outer, *graph.inputs, *(y for op in graph.ops for y in op.outputs))
+    numbers = {value: number for number, value in enumerate(values)}
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Body):
+            return _listing(item, numbers)
+        return numbers.get(item, item.constant) if isinstance(item, Value) else item
+
+    settings = [{key: plain(a) for key, a in op.attributes.items()} for op in graph.ops]
+    nodes = [[op.kind, *map(plain, op.inputs)] for op in graph.ops]
+    return [nodes, settings, *map(plain, graph.outputs)]
+
+
+def _content(data: Dataset) -> list[Any]:
+    return [_blocks(data.features), _blocks(data.targets), data.sample_weight, data.subset]
+
+
+def _blocks(rows: Rows) -> Iterator[Any]:
+    size = max(1, 2**22 // max(1, row_bytes(rows.types)))
+    return (rows.take(part) for part in slices(len(rows), size))
+
+
+def _chunks(item: Any, within: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Yield bytes that differ whenever the item does, and are the same from process to process."""
+    if id(item) in within:
+        return
+    within = (*within, id(item))
+    if isinstance(item, np.generic):
+        item = item.item()
+    if isinstance(item, bytes):
+        yield from (b"%d:" % len(item), item)
+    elif isinstance(item, str | int | float | None):
+        yield f"{item!r};".encode()
+    elif isinstance(item, np.ndarray) and item.dtype != object:
+        yield f"{item.dtype}{item.shape}".encode()
+        yield np.ascontiguousarray(item).reshape(-1).data
+    else:
+        yield b"("
+        for part in _parts(item):
+            yield from _chunks(part, within)
+        yield b")"
+
+
+def _parts(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return [item.shape, *item.flat]
+    if isinstance(item, Mapping):
+        return sorted(item.items(), key=lambda pair: str(pair[0]))
+    if isinstance(item, set | frozenset):
+        return sorted(item, key=repr)
+    if isinstance(item, list | tuple | Iterator):
+        return item
+    # Only the fingerprint of release 0.1.0 meets the kinds from here on.
+    if isinstance(item, types.FunctionType):
+        cells = [cell.cell_contents for cell in item.__closure__ or ()]
+        return [item.__code__, item.__defaults__, [c for c in cells if not isinstance(c, type)]]
+    if isinstance(item, types.CodeType):
+        return [item.co_code, item.co_names, item.co_consts]
+    builtin = callable(item) and not hasattr(item, "__dict__")
+    if builtin or isinstance(item, type | types.ModuleType):
+        return [getattr(item, "__name__", repr(item))]
+    # The user's own classes count with their code, which may be edited between two runs.
+    own = [c for c in type(item).__mro__ if c.__module__.partition(".")[0] not in _LIBRARIES]
+    code = [f for c in own for f in vars(c).values() if isinstance(f, types.FunctionType)]
+    return [type(item).__name__, code, vars(item) if hasattr(item, "__dict__") else repr(item)]
