@@ -18,6 +18,8 @@ class TrainMode:
 
     #: Inputs for Dropout: uniform numbers in [0, 1), fresh at each step.
     noise: list[Value] = field(default_factory=list)
+    #: The means over the batch, through which its rows mix.
+    means: list[Value] = field(default_factory=list)
     #: The new running statistics, by name.
     statistics: dict[str, Value] = field(default_factory=dict)
 

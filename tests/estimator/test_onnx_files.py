@@ -583,3 +583,25 @@ def test_every_front_reads_a_fused_product_as_a_layer():
     np.testing.assert_allclose(run(saved, X32)[0], trainers[0].predict(X), atol=1e-5)
     assert list(inspect_model(fused).trained) == ["a", "w"]
     assert list(OrtGradientForwardBackward(fused).weights) == ["a", "w"]
+
+
+def test_a_head_can_be_appended_to_another():
+    first = OrtClassifier(network(), head="replace", **STEPS).fit(X, CODES).get_trained_onnx()
+    second = OrtClassifier(first, head="append", output="probabilities", **STEPS).fit(X, CODES)
+    _, probabilities = run(second.get_trained_onnx(), X32)
+    np.testing.assert_allclose(probabilities, second.predict_proba(X), atol=1e-6)
+
+
+def test_batch_statistics_ahead_of_the_trained_weights_are_not_cached():
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    nodes = "h = BatchNormalization(x, s, t, m, v) p = MatMul(h, w) y = Add(p, b)"
+    model = linear(nodes, s=ones, t=zeros, m=zeros + 1, v=ones * 2)
+    options = STEPS | {"max_iter": 1, "batch_size": 90}
+    trainer = OrtRegressor(model, ["w", "b"], train_mode=True, **options).fit(X, Y)
+    normalized = (X - X.mean(0)) / np.sqrt(X.var(0) + 1e-5)
+    gradient = normalized.T @ (normalized @ W + B - Y) / 90
+    np.testing.assert_allclose(trainer.trained_coef_["w"], W - 0.1 * gradient, atol=1e-5)
+    stored = {
+        t.name: onnx.numpy_helper.to_array(t) for t in trainer.get_trained_onnx().graph.initializer
+    }
+    np.testing.assert_allclose(stored["m"], 0.9 + 0.1 * X.mean(0), atol=1e-6)

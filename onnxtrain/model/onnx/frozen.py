@@ -62,7 +62,7 @@ def _find_cut(
         return (
             tensors,
             set(inputs.values()),
-            {*params.values(), *(mode.noise if mode else ())},
+            {*params.values(), *((*mode.noise, *mode.means) if mode else ())},
         )
 
     tensors, from_data, changing = trace_on(61)

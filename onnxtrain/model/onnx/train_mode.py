@@ -68,7 +68,7 @@ def _batch_normalization(
         # Trailing axes first: onnxruntime reduces those much faster.
         return g.sum(g.sum(value, axes[1:], keepdims=True), [0], keepdims=True) * (1 / count)
 
-    mean = average(x)
+    mode.means.append(mean := average(x))
     centred = x - mean
     variance = average(centred**2)
     gain = g.reshape_like(scale, mean) / g.Sqrt(variance + attributes.get("epsilon", 1e-5))

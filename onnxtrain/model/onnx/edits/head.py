@@ -42,6 +42,9 @@ def attach(
     model = _ending_in(list(results.values()), model, site.model.original)
     taken = tensor_names(model.graph)
     rename(model.graph, {info.name: claim(name, taken) for name, info in results.items()})
+    nodes: set[str] = set()  # An earlier head's nodes may have kept the names of the new ones.
+    for node in (node for node in model.graph.node if node.name):
+        node.name = claim(node.name, nodes)
     return model
 
 
