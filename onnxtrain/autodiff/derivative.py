@@ -1,7 +1,5 @@
 """The gradient of a model, as a model."""
 
-from __future__ import annotations
-
 import enum
 import os
 

@@ -1,7 +1,5 @@
 """A model's forward and backward passes as two sessions, for hand-written loops."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 

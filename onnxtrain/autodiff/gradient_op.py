@@ -1,7 +1,5 @@
 """Gradients between any tensors of a model, added to its outputs."""
 
-from __future__ import annotations
-
 import itertools
 
 import onnx

@@ -1,7 +1,5 @@
 """The interface of onnxruntime-training's gradient builder."""
 
-from __future__ import annotations
-
 import os
 
 import onnx

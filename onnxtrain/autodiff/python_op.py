@@ -1,7 +1,5 @@
 """Nodes that NumPy or torch code computes, and that training goes through."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 

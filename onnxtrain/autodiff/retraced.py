@@ -1,7 +1,5 @@
 """A user's model in the builder, and the way back to a model with the same names."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeAlias
 

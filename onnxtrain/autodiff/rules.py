@@ -1,7 +1,5 @@
 """Gradient rules of the user's own: as a function, or as a list of nodes."""
 
-from __future__ import annotations
-
 import copy
 import json
 import re

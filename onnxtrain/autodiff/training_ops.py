@@ -1,7 +1,5 @@
 """onnxruntime-training's own operators: write them with skl2onnx, or get rid of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

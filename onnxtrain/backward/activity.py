@@ -1,7 +1,5 @@
 """Which values vary with those that are differentiated, in a graph and in its subgraphs."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable
 
 from onnxtrain.backward.registry import DECOMPOSITIONS, NO_GRADIENT, RULES

@@ -1,7 +1,5 @@
 """Undo broadcasting: the gradient of a repeated value is the sum over its repeats."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxtrain.graph import Builder, Value

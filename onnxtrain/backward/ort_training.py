@@ -1,7 +1,5 @@
 """Gradients from onnxruntime-training's builder, in place of our own sweep."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

@@ -4,8 +4,6 @@ An operator has a rule, or a decomposition into operators that have one, or no g
 or is refused for a stated reason. Any other is expanded by its ONNX function body if it has one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar

@@ -1,7 +1,5 @@
 """The reverse sweep. It prunes, accumulates and undoes broadcasting; rules do only calculus."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxtrain.backward.activity import may_be_float, varying

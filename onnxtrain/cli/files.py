@@ -1,7 +1,5 @@
 """Check that a result can be written, and will not replace an input by accident."""
 
-from __future__ import annotations
-
 import os
 from argparse import Namespace
 from collections.abc import Sequence

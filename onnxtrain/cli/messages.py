@@ -1,7 +1,5 @@
 """What the command line tells its user. It all goes to standard error."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterable

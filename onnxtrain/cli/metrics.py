@@ -1,7 +1,5 @@
 """Measure a model, before training or after it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

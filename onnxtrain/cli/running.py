@@ -1,7 +1,5 @@
 """Run a command, and turn whatever goes wrong into one message and an exit status."""
 
-from __future__ import annotations
-
 import importlib
 import io
 import os

@@ -1,7 +1,5 @@
 """Order a dataset's rows, cut them into batches, and bring those to the device."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

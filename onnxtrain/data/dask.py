@@ -1,7 +1,5 @@
 """Recognize and check Dask collections, without importing Dask."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from onnxtrain.data.inputs import is_pandas

@@ -1,7 +1,5 @@
 """Combine sample weights and class weights into one factor for each row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

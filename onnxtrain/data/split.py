@@ -1,7 +1,5 @@
 """Hold out rows for early stopping."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 

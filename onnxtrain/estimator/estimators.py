@@ -1,7 +1,5 @@
 """The estimators."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import os

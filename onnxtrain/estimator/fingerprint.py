@@ -1,7 +1,5 @@
 """Name a fit's checkpoint by a digest of all that decides its result."""
 
-from __future__ import annotations
-
 import hashlib
 import types
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Run a fit: find its checkpoint and its trainer, train, and review the result."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Resolve the loss and the penalty of a fit, and check that they suit its model."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 

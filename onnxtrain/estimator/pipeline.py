@@ -1,7 +1,5 @@
 """Export a whole pipeline that ends in one of our estimators."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import onnx

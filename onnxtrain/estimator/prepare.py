@@ -1,7 +1,5 @@
 """Resolve the settings and the data into a fit that is ready to run."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Open the estimator's `model` for a first fit, and match X and y to it."""
 
-from __future__ import annotations
-
 import copy
 import math
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Tell from an estimator's parameters whether it classifies or regresses."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Hashable
 from typing import Any

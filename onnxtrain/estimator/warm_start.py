@@ -1,7 +1,5 @@
 """Carry a fit over to the next one, under `warm_start` and `partial_fit`."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import os

@@ -1,7 +1,5 @@
 """The builder: write a graph as Python expressions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias

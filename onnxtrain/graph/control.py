@@ -1,7 +1,5 @@
 """Build If, Scan and Loop from Python functions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 

@@ -1,7 +1,5 @@
 """Work out small results while building, so that shapes and scalars never reach the graph."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Copy a graph with some of its values or operators replaced."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias

@@ -3,8 +3,6 @@
 On several threads, onnxruntime's own ScatterND loses updates that share an index.
 """
 
-from __future__ import annotations
-
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.values import Value
 

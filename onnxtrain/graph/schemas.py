@@ -1,7 +1,5 @@
 """What ONNX says about each operator, and how its protobuf messages map to ours."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What losses, penalties and learning rates have in common."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import numbers

@@ -1,7 +1,5 @@
 """What an update rule is told about a step, and what it keeps for the next."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnxtrain.graph import Value

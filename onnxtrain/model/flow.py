@@ -1,7 +1,5 @@
 """Follow stored tensors through a graph and its subgraphs, to where they meet the data."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Tell what each stored tensor is for, from the operators that read it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 

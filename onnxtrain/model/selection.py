@@ -1,7 +1,5 @@
 """Choose the weights to train, and draw fresh ones."""
 
-from __future__ import annotations
-
 import difflib
 import fnmatch
 import math

@@ -1,7 +1,5 @@
 """Choose where graphs run, and compile them there."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from onnxtrain.graph import Builder, Tensors

@@ -1,7 +1,5 @@
 """Keep the compiled graphs that were used last."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

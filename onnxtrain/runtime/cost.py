@@ -1,7 +1,5 @@
 """A rough cost model. It reads only shapes, so that choices made from it are reproducible."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Tensors that a caller holds in a device's memory."""
 
-from __future__ import annotations
-
 import functools
 from typing import TypeAlias
 

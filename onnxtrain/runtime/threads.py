@@ -1,7 +1,5 @@
 """How many threads a session gets."""
 
-from __future__ import annotations
-
 import os
 
 import joblib

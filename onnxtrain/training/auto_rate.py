@@ -1,7 +1,5 @@
 """``learning_rate="auto"``: conditioned Adam, at a step size that short trial runs find."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What happens between epochs: validation, stopping and the progress bar."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 

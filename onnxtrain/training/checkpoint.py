@@ -5,8 +5,6 @@ with the format version, the fingerprint, the counters, and the names of the arr
 other members. Nothing in it is pickled.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import time

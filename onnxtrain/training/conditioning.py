@@ -4,8 +4,6 @@ The first layer then moves as it would on standardized features, and the last as
 standardized targets. Only the path changes: the model and the objective stay as they are.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Compute a network's outputs and an objective's losses, without training."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Mapping

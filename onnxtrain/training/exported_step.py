@@ -1,7 +1,5 @@
 """One training step as a model of its own, which any ONNX runtime can run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

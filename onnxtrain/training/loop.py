@@ -1,7 +1,5 @@
 """The loop over epochs, for every trainer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """The objective: ``mean(s·loss) + penalty``."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

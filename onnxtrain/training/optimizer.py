@@ -1,7 +1,5 @@
 """Turn gradients into new weights, by a chain of transformations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias

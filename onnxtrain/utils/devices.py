@@ -1,7 +1,5 @@
 """Convert between device names, onnxruntime's devices and its execution providers."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

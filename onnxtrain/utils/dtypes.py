@@ -1,7 +1,5 @@
 """Convert between the types of NumPy, ONNX and skl2onnx."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Stand-alone graphs for the pieces of a training step, generated from the learning classes."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Read, add, replace and rename the initializers of a model."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

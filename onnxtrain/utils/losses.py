@@ -1,7 +1,5 @@
 """Add a loss and penalties to a model, at its own opset."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """Replace the nodes of one operator by a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import onnx

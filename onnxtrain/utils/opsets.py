@@ -1,7 +1,5 @@
 """Read a model's opsets, and restate a few nodes at the opset of the model that they join."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import onnx

@@ -1,7 +1,5 @@
 """Activation functions."""
 
-from __future__ import annotations
-
 import math
 
 from onnxtrain.backward.registry import Gradients, decomposition, rule

@@ -1,7 +1,5 @@
 """Elementwise arithmetic."""
 
-from __future__ import annotations
-
 from onnxtrain.backward.broadcasting import unbroadcast
 from onnxtrain.backward.registry import ZERO, Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.masks import equal, is_zero, masked

@@ -4,8 +4,6 @@ Each runs the reverse of its subgraph, which computes the subgraph again and swe
 So the forward pass has to record only the states with which each iteration began.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Einsum, as sums and matrix products. These run several times faster than onnxruntime's Einsum."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Fourier transforms. The last axis holds the real part, and the imaginary part if there is one."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxtrain.backward.registry import Gradients, NoGradientError, decomposition, rule

@@ -4,8 +4,6 @@ Repeated indices are summed with ScatterElements throughout. ScatterND's ``reduc
 updates when onnxruntime runs it on several threads.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

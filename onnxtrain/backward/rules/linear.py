@@ -1,7 +1,5 @@
 """Matrix products and determinants."""
 
-from __future__ import annotations
-
 from onnxtrain.backward.registry import Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value

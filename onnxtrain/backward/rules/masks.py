@@ -1,7 +1,5 @@
 """Masks, with which rules select elements and steer clear of 0·∞."""
 
-from __future__ import annotations
-
 from onnxtrain.graph import Builder, Op, Operand, Value
 from onnxtrain.graph.values import look_past
 

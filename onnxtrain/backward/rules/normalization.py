@@ -1,7 +1,5 @@
 """Normalizations and Dropout."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from onnxtrain.backward.registry import ZERO, Gradients, rule

@@ -1,7 +1,5 @@
 """RNN, GRU and LSTM, as a Scan over time. The inputs of all steps are projected in one product."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias

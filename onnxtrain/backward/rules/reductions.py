@@ -1,7 +1,5 @@
 """Reductions, and running sums and products."""
 
-from __future__ import annotations
-
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.backward.rules.masks import equal, is_zero
 from onnxtrain.graph import Builder, Op, Value

@@ -1,7 +1,5 @@
 """Operators that resize, pad, crop or rearrange an image."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

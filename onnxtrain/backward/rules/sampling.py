@@ -1,7 +1,5 @@
 """Operators that read an image at computed places."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

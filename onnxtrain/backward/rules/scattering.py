@@ -1,7 +1,5 @@
 """Operators that write updates into a copy of a tensor."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxtrain.backward.registry import Gradients, decomposition, rule

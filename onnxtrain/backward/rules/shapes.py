@@ -1,7 +1,5 @@
 """Operators that rearrange, join, split, repeat or lay out elements."""
 
-from __future__ import annotations
-
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.backward.rules.gathering import counting
 from onnxtrain.graph import Builder, Op, Value

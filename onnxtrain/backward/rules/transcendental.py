@@ -1,7 +1,5 @@
 """Trigonometric and hyperbolic functions, and the error function."""
 
-from __future__ import annotations
-
 import math
 
 from onnxtrain.backward.registry import Gradients, rule

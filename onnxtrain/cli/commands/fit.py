@@ -1,7 +1,5 @@
 """``onnxtrain fit``."""
 
-from __future__ import annotations
-
 import math
 import sys
 from argparse import Namespace

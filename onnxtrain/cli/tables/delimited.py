@@ -1,7 +1,5 @@
 """Read separated text as people save it: find its encoding, its separator and its header."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

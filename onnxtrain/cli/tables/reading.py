@@ -1,7 +1,5 @@
 """Choose a file's reader."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from onnxtrain.cli.tables.table import Dialect, Table

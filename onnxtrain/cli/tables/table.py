@@ -1,7 +1,5 @@
 """A table's columns get a type only when they are used, so that none is guessed."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Read the formats that store types: Parquet and .npz."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from collections.abc import Callable

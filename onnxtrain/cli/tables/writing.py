@@ -1,7 +1,5 @@
 """Write a table in the format that a file's name asks for."""
 
-from __future__ import annotations
-
 import re
 import zipfile
 from collections.abc import Mapping

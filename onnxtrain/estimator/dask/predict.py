@@ -3,8 +3,6 @@
 Dask is imported on use. What is typed as an array here is a Dask array.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, TypeAlias, cast

@@ -1,7 +1,5 @@
 """The one way in which the estimators, `autodiff`, `utils` and `inspect_model` read a model."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Collection
 from typing import Any

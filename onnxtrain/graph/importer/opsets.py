@@ -4,8 +4,6 @@
 the results of some operators. Here each operator is converted alone, with its shapes at hand.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ Exporters write Python's lists and `None` with them. Most stand for plain tensor
 keep their shapes and have gradients.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Find the float tensors that a model stores, and write new values back to them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

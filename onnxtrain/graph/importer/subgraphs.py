@@ -1,7 +1,5 @@
 """Trace the operators that have subgraphs, into the few forms that `control` builds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Read an ONNX model into the builder, on inputs of the caller's choice."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field

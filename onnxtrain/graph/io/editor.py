@@ -1,7 +1,5 @@
 """Edit a user's model in place. Whatever is not edited keeps every byte."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

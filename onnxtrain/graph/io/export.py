@@ -1,7 +1,5 @@
 """Turn built values into an ONNX model."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path

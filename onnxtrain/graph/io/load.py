@@ -1,7 +1,5 @@
 """Load ONNX models, which may be damaged or come from a stranger."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import TypeAlias

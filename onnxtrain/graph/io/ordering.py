@@ -1,7 +1,5 @@
 """Put a graph's nodes in order. ONNX asks for that, but onnxruntime runs files without it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 

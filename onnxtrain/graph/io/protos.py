@@ -1,7 +1,5 @@
 """Walk and convert protobuf models. Nothing recurses, so no nesting is too deep."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 

@@ -4,8 +4,6 @@ Each message completes "The model cannot be used: ". Whether the types and shape
 together shows later, when they are traced.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import re

@@ -1,7 +1,5 @@
 """Make a model take any number of rows, and check that it then computes what the file does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal

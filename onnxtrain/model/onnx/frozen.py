@@ -1,7 +1,5 @@
 """Split off the part of an ONNX model that lies ahead of every trained weight."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Read how a graph ends, to find the scores behind its probabilities and labels."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tell, without any data, what training would do with an ONNX model."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence

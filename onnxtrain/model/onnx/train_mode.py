@@ -4,8 +4,6 @@ Both are written in primitive operators: onnxruntime's Dropout repeats patterns 
 the next, and its training BatchNormalization overwrites its inputs.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Convert a fitted scikit-learn model with skl2onnx, around the cases that it gets wrong."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which scikit-learn models can be trained, and the objective that each of them minimizes."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass

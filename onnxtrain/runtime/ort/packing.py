@@ -1,7 +1,5 @@
 """Keep small weights side by side in one tensor, so that one set of nodes updates them all."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence

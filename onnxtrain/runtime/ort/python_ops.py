@@ -5,8 +5,6 @@ domain frees those that open sessions still use, so each gets an alias in a doma
 an exception must not reach it, so one is held back until the run is over.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence

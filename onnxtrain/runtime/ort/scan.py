@@ -1,7 +1,5 @@
 """Wrap one step in a Scan, keeping out of the loop what can be done for all steps at once."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Run a graph again and again on its own results, which never leave the device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Equal formulas for operators that a device has no kernel for, or only a poor one."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """What only the onnxruntime-training build of onnxruntime offers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import onnx

@@ -1,7 +1,5 @@
 """Find the blocks of rows of Dask collections on a cluster, without fetching any."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass

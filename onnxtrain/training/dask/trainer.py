@@ -4,8 +4,6 @@ Each round is one task for each shard and one that averages their results. The t
 when a worker is lost Dask computes again what it held, and the fit ends with the same weights.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import warnings

@@ -1,7 +1,5 @@
 """The registry of non-standard operators that every reader of a model gets in standard ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The ``com.microsoft`` operators that have a formula in standard ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Write the ``ai.onnx.ml`` operators that have weights or gradients in standard ones."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Write a new head and its outputs into a copy of a model."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Put the transformers of a scikit-learn pipeline ahead of an ONNX model."""
 
-from __future__ import annotations
-
 import numpy as np
 import onnx
 from sklearn.pipeline import Pipeline

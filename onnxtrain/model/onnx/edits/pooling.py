@@ -1,7 +1,5 @@
 """Average features over the positions of an image or a sequence, leaving out padding."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError

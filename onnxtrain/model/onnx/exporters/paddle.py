@@ -1,7 +1,5 @@
 """Read what Paddle2ONNX's names tell of the tensors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -4,8 +4,6 @@ The TorchScript exporter names each node after its submodule. The dynamo exporte
 the call that it stands for, and on each tensor what it was made from.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -5,8 +5,6 @@ all zero biases of a size together, a normalization's scale to its running varia
 of an nn.TransformerEncoder to the first.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Mapping
