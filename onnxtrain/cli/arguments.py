@@ -3,12 +3,10 @@
 A flag that sets a parameter of the estimator has that parameter's name, and no default of its own.
 """
 
-from __future__ import annotations
-
 import ast
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from onnxtrain import __version__
 
@@ -20,7 +18,7 @@ class Component(NamedTuple):
     parameters: dict[str, Any]
 
     @classmethod
-    def parse(cls, text: str) -> Component:
+    def parse(cls, text: str) -> Self:
         name, _, settings = text.partition(":")
         pairs = [setting.split("=") for setting in settings.split(",") if settings]
         if any(len(pair) != 2 for pair in pairs):

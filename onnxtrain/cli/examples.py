@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,14 +40,21 @@ def open_table(path: str, arguments: Namespace) -> Table:
 
 def read_labelled(
     model: SavedModel, target_names: Sequence[str], arguments: Namespace
-) -> tuple[SavedModel, list[Column], Examples]:
-    """The model with its task settled, and the features and the examples of the command's table."""
+) -> tuple[SavedModel, list[Column], list[Column], Examples]:
+    """Read the command's table. Return the model with its task settled, and the columns used."""
     table = open_table(arguments.data, arguments)
     targets = table.select(target_names, "the target")
-    model = settle_task(model, targets)
-    features = choose_features(table, model, arguments, reserved=targets)
-    data = Examples(read_inputs(table, model, features), read_targets(model, targets))
-    return model, features, data
+    # Where nothing else tells the task, a target of text can only be labels.
+    if model.task is None and len(targets) == 1 and not targets[0].is_numeric:
+        model = replace(model, record=replace(model.record, task=CLASSIFICATION))
+    reserved, weights = list(targets), None
+    if (name := getattr(arguments, "sample_weight", None)) is not None:
+        reserved.append(table.column(name, "--sample-weight"))
+        weights = reserved[-1].numbers()
+        reserved[-1].refuse(weights < 0, "the weight {} is negative")
+    features = choose_features(table, model, arguments, reserved)
+    data = Examples(read_inputs(table, model, features), read_targets(model, targets), weights)
+    return model, features, targets, data
 
 
 def choose_features(
@@ -107,13 +114,6 @@ def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> 
         if X[name].ndim == 1 and spec.shape != ():
             X[name] = X[name][:, None]
     return X
-
-
-def settle_task(model: SavedModel, targets: Sequence[Column]) -> SavedModel:
-    """Where nothing else tells the task, a target of text can only be labels."""
-    if model.task is None and len(targets) == 1 and not targets[0].is_numeric:
-        return model.doing(CLASSIFICATION)
-    return model
 
 
 def read_targets(model: SavedModel, targets: Sequence[Column], known: Array | None = None) -> Array:

@@ -1,11 +1,9 @@
 """What `fit` notes in a model's metadata, so that the other commands use it as it was trained."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Self
 
 import onnx
 
@@ -46,7 +44,7 @@ class Record:
         return BaseLearningLoss.select(name, **parameters)
 
     @classmethod
-    def read(cls, model: onnx.ModelProto, path: str) -> Record:
+    def read(cls, model: onnx.ModelProto, path: str) -> Self:
         text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
         if text is None:
             return cls()

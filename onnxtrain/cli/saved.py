@@ -1,12 +1,10 @@
 """A model's file, with all that its graph, its record and the flags tell about its task."""
 
-from __future__ import annotations
-
 import math
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -34,7 +32,7 @@ class SavedModel:
     new_head: bool = False
 
     @classmethod
-    def open(cls, arguments: Namespace, task: str | None = None) -> SavedModel:
+    def open(cls, arguments: Namespace, task: str | None = None) -> Self:
         """`task` is the one that a loss implies."""
         proto = load_model(arguments.model)
         record = Record.read(proto, arguments.model)
@@ -53,9 +51,6 @@ class SavedModel:
         if task is None and self.prepared.ending(output, classifies=True).classifies:
             return CLASSIFICATION
         return task
-
-    def doing(self, task: str) -> SavedModel:
-        return replace(self, record=replace(self.record, task=task))
 
     @cached_property
     def ending(self) -> Ending:

@@ -1,7 +1,5 @@
 """Check X, and match it to a model's inputs."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import math
@@ -9,7 +7,7 @@ import mmap
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -81,7 +79,7 @@ class Columns:
     kinds: list[str]
 
     @classmethod
-    def of(cls, X: Any) -> Columns:
+    def of(cls, X: Any) -> Self:
         names = column_names(X)
         if names and all(isinstance(name, str) for name in names):
             return cls((len(names),), names, [_kind(X[name][:1000]) for name in names])

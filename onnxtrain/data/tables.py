@@ -1,11 +1,9 @@
 """Hold the data so that it is read a few batches at a time, and never copied whole."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -47,7 +45,7 @@ class Table:
     types: Mapping[str, RowType]
 
     @classmethod
-    def of(cls, arrays: Arrays) -> Table:
+    def of(cls, arrays: Arrays) -> Self:
         return cls(arrays, types_of(arrays))
 
     def __len__(self) -> int:
@@ -161,7 +159,7 @@ class Dataset:
     def mean_weight(self) -> float:
         return 1.0 if self.sample_weight is None else float(self.sample_weight[self.order()].mean())
 
-    def scaled(self, mean_weight: float) -> Dataset:
+    def scaled(self, mean_weight: float) -> Self:
         """Divide any sample weights by `mean_weight`."""
         if self.sample_weight is None:
             return self
@@ -170,7 +168,7 @@ class Dataset:
     def shape(self, rows: int | str) -> BatchShape:
         return BatchShape(rows, self.features.types, self.targets.types)
 
-    def only(self, rows: Array) -> Dataset:
+    def only(self, rows: Array) -> Self:
         """Keep only these rows of `features`, without copying them."""
         return replace(self, subset=rows)
 

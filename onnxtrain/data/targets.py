@@ -1,11 +1,9 @@
 """Turn y into what a loss compares with, and scores back into predictions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from scipy.sparse import issparse
@@ -159,7 +157,7 @@ class Coding:
     @classmethod
     def for_classifier(
         cls, y: Array, shape: tuple[int, ...], known: Array | None, classes: Any, axis: int | None
-    ) -> Coding:
+    ) -> Self:
         """For a model with scores of this `shape` for each row, and maybe `known` labels."""
         n_scores = math.prod(shape)
         if y.ndim > 1 and y[0].size == n_scores:

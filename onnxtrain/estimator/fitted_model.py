@@ -1,10 +1,8 @@
 """A model with its objective and its state of training: what a fit starts from and returns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -108,7 +106,11 @@ class FittedModel:
                 "The step does not apply class_weight. Pass weighted=True, and feed each row's "
                 "class weight to its input 'sample_weight'."
             )
-        self.source.check_self_contained()
+        if self.source.steps:
+            raise ValueError(
+                "The step cannot hold the transformers of a pipeline. Put them ahead of this "
+                "estimator in a Pipeline, and feed the step what they give."
+            )
         shape = self.batch_shape("rows" if batch_size is None else int(batch_size))
         state, mean = self.schedule.resume(self.state), self.scale.mean_weight if weighted else None
         rate = self.schedule.step_size(state)
@@ -130,7 +132,7 @@ class FittedModel:
         }
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any], schema: InputSchema) -> FittedModel:
+    def load(cls, saved: Mapping[str, Any], schema: InputSchema) -> Self:
         if saved["format"] > FORMAT:
             raise ValueError(
                 f"The estimator was saved in format {saved['format']}; this onnxtrain reads up to "

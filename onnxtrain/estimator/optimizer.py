@@ -1,9 +1,3 @@
 """Pickles of release 0.1.0 name this module, which held the estimators."""
 
-from onnxtrain.estimator.estimators import (
-    OrtClassifier,
-    OrtGradientForwardBackwardOptimizer,
-    OrtRegressor,
-)
-
-__all__ = ["OrtClassifier", "OrtGradientForwardBackwardOptimizer", "OrtRegressor"]
+from onnxtrain.estimator.estimators import *  # noqa: F403

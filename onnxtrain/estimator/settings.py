@@ -1,11 +1,9 @@
 """The estimator's parameters, validated and resolved once for each fit."""
 
-from __future__ import annotations
-
 import copy
 import os
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -60,7 +58,7 @@ class Settings:
     checkpoint: str | os.PathLike[str] | None
 
     @classmethod
-    def of(cls, estimator: Any, partial: bool = False) -> Settings:
+    def of(cls, estimator: Any, partial: bool = False) -> Self:
         """Read an estimator's parameters. Raise ValueError or TypeError if one is invalid."""
         _check_parameters(estimator)
         predictor = None if is_onnx(estimator.model) else split_pipeline(estimator.model)[2]

@@ -202,3 +202,9 @@ def spell_out(op: Op) -> tuple[list[str], str]:
         for term, width in zip(terms, widths, strict=True)
     ]
     return spelled, result.replace("...", batch)
+
+
+def sizes_differ(a: Value, b: Value, n_axes: int) -> bool:
+    """Tell whether two values are known to differ in size on one of their first `n_axes` axes."""
+    pairs = zip((a.shape or ())[:n_axes], (b.shape or ())[:n_axes], strict=False)
+    return any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)

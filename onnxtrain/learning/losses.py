@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Tensors, Value
+from onnxtrain.graph.shapes import sizes_differ
 from onnxtrain.learning.base import (
     LearningComponent,
     check_choice,
@@ -130,9 +131,9 @@ class BaseLearningLoss(LearningComponent, ABC):
 def weighted_losses(
     g: Builder, loss: BaseLearningLoss, predicted: Value, expected: Value, weight: Value | None
 ) -> Value:
-    """The loss of each row or of each of its outputs, times the row's weight."""
+    """Build the loss of each row or of each of its outputs, times the row's weight."""
     losses = loss.loss(g, predicted, expected)
-    if not isinstance(losses, Value) or losses.shape == ():
+    if not isinstance(losses, Value) or losses.shape == () or sizes_differ(losses, predicted, 1):
         raise ValueError(
             f"{type(loss).__name__}.loss must return a value with a row for each of the rows of "
             f"{predicted!r}, not {losses!r}."

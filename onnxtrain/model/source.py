@@ -1,15 +1,13 @@
 """The user's model, opened for training."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
 
-from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs
+from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs, read_through
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
@@ -33,6 +31,8 @@ class Source(ABC):
     #: Every float tensor that could be trained, in the precision that it is stored in.
     arrays: Arrays
     roles: Mapping[str, Role]
+    #: The fitted steps of a pipeline, which X goes through before the network reads it.
+    steps: Steps
 
     @abstractmethod
     def forward(
@@ -41,7 +41,7 @@ class Source(ABC):
         """Build the scores of a batch."""
 
     @abstractmethod
-    def with_params(self, params: Arrays) -> Source:
+    def with_params(self, params: Arrays) -> Self:
         """Make the same model with other values for some weights."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Source(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, state: Mapping[str, Any]) -> Source: ...
+    def load(cls, state: Mapping[str, Any]) -> Self: ...
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.load, (self.save(),)
@@ -95,19 +95,17 @@ class Source(ABC):
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         """Check `X` against the columns of the first fit, and match it to `inputs`."""
+        if self.steps:
+            return read_through(schema, X, self.steps, self.inputs)
         return read_inputs(schema, X, self.inputs, self.allows_nan, reset=False)
 
-    def with_settings(self, predictor: Any) -> Source:
+    def with_settings(self, predictor: Any) -> Self:
         """Keep the weights, and take on a scikit-learn predictor's loss, alpha and the like."""
         return self
 
     def to_sklearn(self, params: Arrays, losses: Sequence[float] = ()) -> Any:
         """Make a fitted scikit-learn model with these weights and this curve of training losses."""
         raise TypeError("The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx.")
-
-    def check_self_contained(self) -> None:
-        """Raise ValueError if X must go through Python code before the network can read it."""
-        return
 
     def present(self, params: Arrays) -> dict[str, Array]:
         """Give the weights the shapes that the user knows them by."""

@@ -1,12 +1,10 @@
 """The devices that graphs run on, and their memory."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import onnxruntime as ort
@@ -43,7 +41,7 @@ class Device:
     index: int = 0
 
     @classmethod
-    def parse(cls, name: object) -> Device:
+    def parse(cls, name: object) -> Self:
         """The device with this name, or that onnxruntime describes by this `NativeDevice`."""
         if isinstance(name, native.OrtDevice):
             return cls._from_native(name)
@@ -53,7 +51,7 @@ class Device:
         return cls(match[1] or match[2], int(match[3] or 0))
 
     @classmethod
-    def _from_native(cls, device: NativeDevice) -> Device:
+    def _from_native(cls, device: NativeDevice) -> Self:
         if device.device_type() == native.OrtDevice.cpu():
             return cls()
         # Both kinds of GPU have one device type. Builds without vendors have no WebGPU.

@@ -1,9 +1,8 @@
 """The plain graph of a training step, which a back end compiles."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from onnxtrain.graph import Array, Builder, Tensors, Value
 
@@ -36,7 +35,7 @@ class StepGraph:
     rate: Value
     updates: Sequence[Update]
 
-    def rewritten(self, apply: Callable[[Builder, list[Value]], list[Value]]) -> StepGraph:
+    def rewritten(self, apply: Callable[[Builder, list[Value]], list[Value]]) -> Self:
         """Apply a pass to all results together. That outdates `updates`, so they are dropped."""
         loss, *rest = apply(self.g, [self.loss, *self.outputs.values(), *self.updated.values()])
         outputs = dict(zip(self.outputs, rest, strict=False))

@@ -7,7 +7,9 @@ import numpy as np
 
 from onnxtrain.data.targets import UNLABELLED
 from onnxtrain.graph import Builder, DType, Tensors, Value
+from onnxtrain.graph.shapes import sizes_differ
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
+from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model.network import Network
 
 
@@ -26,12 +28,7 @@ class Term:
         expected = _expected(g, scores, target)
         if self.classifies and self.loss.task == "regression":
             expected = 2 * expected - 1
-        losses = self.loss.loss(g, scores, expected)
-        if not isinstance(losses, Value) or losses.shape == () or _differ(losses, scores, 1):
-            raise ValueError(
-                f"{type(self.loss).__name__}.loss must return a value with a row for each of the "
-                f"rows of {scores!r}, not {losses!r}."
-            )
+        losses = weighted_losses(g, self.loss, scores, expected, None)
         if target.dtype.kind == "i" and target.rank > 2:
             labelled = g.cast(target > UNLABELLED, scores.dtype)
             return losses * g.reshape(labelled, [0] * min(losses.rank, target.rank))
@@ -55,7 +52,7 @@ class Objective:
 
 def _expected(g: Builder, scores: Value, target: Value) -> Value:
     if target.dtype.kind == "i":
-        if scores.rank != target.rank or _differ(scores, target, -1):
+        if scores.rank != target.rank or sizes_differ(scores, target, -1):
             raise _mismatch(scores.dims[1:-1], target.dims[1:-1])
         return _one_hot(g, target, int(scores.dims[-1]), scores.dtype)
     have, want = ([int(n) for n in x.dims[1:] if n != 1] for x in (target, scores))
@@ -71,11 +68,6 @@ def _one_hot(g: Builder, indices: Value, width: int, dtype: DType) -> Value:
     if width <= 64:  # Comparing short rows is slow.
         return g.GatherND(np.eye(width, dtype=dtype), g.cast(indices, np.int64))
     return g.cast(g.Equal(indices, np.arange(width)), dtype)
-
-
-def _differ(a: Value, b: Value, n_axes: int) -> bool:
-    pairs = zip((a.shape or ())[:n_axes], (b.shape or ())[:n_axes], strict=False)
-    return any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)
 
 
 def _mismatch(predicted: tuple[int | str, ...], given: tuple[int | str, ...]) -> ValueError:

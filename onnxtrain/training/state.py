@@ -1,11 +1,9 @@
 """The state of a fit between two epochs, from which it can go on exactly."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -49,7 +47,7 @@ class TrainState:
     def epoch(self) -> int:
         return len(self.train_losses)
 
-    def for_new_fit(self) -> TrainState:
+    def for_new_fit(self) -> Self:
         return replace(
             self,
             epochs_in_fit=0,
@@ -62,7 +60,7 @@ class TrainState:
     def rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.epoch, *purpose])
 
-    def after_epoch(self, loss: float, n_steps: int, params: Arrays, memory: Arrays) -> TrainState:
+    def after_epoch(self, loss: float, n_steps: int, params: Arrays, memory: Arrays) -> Self:
         return replace(
             self,
             params=params,
@@ -72,7 +70,7 @@ class TrainState:
             train_losses=(*self.train_losses, loss),
         )
 
-    def on_host(self) -> TrainState:
+    def on_host(self) -> Self:
         """Read any arrays that are still on a device."""
         return replace(self, params=dict(self.params), memory=dict(self.memory))
 
@@ -81,7 +79,7 @@ class TrainState:
         return {_STORED_AS.get(name, name): value for name, value in vars(self.on_host()).items()}
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> TrainState:
+    def load(cls, saved: Mapping[str, Any]) -> Self:
         names = {stored: name for name, stored in _STORED_AS.items()}
         state = cls(**{names.get(key, key): value for key, value in saved.items()})
         # JSON turns the curves into lists.

@@ -1,13 +1,11 @@
 """Run epochs and evaluate objectives: the interface, and the trainer for this process."""
 
-from __future__ import annotations
-
 import gc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -53,7 +51,7 @@ class LocalTrainer:
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[BatchShape, Evaluator] = field(default_factory=dict, init=False)
 
-    def with_optimizer(self, **changes: Any) -> LocalTrainer:
+    def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
         return replace(self, recipe=replace(self.recipe, optimizer=optimizer))
 

@@ -16,7 +16,7 @@ from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import counted, listed, say
 from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
-from onnxtrain.cli.tables import Column, Table
+from onnxtrain.cli.tables import Column
 from onnxtrain.estimator.display import LossCurveDisplay
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -43,10 +43,7 @@ def run(arguments: Namespace) -> None:
     parameters = estimator_parameters(arguments)
     loss = parameters.get("learning_loss")
     model = SavedModel.open(arguments, None if loss is None else loss.task)
-    table = examples.open_table(arguments.data, arguments)
-    targets = table.select(arguments.target, "the target")
-    model = examples.settle_task(model, targets)
-    features, data = _read_examples(table, model, targets, arguments)
+    model, features, targets, data = examples.read_labelled(model, arguments.target, arguments)
     held_out: Examples | None
     if arguments.validation_data is not None:
         training, held_out = data, _read_held_out(model, features, targets, data, arguments)
@@ -103,19 +100,6 @@ def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
                 reason = str(error).replace(f" or a {base.__name__}", "")
                 raise ValueError(f"--{name.replace('_', '-')}: {reason}") from None
     return parameters
-
-
-def _read_examples(
-    table: Table, model: SavedModel, targets: Sequence[Column], arguments: Namespace
-) -> tuple[list[Column], Examples]:
-    reserved, weights = list(targets), None
-    if arguments.sample_weight is not None:
-        reserved.append(table.column(arguments.sample_weight, "--sample-weight"))
-        weights = reserved[-1].numbers()
-        reserved[-1].refuse(weights < 0, "the weight {} is negative")
-    features = examples.choose_features(table, model, arguments, reserved)
-    X = examples.read_inputs(table, model, features)
-    return features, Examples(X, examples.read_targets(model, targets), weights)
 
 
 def _read_held_out(

@@ -11,7 +11,7 @@ def run(arguments: Namespace) -> None:
     record = model.record
     if not (names := arguments.target or record.targets):
         raise ValueError("Name the column with the true values: --target COLUMN.")
-    model, _, data = examples.read_labelled(model, names, arguments)
+    model, _, _, data = examples.read_labelled(model, names, arguments)
     settings = model.settings(
         weights_to_train=record.weights_to_train,
         learning_loss=record.loss,

@@ -1,11 +1,9 @@
 """Read an ONNX model as training sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -63,7 +61,7 @@ class PreparedModel(ImportedModel):
             )
 
     @classmethod
-    def open(cls, model: ModelLike, dtype: DType | None = None) -> PreparedModel:
+    def open(cls, model: ModelLike, dtype: DType | None = None) -> Self:
         """Load a private copy of the user's model, and untie what its exporter merged."""
         proto = load_model(model)
         untie(proto)

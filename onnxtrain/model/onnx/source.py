@@ -1,11 +1,9 @@
 """Turn an ONNX model into a network, and write trained weights back into a copy of it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -37,11 +35,11 @@ class OnnxSource(Source):
 
     def __post_init__(self) -> None:
         self.model = model = self.batching.model
-        self.inputs, self.dtype = model.inputs, model.dtype
+        self.inputs, self.dtype, self.steps = model.inputs, model.dtype, []
         self.arrays, self.allows_nan = model.arrays, model.allows_nan
 
     @classmethod
-    def open(cls, model: PreparedModel, ending: Ending, sample: Arrays) -> OnnxSource:
+    def open(cls, model: PreparedModel, ending: Ending, sample: Arrays) -> Self:
         """Check the prepared model against the file on `sample`, a few rows of each input."""
         scores = model.name_of(ending.scores, last=True)
         roles = model.roles(scores)
@@ -67,7 +65,7 @@ class OnnxSource(Source):
     ) -> tuple[FrozenPart | None, Network]:
         return split_frozen(self.batching, network, features, backend)
 
-    def with_params(self, params: Arrays) -> OnnxSource:
+    def with_params(self, params: Arrays) -> Self:
         model = PreparedModel(self.to_onnx(params), self.model.requested_dtype)
         return replace(self, batching=replace(self.batching, model=model))
 
@@ -96,7 +94,7 @@ class OnnxSource(Source):
         }
 
     @classmethod
-    def load(cls, state: Mapping[str, Any]) -> OnnxSource:
+    def load(cls, state: Mapping[str, Any]) -> Self:
         dtype = state["dtype"] and np.dtype(state["dtype"])
         model = PreparedModel(onnx.ModelProto.FromString(state["model"]), dtype)
         batching = Batching(model, **state["batching"])

@@ -1,7 +1,5 @@
 """A scikit-learn linear model or MLP as a network, and the way back."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import itertools
@@ -9,7 +7,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -18,8 +16,8 @@ from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 
-from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_through
-from onnxtrain.data.tables import Rows, RowType
+from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import Outputs
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
 from onnxtrain.model.network import TrainMode
@@ -58,8 +56,8 @@ class SklearnSource(Source):
     """
 
     predictor: Any
-    #: The fitted steps ahead of the predictor, and its own name, if it ends a pipeline.
     steps: Steps
+    #: The predictor's name, if it ends a pipeline.
     name: str | None
     #: The data that the whole pipeline takes.
     columns: Columns
@@ -86,7 +84,7 @@ class SklearnSource(Source):
         outputs: Outputs,
         dtype: DType,
         rng: np.random.Generator,
-    ) -> SklearnSource:
+    ) -> Self:
         """Take the weights of a fitted predictor, or draw those of an unfitted one."""
         if is_fitted(predictor):
             return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
@@ -127,7 +125,7 @@ class SklearnSource(Source):
             x = g.Gemm(x, kernel, bias, transB=int(not is_mlp))
         return x
 
-    def with_params(self, params: Arrays) -> SklearnSource:
+    def with_params(self, params: Arrays) -> Self:
         return replace(self, arrays={**self.arrays, **self.changed(params)})
 
     def present(self, params: Arrays) -> dict[str, Array]:
@@ -161,19 +159,7 @@ class SklearnSource(Source):
             vars(template).pop(made_up, None)
         return template.set_params(**params)
 
-    def read_features(self, schema: InputSchema, X: Any) -> Rows:
-        if self.steps:
-            return read_through(schema, X, self.steps, self.inputs)
-        return super().read_features(schema, X)
-
-    def check_self_contained(self) -> None:
-        if self.steps:
-            raise ValueError(
-                "The step cannot hold the transformers of a pipeline. Put them ahead of this "
-                "estimator in a Pipeline, and feed the step what they give."
-            )
-
-    def with_settings(self, predictor: Any) -> SklearnSource:
+    def with_settings(self, predictor: Any) -> Self:
         if predictor is None:
             return self
         check_supported(predictor)
@@ -215,7 +201,7 @@ class SklearnSource(Source):
         return state | records | {"kind": "sklearn", "dtype": self.dtype.name}
 
     @classmethod
-    def load(cls, state: Mapping[str, Any]) -> SklearnSource:
+    def load(cls, state: Mapping[str, Any]) -> Self:
         records = Columns(**state["columns"]), Outputs(**state["outputs"])
         pipeline = state["predictor"], state["steps"], state["name"]
         return cls(*pipeline, *records, state["arrays"], np.dtype(state["dtype"]))

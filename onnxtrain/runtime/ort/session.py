@@ -1,9 +1,7 @@
 """A graph, compiled for a device."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as native
@@ -98,7 +96,7 @@ class Session:
         threads: int = 1,
         *,
         optimize: bool = True,
-    ) -> Session:
+    ) -> Self:
         """A session for built values."""
         device.require(value.dtype for value in outputs.values())
         results = dict(zip(outputs, for_device(g, list(outputs.values()), device), strict=True))

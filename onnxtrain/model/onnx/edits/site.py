@@ -1,9 +1,8 @@
 """Find where in a model a new head goes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Op, Value, ops_behind
@@ -35,7 +34,7 @@ class Site:
     replaced: Sequence[Op] = ()
 
     @classmethod
-    def find(cls, model: PreparedModel, kind: str, output: str | None, sample: Arrays) -> Site:
+    def find(cls, model: PreparedModel, kind: str, output: str | None, sample: Arrays) -> Self:
         replaced: list[Op] = []
         if kind == "append":
             features = model.ending(output, classifies=False).scores
