@@ -219,12 +219,12 @@ def _add_device(parser: ArgumentParser) -> None:
 
 
 def selection(given: list[str] | None) -> list[str] | int | None:
-    """The ``weights_to_train`` that the values of its flag stand for."""
+    """Find the ``weights_to_train`` that the values of its flag stand for."""
     return int(given[0]) if given and len(given) == 1 and given[0].isdecimal() else given
 
 
 def _literal(text: str) -> Any:
-    """A number, a truth value or None where the text spells one, else the text."""
+    """Parse a number, a truth value or None where the text spells one, else keep the text."""
     try:
         return ast.literal_eval(text.strip().capitalize())
     except (ValueError, SyntaxError):

@@ -64,7 +64,7 @@ def choose_features(
     reserved: Sequence[Column] = (),
     also_used: Sequence[Column] = (),
 ) -> list[Column]:
-    """The columns to feed to the model, which cannot be `reserved`. Tells of any that go unused."""
+    """Choose the columns to feed, which cannot be `reserved`, and tell of any that go unused."""
     ignored = table.select(arguments.ignore, "--ignore")
     free = [column for column in table.columns.values() if column not in (*reserved, *ignored)]
     inputs = model.prepared.inputs
@@ -117,7 +117,7 @@ def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> 
 
 
 def read_targets(model: SavedModel, targets: Sequence[Column], known: Array | None = None) -> Array:
-    """`known` stands in for the model's classes if it has none."""
+    """Read y. The labels in `known` stand in for the model's classes if it has none."""
     if model.task != CLASSIFICATION or len(targets) > 1 or model.record.indicators:
         return _joined([column.numbers() for column in targets])
     classes = model.classes
@@ -143,5 +143,5 @@ def _check_width(table: Table, name: str, spec: RowType, columns: Sequence[Colum
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
-    """One array as it is, or several side by side."""
+    """Put several arrays side by side, and leave a single one as it is."""
     return arrays[0] if len(arrays) == 1 else np.hstack([a.reshape(len(a), -1) for a in arrays])

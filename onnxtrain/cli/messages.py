@@ -21,7 +21,7 @@ def say(message: str) -> None:
 
 
 def with_flags(message: str) -> str:
-    """A message of the library, in the words of the command line."""
+    """Put a message of the library in the words of the command line."""
     message = re.sub(r"^(\w+) of Ort\w+ must", r"--\1 must", message)
     for parameter, flag in _FLAGS.items():
         message = re.sub(parameter, flag, message)

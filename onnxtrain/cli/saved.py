@@ -33,7 +33,7 @@ class SavedModel:
 
     @classmethod
     def open(cls, arguments: Namespace, task: str | None = None) -> Self:
-        """`task` is the one that a loss implies."""
+        """Open the command's model. `task` is the one that a loss implies."""
         proto = load_model(arguments.model)
         record = Record.read(proto, arguments.model)
         task = arguments.task or task or record.task
@@ -86,7 +86,7 @@ class SavedModel:
         return found
 
     def coding(self, source: OnnxSource) -> Coding:
-        """How to turn scores into predictions, when there are no targets to tell."""
+        """Work out how scores turn into predictions, when there are no targets to tell."""
         record, shape = self.record, source.batching.row_shape
         by_position = sum(size > 1 for size in shape) > 1
         if record.link is not None:

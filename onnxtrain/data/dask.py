@@ -6,17 +6,17 @@ from onnxtrain.data.inputs import is_pandas
 
 
 def is_dask(value: object) -> bool:
-    """Whether it is a Dask array, frame or series."""
+    """Tell whether `value` is a Dask array, frame or series."""
     return hasattr(type(value), "to_delayed")
 
 
 def has_dask(*values: object) -> bool:
-    """Whether any is a Dask collection, or a dict with one."""
+    """Tell whether any of `values` is a Dask collection, or a dict with one."""
     return any(has_dask(*v.values()) if type(v) is dict else is_dask(v) for v in values)
 
 
 def by_rows(collection: Any) -> Any:
-    """A Dask frame, or a Dask array that is cut along its first axis only."""
+    """Rechunk a Dask array along its first axis only. A frame stays as it is."""
     if not hasattr(collection, "rechunk"):
         return collection
     return collection.rechunk(dict.fromkeys(range(1, collection.ndim), -1))

@@ -190,7 +190,7 @@ def as_table(columns: Mapping[str, Any], inputs: Mapping[str, RowType], allows_n
 
 
 def row_shape(label: str, given: tuple[int, ...], spec: RowType) -> tuple[int, ...]:
-    """The shape to give each row. Flat rows and missing axes of size 1 are made to fit."""
+    """Find the shape to give each row. Flat rows and missing axes of size 1 are made to fit."""
     wanted = spec.shape
     if wanted is None or given == wanted:
         return given
@@ -210,7 +210,7 @@ def row_shape(label: str, given: tuple[int, ...], spec: RowType) -> tuple[int, .
 
 
 def pieces(array: Array) -> Iterator[tuple[slice, Array]]:
-    """A few rows at a time, with their place, so that what is computed from them stays small."""
+    """Yield a few rows at a time with their place, so that temporary arrays stay small."""
     size = math.ceil(len(array) / (1 + array.size // _PIECE))
     return ((part, array[part]) for part in slices(len(array), size or 1))
 
@@ -235,7 +235,7 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
 
 
 def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]:
-    """What may be wrong with `values`, and where."""
+    """Find what is wrong with `values`, and where."""
     low, high = (0, 1) if dtype.kind == "b" else _limits(dtype)
     with np.errstate(invalid="ignore"):
         whole = dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()
@@ -253,14 +253,14 @@ def _limits(dtype: DType) -> tuple[float, float]:
 
 
 def is_on_disk(X: Any) -> bool:
-    """Whether `X` is a memory-mapped array, or any view of one."""
+    """Tell whether `X` is a memory-mapped array, or any view of one."""
     while isinstance(X, np.ndarray):
         X = X.base
     return isinstance(X, mmap.mmap)
 
 
 def steps_to_fit(steps: Steps) -> list[str]:
-    """The names of those of an unfitted pipeline's steps that have to see the data first."""
+    """Name those of an unfitted pipeline's steps that have to see the data first."""
     return [name for name, step in steps if not isinstance(step, FrozenEstimator | str | None)]
 
 

@@ -48,7 +48,7 @@ def require_target(y: Any) -> None:
 
 
 def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
-    """`y` as an array. A classifier's single column becomes a vector."""
+    """Convert `y` to an array. A classifier's single column becomes a vector."""
     require_target(y)
     options: dict[str, Any] = {"ensure_2d": False, "allow_nd": True, "input_name": name}
     try:
@@ -68,13 +68,13 @@ def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
 
 
 def _is_finite_array(y: Any) -> bool:
-    """Whether `y` can skip scikit-learn's check, whose first call searches all packages."""
+    """Tell whether `y` can skip scikit-learn's check, whose first call is slow."""
     plain = type(y) is np.ndarray and y.ndim > 0 and y.size > 0 and y.dtype.kind in "iuf"
     return plain and bool(np.isfinite([y.min(), y.max()]).all())
 
 
 def looks_like_labels(y: Array, n_scores: int) -> bool:
-    """Whether `y` is more likely classes than quantities, for a model that says neither."""
+    """Tell whether `y` is more likely classes than quantities, for a model that says neither."""
     if y.dtype.kind not in "iuf":
         return y.dtype.kind != "O" or isinstance(y.flat[0], str)
     if y[0].size != n_scores:
@@ -89,7 +89,7 @@ def _is_indicator(y: Array) -> bool:
 
 
 def distinct(y: Array) -> Array:
-    """The sorted values in `y`, without a sorted copy of it."""
+    """List the sorted values in `y`, without a sorted copy of it."""
     try:
         return np.unique(np.concatenate([np.unique(piece) for _, piece in pieces(y)]))
     except TypeError:
@@ -97,7 +97,7 @@ def distinct(y: Array) -> Array:
 
 
 def labels_in(y: Array, classes: Any = None) -> Array:
-    """The sorted `classes`, or else those that `y` holds."""
+    """List the sorted `classes`, or else those that `y` holds."""
     given = y if classes is None else np.atleast_1d(classes)
     if given.dtype.kind not in "iub":
         for _, piece in pieces(given):
@@ -107,7 +107,7 @@ def labels_in(y: Array, classes: Any = None) -> Array:
 
 
 def outputs_for(y: Array, classifies: bool, classes: Any, per_position: bool = False) -> Outputs:
-    """What a new last layer must give for `y`, with a score for each class."""
+    """Describe what a new last layer must give for `y`, with a score for each class."""
     if not classifies:
         width = 1 if per_position else math.prod(y.shape[1:])
         return Outputs(width, rank=y.ndim)
@@ -158,7 +158,7 @@ class Coding:
     def for_classifier(
         cls, y: Array, shape: tuple[int, ...], known: Array | None, classes: Any, axis: int | None
     ) -> Self:
-        """For a model with scores of this `shape` for each row, and maybe `known` labels."""
+        """Match `y` to scores of this `shape` for each row, and to any `known` labels."""
         n_scores = math.prod(shape)
         if y.ndim > 1 and y[0].size == n_scores:
             return cls(np.arange(n_scores if y.ndim == 2 else 2), y.ndim, indicators=True)
@@ -180,7 +180,7 @@ class Coding:
         return cls(labels, y.ndim, class_axis=axis or -1)
 
     def read(self, y: Any, name: str = "y") -> Array:
-        """`y` as an array, for a model whose coding is known."""
+        """Convert `y` to an array, for a model whose coding is known."""
         classifies = self.labels is not None
         return read_target(y, None if classifies and self.rank > 1 else classifies, name)
 
@@ -195,7 +195,7 @@ class Coding:
         return np.argsort(self.labels if self.labels is not None else [], kind="stable")
 
     def arrange(self, g: Builder, scores: Value) -> Value:
-        """The scores with the classes last."""
+        """Move the scores' axis of classes to the end."""
         if self.labels is None or (self.indicators and self.rank > 2):
             return scores
         if self.rank == 1 or self.indicators:
@@ -246,7 +246,7 @@ class Coding:
         return np.asarray(self.labels[best])
 
     def decision(self, scores: Array) -> Array:
-        """A score for each sorted class, or for two classes that of the second."""
+        """Compute a score for each sorted class, or for two classes that of the second."""
         if self.indicators:
             return scores
         scores = self._per_class(scores, np.zeros_like(scores))
@@ -264,7 +264,7 @@ class Coding:
         return np.asarray(chances / chances.sum(-1, keepdims=True))
 
     def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:
-        """The accuracy of labels, over positions if there are any, or the R² of values."""
+        """Compute the accuracy of labels, over positions if there are any, or the R² of values."""
         y = self.read(y)
         if self.labels is None:
             flat = (array.reshape(len(array), -1) for array in (y, predicted))
@@ -283,7 +283,7 @@ class Coding:
 
 
 def _labels_for(found: Array, count: int) -> Array:
-    """The labels of a model's `count` columns, when only y tells."""
+    """Choose the labels of a model's `count` columns, when only y tells."""
     if len(found) == count:
         return found
     if found.dtype.kind in "biuf" and np.isin(found, np.arange(count)).all():

@@ -260,7 +260,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     # Using the trained model
 
     def predict(self, X: Any) -> Array:
-        """The labels or the values that the trained model gives."""
+        """Predict labels or values with the trained model."""
         return self._apply(partial(self._model.coding.predict, link=self._model.link), X)
 
     def _has_probabilities(self) -> bool:
@@ -268,16 +268,16 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     @_only_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
-        """The probability of each of `classes_`, on the last axis."""
+        """Compute the probability of each of `classes_`, on the last axis."""
         return self._apply(partial(self._model.coding.probabilities, link=self._model.link), X)
 
     @_only_if(lambda self: self._is_classifier())
     def decision_function(self, X: Any) -> Array:
-        """The score of each of `classes_`, or for two classes that of the second."""
+        """Compute the score of each of `classes_`, or for two classes that of the second."""
         return self._apply(self._model.coding.decision, X)
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """The accuracy of a classifier, over positions if it labels them, or a regressor's R²."""
+        """Compute a classifier's accuracy, over positions if it labels them, or a regressor's R²."""
         arguments = self.predict(X), y, sample_weight
         if has_dask(*arguments):
             check_order({"X": X, "y": y, "sample_weight": sample_weight})
@@ -285,7 +285,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return self._model.coding.score(*arguments)
 
     def losses(self, X: Any, y: ArrayLike) -> Array:
-        """The loss of each row, without weights and without the penalty."""
+        """Compute the loss of each row, without weights and without the penalty."""
         model, scores = self._model, self._apply(np.asarray, X)
         if has_dask(scores):
             check_order({"X": X, "y": y})
@@ -300,7 +300,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return convert(self._predictor(self._model.read(X), backend))
 
     def get_trained_onnx(self) -> onnx.ModelProto:
-        """A new ONNX model with the trained weights.
+        """Make a new ONNX model with the trained weights.
 
         An ONNX `model` comes back unchanged but for its weights and any new head. A scikit-learn
         one is converted by skl2onnx.
@@ -308,7 +308,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return self._model.source.to_onnx(self._model.state.params)
 
     def get_trained_sklearn(self) -> Any:
-        """A new, fitted scikit-learn model or pipeline with the trained weights."""
+        """Make a new, fitted scikit-learn model or pipeline with the trained weights."""
         state = self._model.state
         return self._model.source.to_sklearn(state.params, state.train_losses)
 

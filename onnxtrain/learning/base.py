@@ -42,7 +42,7 @@ class LearningComponent(BaseEstimator):
         self._workspace().restart(opset, n_tensors)
 
     def _workspace(self) -> Workspace:
-        """The workspace, without the sessions that were compiled for other parameters."""
+        """Fetch the workspace, without the sessions that were compiled for other parameters."""
         workspace = Workspace.of(self)
         if not workspace.is_for(vars(self)):
             self.check()
@@ -53,7 +53,7 @@ class LearningComponent(BaseEstimator):
 def select(
     base: type[_T], known: Mapping[str, Callable[..., _T]], name: object, kwargs: Mapping[str, Any]
 ) -> _T:
-    """The instance that `name` stands for: a key of `known`, a class's name, or an instance."""
+    """Make what `name` stands for: a key of `known`, a class's name, or an instance."""
     if isinstance(name, base):
         if kwargs:
             raise TypeError(f"Parameters {sorted(kwargs)} go with a name, not with an instance.")
@@ -105,7 +105,7 @@ def check_choice(owner: object, name: str, choices: Collection[object]) -> None:
 
 
 def gradient_of_sum(g: Builder, terms: Value, x: Value) -> Value:
-    """The gradient of ``Σ terms`` with respect to `x`."""
+    """Build the gradient of ``Σ terms`` with respect to `x`."""
     seed = g.constant(1, terms.dtype) if terms.shape == () else g.full_like(terms, 1)
     (grad,) = gradients(g, [terms], [seed], [x])
     return g.full_like(x, 0) if grad is None else grad

@@ -99,7 +99,7 @@ class BaseLearningLoss(LearningComponent, ABC):
     def _batch(
         self, expected: Tensor, predicted: Tensor, weight: Tensor | None
     ) -> dict[str, Tensor]:
-        """The checked inputs. Sizes must match, or they would broadcast."""
+        """Check a batch's inputs. Sizes must match, or they would broadcast."""
         feeds = {"predicted": as_feed(predicted, "predicted")}
         shape, dtype = shape_of(predicted), dtype_of(feeds["predicted"])
         if dtype.kind != "f" or not shape:
@@ -124,7 +124,7 @@ class BaseLearningLoss(LearningComponent, ABC):
 
     @staticmethod
     def select(class_name: str | BaseLearningLoss, **kwargs: Any) -> BaseLearningLoss:
-        """The loss with this name, built with `kwargs`. An instance is passed through."""
+        """Find the loss with this name, built with `kwargs`. An instance is passed through."""
         return select(BaseLearningLoss, _NAMES, class_name, kwargs)  # type: ignore[type-abstract]
 
 

@@ -52,7 +52,7 @@ class Workspace:
 
     @classmethod
     def of(cls, owner: object) -> Workspace:
-        """The workspace that lives as long as `owner`."""
+        """Find the workspace that lives as long as `owner`."""
         if id(owner) not in _workspaces:
             _workspaces[id(owner)] = cls()
             weakref.finalize(owner, _workspaces.pop, id(owner))
@@ -63,7 +63,7 @@ class Workspace:
         self.histories, self.numbers, self.sessions = {}, {}, {}
 
     def number(self, name: str) -> int:
-        """The number of a named weight, which does not change with its place in a dict."""
+        """Find the number of a named weight, which does not change with its place in a dict."""
         return self.numbers.setdefault(name, len(self.numbers))
 
     def is_for(self, parameters: Mapping[str, Any]) -> bool:
@@ -77,7 +77,7 @@ class Workspace:
     def run(
         self, name: str, device: Device, formula: Formula, tensors: Mapping[str, Tensor]
     ) -> list[DeviceValue]:
-        """The results of `formula`, which is compiled once for each `name` and tensor types."""
+        """Run `formula`, which is compiled once for each `name` and tensor types."""
         key = (name, device, *((k, dtype_of(x), shape_of(x)) for k, x in tensors.items()))
 
         def build() -> Session:

@@ -95,13 +95,13 @@ class BaseLearningPenalty(LearningComponent, ABC):
 
     @staticmethod
     def select(class_name: str | BaseLearningPenalty | None, **kwargs: Any) -> BaseLearningPenalty:
-        """The penalty with this name, built with `kwargs`. An instance is passed through."""
+        """Find the penalty with this name, built with `kwargs`. An instance is passed through."""
         name = "none" if class_name is None else class_name
         return select(BaseLearningPenalty, _NAMES, name, kwargs)  # type: ignore[type-abstract]
 
 
 def penalty_step(g: Builder, penalty: BaseLearningPenalty, weight: Value, eta: Value) -> Value:
-    """`weight` after a gradient step on the smooth part, and a proximal step on the L1 term."""
+    """Take a gradient step on the smooth part, and a proximal step on the L1 term."""
     grad = gradient_of_sum(g, penalty.penalty(g, weight), weight)
     return penalty.shrink(g, weight - eta * grad, eta)
 

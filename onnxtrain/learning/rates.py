@@ -99,7 +99,7 @@ class BaseLearningRate(LearningComponent, ABC):
             check_choice(self, "learning_rate", schedules)
 
     def step_size(self, epoch: int, n_epochs: int = 100) -> float:
-        """The scheduled step size in `epoch`, counted from 0, of a fit of `n_epochs`."""
+        """Compute the scheduled step size in `epoch`, counted from 0, of a fit of `n_epochs`."""
         match self.learning_rate:
             case "invscaling":
                 return float(self.eta0 / (epoch + 1) ** self.power_t)
@@ -187,7 +187,7 @@ class BaseLearningRate(LearningComponent, ABC):
 
     @staticmethod
     def select(class_name: str | float | BaseLearningRate, **kwargs: Any) -> BaseLearningRate:
-        """The rule with this name, built with `kwargs`. An instance is passed through.
+        """Find the rule with this name, built with `kwargs`. An instance is passed through.
 
         A number stands for ``LearningRateSGD(eta0=number)``.
         """
@@ -308,7 +308,7 @@ class LearningRateAdam(BaseLearningRate):
 
 
 def _decayed_count(g: Builder, beta: float, count: Value) -> Value:
-    """``1 + β + β² + …``, with `count` terms."""
+    """Build ``1 + β + β² + …``, with `count` terms."""
     factor = g.constant(beta, count.dtype)
     return (1 - factor**count) / (1 - factor)
 

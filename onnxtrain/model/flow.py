@@ -52,7 +52,7 @@ class Flow:
                 self.stored.add(output)
 
     def uses(self, tensor: Value) -> Iterator[tuple[Op, int]]:
-        """Where `tensor` meets the data, through any operators that only prepare it."""
+        """Yield where `tensor` meets the data, through any operators that only prepare it."""
         stack, seen = [tensor], set()
         while stack:
             if (value := stack.pop()) in seen:
@@ -93,7 +93,7 @@ def _contributing(scores: Value) -> list[Op]:
 
 
 def _scanned_item(op: Op, index: int) -> Value | None:
-    """What a Scan's body gets of this input in each iteration, if that is more than a number."""
+    """Find what a Scan's body gets of this input in an iteration, unless that is a number."""
     if op.kind != "Scan" or index < len(op.inputs) - op["num_scan_inputs"]:
         return None
     item: Value = op["body"].inputs[index]
@@ -101,7 +101,7 @@ def _scanned_item(op: Op, index: int) -> Value | None:
 
 
 def _scanned_from(ops: list[Op]) -> dict[Value, Value]:
-    """The outermost tensor that each scanned item is cut from, such as a stack of layers."""
+    """Find the outermost tensor that each scanned item is cut from, such as a stack of layers."""
     sources: dict[Value, Value] = {}
     for op in reversed(ops):
         for index, whole in enumerate(op.inputs):

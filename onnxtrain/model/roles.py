@@ -56,7 +56,7 @@ class Role:
 def find_roles(
     scores: Value, tensors: Tensors, arrays: Arrays, batch: int | None = None
 ) -> dict[str, Role]:
-    """The role of each of `tensors` in computing `scores`, in the order of the layers.
+    """Find the role of each of `tensors` in computing `scores`, in the order of the layers.
 
     `batch` is the number of rows, if the model fixes it.
     """
@@ -66,7 +66,7 @@ def find_roles(
 
 
 def producer(value: Value) -> Op | None:
-    """The operator behind `value`, looking past those that only change its shape or type."""
+    """Find the operator behind `value`, looking past those that only change its shape or type."""
     return look_past(value, *RESHAPES).op
 
 
@@ -88,7 +88,7 @@ class _Graph(Flow):
         self.first_float_layer = self.find_first_float_layer()
 
     def find_first_float_layer(self) -> int:
-        """Where the quantized part ends, with the scales and biases that belong to it."""
+        """Find where the quantized part ends, with the scales and biases that belong to it."""
         quantized = [i for i, op in enumerate(self.ops) if op.kind in _QUANTIZE]
         if not quantized:
             return 0
@@ -163,7 +163,7 @@ class _Graph(Flow):
 
 
 def _is_deviation(op: Op) -> bool:
-    """Whether `op` is the ``sqrt(variance + epsilon)`` of a normalization that is spelled out."""
+    """Tell whether `op` is the ``sqrt(variance + epsilon)`` of a spelled-out normalization."""
     add = op.input.made_by("Add") if op.kind == "Sqrt" else None
     terms = (look_past(x, "Cast", "Max", "Sub") for x in (add.inputs if add else ()))
     return any(x.made_by("ReduceMean", "GlobalAveragePool") for x in terms)

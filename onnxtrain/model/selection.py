@@ -17,7 +17,7 @@ Selection: TypeAlias = str | Iterable[str] | int | None
 
 
 def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]:
-    """The names that ``weights_to_train=selection`` stands for, in the order of the layers."""
+    """List the names that ``weights_to_train=selection`` stands for, in the order of the layers."""
     trainable = [name for name, role in roles.items() if not role.reason]
     if selection is None or isinstance(selection, numbers.Integral):
         if not trainable:
@@ -64,7 +64,7 @@ def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> 
 def draw_weights(
     weights: Arrays, roles: Mapping[str, Role], rng: np.random.Generator
 ) -> dict[str, Array]:
-    """Fresh values: He's for convolutions, Glorot's for other kernels, 1 for scales, else 0."""
+    """Draw fresh values: He's for convolutions, Glorot's for kernels, 1 for scales, else 0."""
     return {name: _draw(w.shape, roles[name], rng).astype(w.dtype) for name, w in weights.items()}
 
 

@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 def cached(cache: dict[_K, _T], key: _K, make: Callable[[], _T], limit: int) -> _T:
-    """The entry for `key`, made if need be. Beyond `limit`, the longest unused one is dropped."""
+    """Fetch or make the entry for `key`. Beyond `limit`, the longest unused one is dropped."""
     cache[key] = entry = cache.pop(key) if key in cache else make()
     if len(cache) > limit:
         del cache[next(iter(cache))]

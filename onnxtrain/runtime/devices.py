@@ -42,7 +42,7 @@ class Device:
 
     @classmethod
     def parse(cls, name: object) -> Self:
-        """The device with this name, or that onnxruntime describes by this `NativeDevice`."""
+        """Find the device with this name, or that onnxruntime describes by this `NativeDevice`."""
         if isinstance(name, native.OrtDevice):
             return cls._from_native(name)
         match = re.fullmatch(r"(cpu|webgpu)|(cuda)(?::(\d+))?", str(name).lower())
@@ -107,7 +107,7 @@ class Device:
         return [(self.provider, {"device_id": self.index, "use_tf32": 0}), PROVIDERS["cpu"]]
 
     def has_kernel(self, op_type: str, dtype: DType, opset: int) -> bool:
-        """Whether one of the operators that have a substitute is sure to run here as it is."""
+        """Tell whether one of the operators that have a substitute is sure to run here as it is."""
         if self.kind != "webgpu":
             # onnxruntime is not asked: listing its kernels crashes a GPU build that finds no CUDA.
             return dtype == np.float32 or op_type in ("LogSoftmax", "Sign")
@@ -120,7 +120,7 @@ class Device:
         return self.copy(np.zeros(shape, dtype))
 
     def copy(self, array: Array) -> DeviceValue:
-        """`array` in memory of this device that onnxruntime owns, as a tensor for users must be.
+        """Copy `array` to memory of this device that onnxruntime owns, as users' tensors need.
 
         What ``numpy()`` returns on the CPU is a view, and does not keep a shared array alive.
         """
@@ -131,7 +131,7 @@ class Device:
         return value
 
     def upload(self, array: Array) -> DeviceValue:
-        """`array` on this device. On the CPU it shares the memory of a contiguous array."""
+        """Put `array` on this device. On the CPU it shares the memory of a contiguous array."""
         array = np.asarray(array, order="C")
         if self.is_cpu:
             return ort.OrtValue.ortvalue_from_numpy(array)

@@ -27,12 +27,12 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 def input_like(g: Builder, name: str, tensor: Tensor) -> Value:
-    """A graph input with the dtype and shape of `tensor`."""
+    """Make a graph input with the dtype and shape of `tensor`."""
     return g.input(name, dtype_of(tensor), shape_of(tensor))
 
 
 def as_feed(tensor: object, label: str, dtype: DType | None = None) -> Tensor:
-    """An OrtValue as it is, or else a private array. Either has `dtype`, if that is given."""
+    """Pass an OrtValue on, or else copy to a private array. Either has any `dtype` given."""
     if isinstance(tensor, ort.OrtValue):
         if dtype is not None and dtype_of(tensor) != dtype:
             raise TypeError(f"{label} must be {dtype}, but is an OrtValue of {dtype_of(tensor)}.")

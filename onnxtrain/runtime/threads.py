@@ -9,7 +9,7 @@ _SECONDS_PER_THREAD = 250e-6
 
 
 def choose_threads(requested: int | None, seconds: float) -> int:
-    """The thread count for a graph that is estimated to take `seconds` on one thread."""
+    """Choose the thread count for a graph that is estimated to take `seconds` on one thread."""
     if requested is not None and requested > 0:
         return requested
     if requested is not None:

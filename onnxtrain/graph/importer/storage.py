@@ -24,7 +24,7 @@ class Slot:
 
 
 def read_tensors(model: ir.Model) -> tuple[dict[str, Array], set[str]]:
-    """Every float initializer and Constant, in subgraphs too, and the names of the latter."""
+    """List every float initializer and Constant, in subgraphs too, and the names of the latter."""
     arrays: dict[str, Array] = {}
     in_nodes: set[str] = set()
     repeated: set[str] = set()
@@ -61,7 +61,7 @@ def _tensors(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol, bool]]:
 def write_tensors(
     proto: onnx.ModelProto, weights: Arrays, slots: Mapping[str, Slot]
 ) -> onnx.ModelProto:
-    """A copy of `proto` that differs from it only in these weights."""
+    """Make a copy of `proto` that differs from it only in these weights."""
     result = copy_model(proto)
     graphs = all_graphs(result.graph)
     initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}

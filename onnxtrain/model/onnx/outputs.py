@@ -113,7 +113,7 @@ def _logistic_input(op: Op) -> Value | None:
 
 
 def _softmax_axis(op: Op) -> int | None:
-    """The axis of the sum, if this is ``exp(z) / Σexp(z)``, which is how JAX writes a softmax."""
+    """Find the axis of the sum, if this is ``exp(z) / Σexp(z)``, as JAX writes a softmax."""
     if op.kind != "Div" or not op.input.made_by("Exp"):
         return None
     summed = look_past(op.inputs[1], "Expand", *RESHAPES).made_by("ReduceSum")
@@ -123,7 +123,7 @@ def _softmax_axis(op: Op) -> int | None:
 
 
 def _is_two_sided(concat: Op) -> bool:
-    """Whether the columns are ``-z, z`` or ``1 - p, p``."""
+    """Tell whether the columns are ``-z, z`` or ``1 - p, p``."""
     if len(concat.inputs) != 2:
         return False
     left, right = concat.inputs
@@ -133,7 +133,7 @@ def _is_two_sided(concat: Op) -> bool:
 
 
 def _normalized(division: Op) -> Value | None:
-    """`p`, if this is ``p / Σp``, with or without a guard against a sum of zero."""
+    """Find `p`, if this is ``p / Σp``, with or without a guard against a sum of zero."""
     part = division.input
     if (guard := part.made_by("Add")) and guard.inputs[1].made_by("Cast"):
         part = guard.input

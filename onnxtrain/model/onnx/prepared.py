@@ -126,7 +126,7 @@ class PreparedModel(ImportedModel):
         return regression_output(self.outputs, chosen, log)
 
     def name_of(self, value: Value, last: bool = False) -> str:
-        """The name of a value of `tensors`, or of the nearest one that it was made from.
+        """Find the name of a value of `tensors`, or of the nearest one that it was made from.
 
         Behind an Identity or a Dropout a value has several: this is the first, or the `last`.
         """
@@ -137,7 +137,7 @@ class PreparedModel(ImportedModel):
         return names[value]
 
     def roles(self, scores: str) -> dict[str, Role]:
-        """What each stored float tensor does for the tensor named `scores`."""
+        """Find what each stored float tensor does for the tensor named `scores`."""
         g = Builder()
         stored = {
             name: g.input(name, self.precision.get(array.dtype, array.dtype), array.shape)
@@ -169,7 +169,7 @@ class PreparedModel(ImportedModel):
     def _exporters_constants(
         self, roles: Mapping[str, Role], kernels: set[str], provenance: Provenance
     ) -> dict[str, str]:
-        """Tensors that are read as weights are, and why their exporter's habits say otherwise."""
+        """Find tensors that are read as weights are, but that their exporter shows to be none."""
         if self.model.producer_name == "skl2onnx":
             # Each of its predictors has a bias. PCA and the like do not.
             biased = {role.op for role in roles.values() if role.kind == "bias" and not role.loose}

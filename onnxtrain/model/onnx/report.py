@@ -152,7 +152,7 @@ def _weightless_nodes(model: PreparedModel) -> dict[str, str]:
 
 
 def _quantized(proto: onnx.ModelProto) -> dict[str, str]:
-    """Matrices of narrow integers. Other integer tensors are shapes and indices."""
+    """Find matrices of narrow integers. Other integer tensors are shapes and indices."""
     narrow = {getattr(onnx.TensorProto, name) for name in ("INT8", "UINT8", "INT4", "UINT4")}
     return {
         tensor.name: "it is quantized to integers"

@@ -26,7 +26,7 @@ def build_in_mode(
     attributes: dict[str, Any],
     mode: TrainMode | None,
 ) -> Sequence[Value] | None:
-    """The node's outputs in training mode, or in inference mode if `mode` is None."""
+    """Build the node's outputs in training mode, or in inference mode if `mode` is None."""
     if node.domain or node.op_type not in MODAL:
         return None
     x = inputs[0]

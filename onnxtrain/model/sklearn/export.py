@@ -19,7 +19,7 @@ from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeli
 
 
 def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
-    """The ONNX form of a fitted model. A classifier gives labels, then a tensor of scores."""
+    """Convert a fitted model to ONNX. A classifier gives labels, then a tensor of scores."""
     steps, name, predictor = split_pipeline(model)
     steps, predictor = working_steps(steps), copy.copy(predictor)
     classes = getattr(predictor, "classes_", np.zeros(1))
@@ -68,7 +68,7 @@ def run_skl2onnx(
 
 
 def _initial_types(model: Any, columns: Columns, dtype: DType) -> Steps:
-    """One matrix, unless the model picks a frame's columns by name or some of them hold text."""
+    """Declare one matrix, unless the model picks columns by name or some of them hold text."""
     from skl2onnx.common import data_types
 
     number = data_types.DoubleTensorType if dtype == np.float64 else data_types.FloatTensorType
@@ -85,7 +85,7 @@ def _initial_types(model: Any, columns: Columns, dtype: DType) -> Steps:
 
 
 def _categorical_columns(step: Any, names: list[str]) -> set[str]:
-    """The columns that go straight into an encoder, which in ONNX takes no floats."""
+    """List the columns that go straight into an encoder, which in ONNX takes no floats."""
     while isinstance(step, Pipeline):
         step = step.steps[0][1]
     if isinstance(step, ColumnTransformer):

@@ -39,7 +39,7 @@ _WHY_NOT = {
 
 
 def split_pipeline(model: Any) -> tuple[Steps, str | None, Any]:
-    """The steps ahead of the predictor, the predictor's name in the pipeline, and the predictor."""
+    """Split a model into the steps ahead of its predictor, the predictor's name, and that."""
     while isinstance(model, FrozenEstimator):
         model = model.estimator
     if not isinstance(model, Pipeline):
@@ -51,7 +51,7 @@ def split_pipeline(model: Any) -> tuple[Steps, str | None, Any]:
 
 
 def working_steps(steps: Steps) -> Steps:
-    """The transformers themselves: none that is frozen, nested in a pipeline, or "passthrough"."""
+    """List the transformers themselves: thawed, out of nested pipelines, no "passthrough"."""
     found = []
     for name, step in steps:
         while isinstance(step, FrozenEstimator):
@@ -82,7 +82,7 @@ def check_supported(predictor: Any) -> None:
 
 
 def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -> BaseEstimator:
-    """The unpenalized model that ``model=None`` stands for."""
+    """Make the unpenalized model that ``model=None`` stands for."""
     if outputs.classes is None:
         poisson = isinstance(loss, learning.PoissonLearningLoss)
         return lm.PoissonRegressor(alpha=0) if poisson else lm.LinearRegression()
@@ -96,7 +96,7 @@ def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -
 
 
 def is_multilabel(predictor: Any) -> bool:
-    """Whether a fitted classifier was given several labels for each row."""
+    """Tell whether a fitted classifier was given several labels for each row."""
     binarizer = getattr(predictor, "_label_binarizer", None)
     return binarizer is not None and bool(binarizer.y_type_.startswith("multilabel"))
 

@@ -37,7 +37,7 @@ def is_fitted(predictor: Any) -> bool:
 
 
 def outputs_of(predictor: Any) -> Outputs:
-    """What a fitted model predicts."""
+    """Describe what a fitted model predicts."""
     if isinstance(predictor, MLPS):
         width = predictor.n_outputs_
     else:

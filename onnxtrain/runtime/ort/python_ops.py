@@ -44,7 +44,7 @@ def define(kind: str, kernel: Kernel) -> None:
 
 
 def link(model: bytes, options: ort.SessionOptions) -> bytes:
-    """The model to open with `options`, which get the library if it has Python operators."""
+    """Prepare a model for `options`, which get the library if it has Python operators."""
     if not any(split_kind(kind)[1].encode() in model for kind in _KERNELS):
         return model
     proto = onnx.ModelProto.FromString(model)

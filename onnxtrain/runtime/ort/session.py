@@ -97,7 +97,7 @@ class Session:
         *,
         optimize: bool = True,
     ) -> Self:
-        """A session for built values."""
+        """Open a session for built values."""
         device.require(value.dtype for value in outputs.values())
         results = dict(zip(outputs, for_device(g, list(outputs.values()), device), strict=True))
         external: dict[str, Array] = {}
@@ -148,7 +148,7 @@ def failed(error: Exception) -> ExecutionError:
 
 
 def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Value]:
-    """`outputs`, with other formulas for the operators that `device` lacks."""
+    """Rewrite `outputs` with other formulas for the operators that `device` lacks."""
 
     def substitute(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
         if op.kind not in SUBSTITUTES:

@@ -12,7 +12,7 @@ from onnxtrain.runtime.ort.session import Session, bind_inputs
 
 
 def next_name(name: str) -> str:
-    """The output that holds the next value of the state input `name`."""
+    """Name the output that holds the next value of the state input `name`."""
     return f"next.{name}"
 
 

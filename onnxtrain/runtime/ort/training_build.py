@@ -22,7 +22,7 @@ def require_training_build() -> None:
 
 
 def add_backward_graph(model: onnx.ModelProto, output: str, wrt: Iterable[str]) -> onnx.ModelProto:
-    """`model` with an output ``<name>_grad`` for each of `wrt`, in no fixed order.
+    """Give `model` an output ``<name>_grad`` for each of `wrt`, in no fixed order.
 
     Its nodes read ``<output>_grad``, which it does not declare.
     """

@@ -30,7 +30,7 @@ class Block:
 
 @contextmanager
 def current_client() -> Iterator[Client]:
-    """The default client. In a task, the worker's own, and its thread is given up meanwhile."""
+    """Yield the default client, or in a task the worker's own, with its thread given up."""
     try:
         client = get_client()
     except ValueError:
@@ -58,7 +58,7 @@ def take_rows(part: Any, index: Index) -> Any:
 
 
 def stack_rows(parts: Sequence[Any]) -> Any:
-    """One array, sparse matrix or frame from several."""
+    """Join several arrays, sparse matrices or frames into one."""
     if len(parts) == 1:
         return parts[0]
     if is_pandas(parts[0]):
@@ -112,7 +112,7 @@ def _futures(client: Client, persisted: Any) -> list[Future]:
 
 
 def _send(client: Client, value: Any) -> Future:
-    """As part of a task, which the scheduler can run again. What is scattered can be lost."""
+    """Send a value within a task, which can be run again. What is scattered can be lost."""
     part: Any = value if hasattr(value, "shape") else np.asarray(value)
     part = part.tocsr() if issparse(part) else part
     future: Future = client.submit(stack_rows, [part], pure=False)
@@ -124,7 +124,7 @@ def _count_rows(part: Any) -> int:
 
 
 def _cut(client: Client, futures: list[Future], edges: Any, start: int, stop: int) -> Future:
-    """Rows `start` to `stop` of a collection whose parts begin at `edges`."""
+    """Take rows `start` to `stop` of a collection whose parts begin at `edges`."""
     low, high = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges, stop)
     index = slice(start - edges[low], stop - edges[low])
     future: Future = client.submit(_rows_of, futures[low:high], index, pure=False)
@@ -136,7 +136,7 @@ def _rows_of(parts: list[Any], index: slice) -> Any:
 
 
 def by_worker(blocks: Sequence[Block]) -> dict[str | None, list[Block]]:
-    """Each block under one worker that holds it, or under None if it was just lost."""
+    """Put each block under one worker that holds it, or under None if it was just lost."""
     groups: dict[str | None, list[Block]] = {}
     for block in blocks:
         worker = min(sorted(block.holders), key=lambda w: len(groups.get(w, ())), default=None)

@@ -38,14 +38,14 @@ def pool(site: Site, edit: Editor, x: str, dtype: DType) -> str:
 
 
 def _covers_positions(site: Site, shape: Shape | None) -> bool:
-    """Whether rows of this shape can have an entry for each step of the sequence."""
+    """Tell whether rows of this shape can have an entry for each step of the sequence."""
     if shape is None or len(shape) != 1 or len(site.positions) != 1:
         return False
     return isinstance(shape[0], str) or shape == site.positions
 
 
 def _marks_padding(name: str, rows: Array) -> bool:
-    """Whether a mask's 1 means a position to leave out. No row is padding from end to end."""
+    """Tell whether a mask's 1 means a position to leave out. No row is all padding."""
     binary = np.isin(rows, (0, 1)).all()
     full, empty = rows.all(1).any(), not rows.any(1).all()
     if "key_padding" in name:  # PyTorch's own layers.

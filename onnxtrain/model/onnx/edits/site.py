@@ -67,7 +67,7 @@ class Site:
 
 
 def _has_channels_first(features: Value) -> bool | None:
-    """Whether axis 1 holds the features, if the layer that made them shows it."""
+    """Tell whether axis 1 holds the features, if the layer that made them shows it."""
     axis, value = 1, features
     while (op := value.op) is not None and value.shape is not None:
         if op.kind in _CHANNELS_FIRST:
@@ -86,7 +86,7 @@ def _has_channels_first(features: Value) -> bool | None:
 
 
 def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:
-    """A convolution, and after it any bias, normalization and upsampling of its channels."""
+    """List a convolution, and after it any bias, normalization and upsampling of its channels."""
     chain = [convolution]
     for op in ops[ops.index(convolution) :]:
         last = chain[-1].output

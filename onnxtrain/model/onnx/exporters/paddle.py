@@ -17,7 +17,7 @@ _NOT_A_PARAMETER = re.compile(
 
 
 def non_parameters(proto: onnx.ModelProto, names: Iterable[str]) -> set[str]:
-    """Those of `names` that were constants or buffers in Paddle. Its files name no producer."""
+    """Find which `names` were constants or buffers in Paddle. Its files name no producer."""
     if not any(name.startswith("p2o.") for node in proto.graph.node for name in node.output):
         return set()
     return {name for name in names if _NOT_A_PARAMETER.fullmatch(name)}

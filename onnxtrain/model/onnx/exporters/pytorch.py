@@ -32,7 +32,7 @@ class Provenance:
         self._parameters = {target for _, kind, target in stored if kind == "PARAMETER"}
 
     def argument(self, node: onnx.NodeProto, index: int) -> str | None:
-        """The parameter or buffer behind an input of `node`, if the dynamo exporter tells."""
+        """Find the parameter or buffer behind an input of `node`, if the dynamo exporter tells."""
         function, _, listed = _notes(node.metadata_props).get(_CALL, "").partition("(args = (")
         arguments = re.findall(r"%(\w+)|\bNone\b", listed)
         if node.op_type.endswith("Normalization") and 0 < index < len(arguments):
@@ -44,7 +44,7 @@ class Provenance:
         return stored[-1 if _is_bias(node, index) else 0] if stored else None
 
     def parameter_names(self) -> dict[str, list[str]]:
-        """What the module calls the initializers. Exporters rename those that they rearrange."""
+        """List the module's names for the initializers. Exporters rename what they rearrange."""
         names = defaultdict(list)
         for node, index, tensor in self.uses():
             if (argument := self.argument(node, index)) not in (None, FILLER):
@@ -54,7 +54,7 @@ class Provenance:
         return dict(names)
 
     def non_parameters(self) -> set[str]:
-        """The initializers that are known to be buffers or constants."""
+        """Find the initializers that are known to be buffers or constants."""
         found = {name for node, i, name in self.uses() if self.argument(node, i) == FILLER}
         for info in self.graph.value_info if self._parameters else ():
             notes = _notes(info.metadata_props)
@@ -65,14 +65,14 @@ class Provenance:
         return found
 
     def uses(self) -> Iterator[tuple[onnx.NodeProto, int, str]]:
-        """Each node that reads an initializer, with the index and the name of that input."""
+        """Yield each node that reads an initializer, with the index and the name of that input."""
         stored = {tensor.name for tensor in self.graph.initializer}
         for node in self.graph.node if self.from_pytorch else ():
             yield from ((node, i, name) for i, name in enumerate(node.input) if name in stored)
 
 
 def module_of(node: onnx.NodeProto) -> str:
-    """``encoder.0.dense`` for the TorchScript exporter's ``/encoder/encoder.0/dense/MatMul``."""
+    """Name a node's module: ``encoder.0.dense`` for ``/encoder/encoder.0/dense/MatMul``."""
     scopes = [*node.name.split("/")[1:-1], ""] if node.name.startswith("/") else []
     return ".".join(outer for outer, inner in pairwise(scopes) if not inner.startswith(f"{outer}."))
 

@@ -95,7 +95,7 @@ def _copy_for_each_reader(graph: onnx.GraphProto, provenance: Provenance) -> Non
 def _layer(
     node: onnx.NodeProto, index: int, producers: Mapping[str, onnx.NodeProto]
 ) -> tuple[str, int] | None:
-    """What tells one layer's bias or scale from another's, in a file that has lost its notes.
+    """Find what tells one layer's bias or scale from another's, in a file without notes.
 
     A layer that is applied twice has one kernel.
     """
