@@ -1,3 +1,4 @@
+import io
 import os
 import pickle
 import shutil
@@ -214,3 +215,68 @@ def test_the_files_of_format_1_still_load(tmp_path):
         trainer.partial_fit(rows, y)
     for finished in (trainer, resumed):
         np.testing.assert_allclose(finished.predict_proba(rows), after_6, atol=1e-5)
+
+
+def test_a_class_attribute_of_a_loss_is_part_of_the_fingerprint(tmp_path):
+    class Power(BaseLearningLoss):
+        exponent = 2
+
+        def loss(self, g, predicted, expected):
+            return (predicted - expected) ** self.exponent
+
+    options = {"learning_loss": Power(), "learning_rate": "adam", "tol": None, **SETTINGS}
+    trainer = OrtClassifier(network(), checkpoint=tmp_path, **options)
+    fit_until(trainer, 5)
+    Power.exponent = 4
+    assert fit_until(trainer, None) == 12
+    Power.exponent = 2
+    assert fit_until(trainer, None) == 7
+
+
+def test_code_that_builds_the_same_graph_finds_the_entry(tmp_path):
+    class Renamed(BaseLearningLoss):
+        def loss(self, g, predicted, expected):
+            residual = predicted - expected
+            return residual * residual
+
+    options = {"learning_loss": Scaled(), "learning_rate": "adam", "tol": None, **SETTINGS}
+    trainer = OrtClassifier(network(), checkpoint=tmp_path, **options)
+    fit_until(trainer, 5)
+    assert fit_until(trainer.set_params(learning_loss=Renamed()), None) == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "1de2a6c8384336c8ee9205cb74e7275ed5db76cc"),
+        (
+            {"learning_rate": "sgd", "learning_loss": "hinge"},
+            "4d59b60e00ee199e56b3d78457be3a63cd96d78b",
+        ),
+        (
+            {"learning_rate": "nesterov", "learning_penalty": "elastic"},
+            "cb8caa4544ffc80f20bc5f9d556dbc9192de627e",
+        ),
+    ],
+)
+def test_fingerprints_never_change(options, name, tmp_path):
+    """Users' entries are found by these names. A change needs a way to compute the old ones."""
+    rows = np.arange(360.0).reshape(90, 4) % 7
+    trainer = OrtClassifier(checkpoint=tmp_path, **options, **SETTINGS)
+    fit_until(trainer, 1, rows=rows, y=np.arange(90) % 3)
+    assert [path.stem for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_pickle_names_only_public_classes():
+    named = set()
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    trainer = OrtClassifier(network(), learning_rate=LearningRateAdam(), **SETTINGS).fit(X, CODES)
+    twin = Watching(io.BytesIO(pickle.dumps(trainer))).load()
+    ours = {name for name in named if name.startswith("onnxtrain")}
+    assert ours == {"onnxtrain.OrtClassifier", "onnxtrain.LearningRateAdam"}
+    np.testing.assert_array_equal(twin.predict_proba(X), trainer.predict_proba(X))

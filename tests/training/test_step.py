@@ -1,23 +1,33 @@
 """The fast forms of a step give what the plain graph gives."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.special import logsumexp
 from sklearn.neural_network import MLPClassifier
 
 from onnxtrain import (
+    AbsoluteLearningLoss,
+    BaseLearningLoss,
+    BaseLearningRate,
     ElasticLearningPenalty,
     LearningRateAdam,
     LearningRateSGD,
     LearningRateSGDNesterov,
     OrtClassifier,
+    OrtRegressor,
 )
 from onnxtrain.backward import gradients
-from onnxtrain.graph import Builder, ops_behind
+from onnxtrain.data.tables import BatchShape, RowType
+from onnxtrain.graph import Builder, ops_behind, to_model
 from onnxtrain.runtime.ort import program
 from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.ort.packing import pack_state
+from onnxtrain.training.objective import Term
 from onnxtrain.training.step import build_step
 from tests.estimator.samples import CODES, X, assert_same_weights, network
+from tests.support import normal, parse, run
 
 # Each weight is read both as it is and through operators that the builder merges.
 RESHAPED = network(
@@ -25,12 +35,33 @@ RESHAPED = network(
     flat = Constant<value_ints=[3, 5]>() f = Reshape(w2, flat) u = Add(f, t)
     y = Gemm<transB=1>(h, u, s2)"""
 )
+
+
+class Trusting(BaseLearningRate):
+    """Reads each tensor as a whole, so it must not be packed."""
+
+    def update(self, g, weight, gradient, step):
+        mean = step.memory["mean"] = 0.9 * step.memory["mean"] + 0.1 * gradient
+        return weight - step.rate * mean / (g.ReduceL2(mean, keepdims=0) + 0.1)
+
+
+class ByName(BaseLearningRate):
+    """Is elementwise, but has another formula for some tensors."""
+
+    def update(self, g, weight, gradient, step):
+        decay = 0.5 if "1" in weight.name else 0.9
+        squares = step.memory["squares"] = decay * step.memory["squares"] + gradient**2
+        return weight - step.rate * gradient / g.Sqrt(squares + 0.1)
+
+
 RULES = [
     LearningRateSGD(0.1, learning_rate="constant"),
     LearningRateSGD(0.1, clip_norm=0.5),
     LearningRateSGDNesterov(0.05, learning_rate="constant"),
     LearningRateAdam(0.01, weight_decay=0.1, warmup_steps=4),
     "auto",
+    Trusting(0.05),
+    ByName(0.05),
 ]
 
 
@@ -98,3 +129,37 @@ def test_the_sweep_refuses_a_value_that_may_have_been_bypassed():
     y = g.reshape(x, [2, 2])
     with pytest.raises(ValueError, match="distinct"):
         gradients(g, [y], [g.like(y)], [x])
+
+
+def test_a_loss_that_mixes_rows_is_reported_batch_by_batch():
+    class InBatch(BaseLearningLoss):
+        def loss(self, g, predicted, expected):
+            return g.ReduceLogSumExp(predicted, [0]) - predicted * expected
+
+    w, y = normal(4, 2), normal(90, 2)
+    model = parse("g (float[N, 4] x) => (float[N, 2] y) { y = MatMul(x, w) }", w=w)
+    options = {"learning_rate": 1e-12, "batch_size": 30, "max_iter": 1, "shuffle": False}
+    trainer = OrtRegressor(model, learning_loss=InBatch(), **options).fit(X, y)
+    scores = (X @ w).reshape(3, 30, 2)
+    losses = logsumexp(scores, 1, keepdims=True) - scores * y.reshape(3, 30, 2)
+    np.testing.assert_allclose(trainer.train_losses_, [losses.sum(2).mean()], rtol=1e-5)
+
+
+def test_the_terms_of_an_objective_add_up():
+    w, x, y, other = normal(4, 2), normal(8, 4), normal(8, 2), normal(8, 2, seed=1)
+    model = parse("g (float[N, 4] x) => (float[N, 2] y) { y = MatMul(x, w) }", w=w)
+    recipe = OrtRegressor(model, learning_rate=RULES[0], max_iter=1).fit(x, y)._fitted.recipe
+    terms = (*recipe.objective.terms, Term("scores", "other", AbsoluteLearningLoss(), False))
+    recipe = replace(recipe, objective=replace(recipe.objective, terms=terms))
+    targets = dict.fromkeys(["target", "other"], RowType(y.dtype, (2,)))
+    step = build_step(recipe, BatchShape(8, {"x": RowType(x.dtype, (4,))}, targets))
+    feeds = {"weight.w": w, "input.x": x, "target": y, "other": other}
+    feeds["share"] = np.full((8, 1), 1 / 8, np.float32)
+    inputs = {key: {**step.state, **step.batch}[key] for key in feeds}
+    outputs = {"loss": step.loss, "new": step.updated["weight.w"]}
+    loss, new = run(to_model(step.g, inputs, outputs), **feeds)
+    scores = x @ w
+    assert loss == pytest.approx(((scores - y) ** 2 / 2 + abs(scores - other)).sum() / 8, 1e-5)
+    np.testing.assert_allclose(
+        new, w - 0.1 * x.T @ (scores - y + np.sign(scores - other)) / 8, 1e-5
+    )
