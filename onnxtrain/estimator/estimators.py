@@ -277,7 +277,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return self._apply(self._model.coding.decision, X)
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Compute a classifier's accuracy, over positions if it labels them, or a regressor's R²."""
+        """Compute a classifier's accuracy, over any labelled positions, or a regressor's R²."""
         arguments = self.predict(X), y, sample_weight
         if has_dask(*arguments):
             check_order({"X": X, "y": y, "sample_weight": sample_weight})
