@@ -72,7 +72,7 @@ def test_the_input_is_replaced_when_asked_and_keeps_its_permissions(succeed):
     ],
 )
 def test_a_failure_leaves_the_last_result(command, monkeypatch, where, error, status, message):
-    def stop(*arguments):
+    def stop(*arguments, **keywords):
         raise error
 
     Path("out.onnx").write_bytes(b"earlier")
