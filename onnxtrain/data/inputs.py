@@ -237,16 +237,17 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
 def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]:
     """Find what is wrong with `values`, and where."""
     low, high = (0, 1) if dtype.kind == "b" else _limits(dtype)
+    in_range = low <= float(values.min()) and float(values.max()) <= high
+    if in_range and (dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()):
+        return {}
     with np.errstate(invalid="ignore"):
-        whole = dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()
-        if whole and low <= float(values.min()) and float(values.max()) <= high:
-            return {}
         misfit = (values < low) | (values > high) | ((values % 1 != 0) & (dtype.kind != "f"))
         nan = np.isnan(values) & (not allows_nan or dtype.kind != "f")
         label = f"a value that does not fit {dtype}"
         return {"NaN": nan, "infinity": np.isinf(values), label: misfit}
 
 
+@functools.cache
 def _limits(dtype: DType) -> tuple[float, float]:
     info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     return float(info.min), float(info.max)

@@ -33,6 +33,9 @@ def broadcast(shapes: Iterable[Shape | None]) -> Shape | None:
     for shape in shapes:
         if shape is None:
             return None
+        if not (shape and result) or shape == result:
+            result = result or shape
+            continue
         rank = max(len(result), len(shape))
         a, b = ((1,) * (rank - len(s)) + s for s in (result, shape))
         if any(_clash(m, n) for m, n in zip(a, b, strict=True)):
@@ -67,6 +70,8 @@ def infer(g: Builder, op: Op, n_outputs: int) -> tuple[Value, ...]:
         return (Value(g, _common_dtype(op), broadcast(value.shape for value in op.inputs), op),)
     if op.kind == "Einsum" and all(value.shape is not None for value in op.inputs):
         return (Value(g, _common_dtype(op), _einsum_shape(op), op),)
+    if op.kind == "Reshape" and _is_plain_shape(op.inputs[1]) and not op.input.container:
+        return (Value(g, op.input.dtype, _requested_shape(op), op),)
     outputs = tuple(g.like_type(proto, op) for proto in _ask_onnx(g, op, n_outputs))
     if op.kind in ("Reshape", "Expand", "ConstantOfShape"):
         outputs[0].shape = _requested_shape(op) or outputs[0].shape
@@ -77,6 +82,12 @@ def infer(g: Builder, op: Op, n_outputs: int) -> tuple[Value, ...]:
             dims = y.shape or ()
             y.shape = (*dims[:axis], *(new_symbol() for _ in dims[axis:])) or None
     return outputs
+
+
+def _is_plain_shape(x: Value) -> bool:
+    """Tell whether `x` is a constant list of positive sizes, which ONNX need not check."""
+    sizes = x.constant
+    return sizes is not None and x.dtype == np.int64 and x.rank == 1 and bool((sizes > 0).all())
 
 
 def _common_dtype(op: Op) -> DType:

@@ -41,11 +41,13 @@ class Device:
     index: int = 0
 
     @classmethod
-    def parse(cls, name: object) -> Self:
+    def parse(cls, name: object) -> "Device":
         """Find the device with this name, or that onnxruntime describes by this `NativeDevice`."""
         if isinstance(name, native.OrtDevice):
             return cls._from_native(name)
-        match = re.fullmatch(r"(cpu|webgpu)|(cuda)(?::(\d+))?", str(name).lower())
+        if (text := str(name).lower()) == "cpu":  # Each call of predict comes here.
+            return CPU
+        match = re.fullmatch(r"(webgpu)|(cuda)(?::(\d+))?", text)
         if match is None:
             raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'webgpu', not {name!r}.")
         return cls(match[1] or match[2], int(match[3] or 0))

@@ -51,15 +51,14 @@ class Predictor:
     _compiled: dict[Backend, tuple[Session, int]] = field(default_factory=dict, init=False)
 
     def __call__(self, features: Rows, backend: Backend) -> Array:
-        with _compiling:
-            session, size = cached(self._compiled, backend, lambda: self._compile(backend), 1)
-
-        def run(part: slice) -> dict[str, Array]:
-            return {SCORES: session.run(features.take(part))[0]}
-
-        if (n_rows := len(features)) <= size:
-            return run(slice(None))[SCORES]
-        return assemble(n_rows, ((part, run(part)) for part in slices(n_rows, size)))[SCORES]
+        if (compiled := self._compiled.get(backend)) is None:
+            with _compiling:
+                compiled = cached(self._compiled, backend, lambda: self._compile(backend), 1)
+        (session, size), n_rows = compiled, len(features)
+        if n_rows <= size:
+            return np.asarray(session.run(features.take(slice(None)))[0])
+        runs = ((at, {SCORES: session.run(features.take(at))[0]}) for at in slices(n_rows, size))
+        return assemble(n_rows, runs)[SCORES]
 
     def _compile(self, backend: Backend) -> tuple[Session, int]:
         g, network = Builder(), self.source.network(self.coding)

@@ -160,11 +160,10 @@ class SklearnSource(Source):
         return template.set_params(**params)
 
     def with_settings(self, predictor: Any) -> Self:
-        if predictor is None:
+        params = None if predictor is None else predictor.get_params()
+        if params is None or repr(params) == repr(self.predictor.get_params()):
             return self
         check_supported(predictor)
-        if repr(params := predictor.get_params()) == repr(self.predictor.get_params()):
-            return self
         return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
 
     def to_sklearn(self, params: Arrays, losses: Sequence[float] = ()) -> Any:
