@@ -126,6 +126,18 @@ def test_short_text_in_any_script_is_decoded(cells, encoding):
     assert table.columns[name].text().tolist() == [value, "12"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_windows_line_ends_show_utf_16_that_has_almost_no_ascii(encoding):
+    table = read("名前,値\r\nやまだ,1\r\n".encode(encoding))
+    assert table.columns["名前"].text().tolist() == ["やまだ"]
+
+
+@pytest.mark.parametrize(("mark", "end"), [("", b"7"), ("\ufeff", b"7"), ("\ufeff", b"\0\xd8\n\0")])
+def test_damaged_utf_16_is_not_read_as_something_else(mark, end):
+    with pytest.raises(ValueError, match="line 3: the text is not utf-16"):
+        read(f"{mark}a,b\n1,2\n".encode("utf-16-le") + end)
+
+
 @pytest.mark.parametrize("content", ["height\n\0\0dog", "height\0\ndog\0\n\0"])
 def test_padded_utf_8_is_not_taken_for_utf_16(content):
     assert read(content).columns["height"].text().tolist() == ["dog"]

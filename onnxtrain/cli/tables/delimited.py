@@ -10,19 +10,20 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import pyarrow as pa
 import pyarrow.compute as pc
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import identify_sig_or_bom
 
 from onnxtrain.cli.messages import counted
 from onnxtrain.cli.tables.cells import BLANKS, Sheet, TextColumn, looks_numeric
 from onnxtrain.cli.tables.table import Dialect, Table, check_names
 
 # Legacy code pages are left out, because a wrong guess among them would pass unnoticed.
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
+_UNICODE = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # A byte-order mark, or ASCII spaced with zero bytes. Only such text goes to the detector, which
 # takes some short files in cp1252 or in padded UTF-8 for UTF-16.
-_WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w")
+_WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w|\r\0\n\0")
 # In a tie the comma loses, since it may be a decimal mark. CleverCSV and DuckDB let it win.
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 100
@@ -50,7 +51,7 @@ class _Text:
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
         content = Path(path).read_bytes()
-        encoding = encoding or _find_encoding(content)
+        encoding = encoding or _find_encoding(content).replace("_", "-")
         try:
             self._content = content.decode(encoding).encode()
         except LookupError:
@@ -116,8 +117,11 @@ def read_delimited(path: str, dialect: Dialect) -> Table:
 def _find_encoding(content: bytes) -> str:
     if not _WIDE_TEXT.search(content[:4096]):
         return "utf-8"
+    if marked := identify_sig_or_bom(content)[0]:
+        return marked  # The detector would overrule the mark of a damaged file.
+    pairs = content[: len(content) // 2 * 2]  # Else UTF-16 that was cut short passes for UTF-8.
     # The default threshold is meant for prose, and rejects some tables as noise.
-    match = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_UNICODE).best()
+    match = from_bytes(pairs, threshold=math.inf, cp_isolation=_UNICODE).best()
     return match.encoding if match else "utf-8"
 
 
