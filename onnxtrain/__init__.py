@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         SquareLearningLoss,
         Step,
     )
-    from onnxtrain.model.onnx.report import inspect_model
+    from onnxtrain.model.inspection import inspect_model
 
 __version__ = "0.1.0"
 
@@ -73,7 +73,7 @@ __all__ = [
 _HOMES = (
     "graph",
     "learning",
-    "model.onnx.report",
+    "model.inspection",
     "estimator.estimators",
     "estimator.pipeline",
     "estimator.display",

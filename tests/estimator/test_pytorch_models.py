@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from onnxtrain import LearningRateSGDNesterov, OrtClassifier
-from onnxtrain.model.onnx.report import inspect_model
+from onnxtrain.model.inspection import inspect_model
 from tests.support import normal, run
 
 torch = pytest.importorskip("torch")

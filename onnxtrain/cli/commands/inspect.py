@@ -6,7 +6,7 @@ from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.messages import listed
 from onnxtrain.cli.record import Record
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.model.onnx.report import inspect_model
+from onnxtrain.model.inspection import inspect_model
 
 
 def run(arguments: Namespace) -> None:
