@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,9 +13,10 @@ from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Tensors, Value
+from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import Network
 from onnxtrain.runtime.step import StepGraph, Update
-from onnxtrain.training.objective import Objective
+from onnxtrain.training.objective import Objective, Term
 from onnxtrain.training.optimizer import Optimizer
 
 #: A function like `onnxtrain.backward.gradients`.
@@ -45,20 +45,16 @@ class Recipe:
 
     def builds_the_same(self, other: Recipe) -> bool:
         """Tell, without tracing, whether `other` is sure to give the same step."""
+        return _same(self, other)
 
-        def parts(recipe: Recipe) -> list[Any]:
-            objective, optimizer = recipe.objective, recipe.optimizer
-            components = [objective.penalty, optimizer.rule, *(t.loss for t in objective.terms)]
-            found: list[Any] = [recipe.network, optimizer.conditioning, recipe.differentiate]
-            for component in components:
-                found += [type(component), *itertools.chain(*vars(component).items())]
-            return found
 
-        mine, theirs = parts(self), parts(other)
-        return len(mine) == len(theirs) and all(
-            a is b or (isinstance(a, int | float | str | np.ndarray) and np.array_equal(a, b))
-            for a, b in zip(mine, theirs, strict=True)
-        )
+def _same(a: Any, b: Any) -> bool:
+    """Compare the parts of a recipe field by field, data by value, and all else by identity."""
+    if isinstance(a, Recipe | Objective | Term | Optimizer | LearningComponent):
+        return type(a) is type(b) and _same(tuple(vars(a).items()), tuple(vars(b).items()))
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (isinstance(a, int | float | str | np.ndarray) and np.array_equal(a, b))
 
 
 def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> StepGraph:

@@ -1,5 +1,6 @@
 """The fast forms of a step give what the plain graph gives."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.neural_network import MLPClassifier
 from onnxtrain import (
     AbsoluteLearningLoss,
     BaseLearningLoss,
+    BaseLearningPenalty,
     BaseLearningRate,
     ElasticLearningPenalty,
     LearningRateAdam,
@@ -163,3 +165,37 @@ def test_the_terms_of_an_objective_add_up():
     np.testing.assert_allclose(
         new, w - 0.1 * x.T @ (scores - y + np.sign(scores - other)) / 8, 1e-5
     )
+
+
+class NotNegative(BaseLearningPenalty):
+    def penalty(self, g, weight):
+        return 0 * weight
+
+    def shrink(self, g, weight, rate):
+        return g.Relu(weight)
+
+
+@pytest.mark.parametrize("rule", ["auto", LearningRateAdam(0.1), LearningRateSGDNesterov(0.1)])
+def test_a_users_proximal_step_spares_the_bias(rule):
+    options = {"learning_penalty": NotNegative(), "learning_rate": rule, "batch_size": 30}
+    trainer = OrtRegressor(**options, tol=None, random_state=0).fit(X, X @ [1, 2, 3, 4] - 5)
+    assert trainer.predict(np.zeros((1, 4))) == pytest.approx(-5, abs=0.05)
+
+
+def test_recipes_differ_by_any_field():
+    recipe, twin = (OrtClassifier(network(), max_iter=1, tol=None).fit(X, CODES) for _ in "ab")
+    recipe, foreign = recipe._fitted.recipe, twin._fitted.recipe.network
+    objective, optimizer = recipe.objective, recipe.optimizer
+    (term,) = objective.terms
+
+    def with_term(**changes):
+        return replace(recipe, objective=replace(objective, terms=(replace(term, **changes),)))
+
+    assert recipe.builds_the_same(with_term(loss=copy.deepcopy(term.loss)))
+    for other in (
+        with_term(target="another"),
+        with_term(loss=AbsoluteLearningLoss()),
+        replace(recipe, network=foreign),
+        replace(recipe, optimizer=replace(optimizer, corrections=(print,))),
+    ):
+        assert not recipe.builds_the_same(other)
