@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 import onnx
@@ -24,6 +24,7 @@ from onnxtrain.data.inputs import InputSchema
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fit import fit_model
+from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
@@ -240,6 +241,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     def _fit(self, data: FitData, warm: bool, partial: bool = False) -> Self:
         settings = Settings.of(self, partial)
         previous = vars(self).get("_fitted") if warm else None
+        previous = previous and replace(previous, schema=self._input_schema())
         if has_dask(*vars(data).values()):
             from onnxtrain.estimator.dask.fit import fit_on_cluster  # It needs the extra.
 
@@ -257,11 +259,17 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         compiled = {"_trainer": trainer, "_predictor": model.predictor()}
         vars(self).update(model.schema.attributes, _fitted=model, **compiled)
 
+    def _input_schema(self) -> InputSchema:
+        """Take the columns from the attributes, which users edit to accept renamed ones."""
+        columns = {name: vars(self)[name] for name in _SCHEMA_ATTRIBUTES if name in vars(self)}
+        return InputSchema(type(self).__name__, columns)
+
     # Using the trained model
 
     def predict(self, X: Any) -> Array:
         """Predict labels or values with the trained model."""
-        return self._apply(partial(self._model.coding.predict, link=self._model.link), X)
+        model = self._fitted_model
+        return self._apply(partial(model.coding.predict, link=model.link), X)
 
     def _has_probabilities(self) -> bool:
         return self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
@@ -269,24 +277,25 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     @_only_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
         """Compute the probability of each of `classes_`, on the last axis."""
-        return self._apply(partial(self._model.coding.probabilities, link=self._model.link), X)
+        model = self._fitted_model
+        return self._apply(partial(model.coding.probabilities, link=model.link), X)
 
     @_only_if(lambda self: self._is_classifier())
     def decision_function(self, X: Any) -> Array:
         """Compute the score of each of `classes_`, or for two classes that of the second."""
-        return self._apply(self._model.coding.decision, X)
+        return self._apply(self._fitted_model.coding.decision, X)
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Compute a classifier's accuracy, over any labelled positions, or a regressor's R²."""
         arguments = self.predict(X), y, sample_weight
         if has_dask(*arguments):
             check_order({"X": X, "y": y, "sample_weight": sample_weight})
-            return lazy.score(self._model.coding, *arguments)
-        return self._model.coding.score(*arguments)
+            return lazy.score(self._fitted_model.coding, *arguments)
+        return self._fitted_model.coding.score(*arguments)
 
     def losses(self, X: Any, y: ArrayLike) -> Array:
         """Compute the loss of each row, without weights and without the penalty."""
-        model, scores = self._model, self._apply(np.asarray, X)
+        model, scores = self._fitted_model, self._apply(np.asarray, X)
         if has_dask(scores):
             check_order({"X": X, "y": y})
             return lazy.losses(model, scores, y)
@@ -294,10 +303,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     def _apply(self, convert: Callable[[Array], Array], X: Any) -> Array:
         """Apply `convert` to the scores of `X`. For a Dask collection the result is lazy."""
-        backend = Backend(Device.parse(self.device), self.n_threads)
+        backend, schema = Backend(Device.parse(self.device), self.n_threads), self._input_schema()
         if has_dask(X):
-            return lazy.from_scores(self._predictor, self._model.schema, backend, X, convert)
-        return convert(self._predictor(self._model.read(X), backend))
+            return lazy.from_scores(self._predictor, schema, backend, X, convert)
+        return convert(self._predictor(self._predictor.source.read_features(schema, X), backend))
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """Make a new ONNX model with the trained weights.
@@ -305,12 +314,12 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         An ONNX `model` comes back unchanged but for its weights and any new head. A scikit-learn
         one is converted by skl2onnx.
         """
-        return self._model.source.to_onnx(self._model.state.params)
+        return self._fitted_model.source.to_onnx(self._fitted_model.state.params)
 
     def get_trained_sklearn(self) -> Any:
         """Make a new, fitted scikit-learn model or pipeline with the trained weights."""
-        state = self._model.state
-        return self._model.source.to_sklearn(state.params, state.train_losses)
+        state = self._fitted_model.state
+        return self._fitted_model.source.to_sklearn(state.params, state.train_losses)
 
     # Training from other languages
 
@@ -331,7 +340,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         weighted : bool, default=False
             Whether a batch also has the input ``sample_weight``.
         """
-        step = self._model.training_step(Settings.of(self), batch_size, weighted)
+        step = self._fitted_model.training_step(Settings.of(self), batch_size, weighted)
         with atomic_write(path) as file:
             file.write(step.SerializeToString())
 
@@ -344,7 +353,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
             The whole state, or only its ``weight.<name>`` entries. Arrays may be flat, and names
             may begin with ``next.``.
         """
-        model = self._model
+        model = replace(self._fitted_model, schema=self._input_schema())
         reached = read_step_state(model.recipe, model.batch_shape(2), model.state, state)
         self._keep(replace(model, state=reached), vars(self)["_trainer"])
         return self
@@ -352,14 +361,14 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     # Fitted attributes
 
     @property
-    def _model(self) -> FittedModel:
+    def _fitted_model(self) -> FittedModel:
         if (model := vars(self).get("_fitted")) is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
         return model  # type: ignore[no-any-return]
 
     @property
     def trained_coef_(self) -> dict[str, Array]:
-        fitted = self._model
+        fitted = self._fitted_model
         views = {name: fitted.state.params[name].view() for name in fitted.network.params}
         for view in views.values():
             view.flags.writeable = False
@@ -367,19 +376,19 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     @property
     def train_losses_(self) -> Array:
-        return np.array(self._model.state.train_losses)
+        return np.array(self._fitted_model.state.train_losses)
 
     @property
     def validation_losses_(self) -> Array:
-        return np.array(self._model.state.validation_losses)
+        return np.array(self._fitted_model.state.validation_losses)
 
     @property
     def n_iter_(self) -> int:
-        return self._model.state.epoch
+        return self._fitted_model.state.epoch
 
     @property
     def classes_(self) -> Array:
-        if (labels := self._model.coding.labels) is None:
+        if (labels := self._fitted_model.coding.labels) is None:
             raise AttributeError("A regressor has no classes_.")
         return np.sort(labels)
 
@@ -436,18 +445,22 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         vars(twin).update(vars(self))
         return twin
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Name our classes as users import them, so that this module is free to move."""
+        if type(self).__module__ != __name__:
+            return super().__reduce_ex__(protocol)
+        return blank, (type(self).__name__,), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_trainer", "_predictor")}
-        return state | {"_fitted": self._model.save()} if "_fitted" in state else state
+        return state | {"_fitted": self._fitted_model.save()} if "_fitted" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle may be older than some of the parameters.
         parameters = inspect.signature(OrtGradientForwardBackwardOptimizer).parameters
         vars(self).update({name: p.default for name, p in parameters.items()} | state)
         if "_fitted" in state:
-            columns = {name: state[name] for name in _SCHEMA_ATTRIBUTES if name in state}
-            schema = InputSchema(type(self).__name__, columns)
-            self._keep(FittedModel.load(state["_fitted"], schema))
+            self._keep(FittedModel.load(state["_fitted"], self._input_schema()))
 
 
 class OrtClassifier(OrtGradientForwardBackwardOptimizer):
@@ -488,8 +501,3 @@ _EXAMPLES = {
     "learning_penalty": "an instance such as ElasticLearningPenalty()",
     "learning_rate": "an instance such as LearningRateAdam()",
 }
-
-
-# Pickles name the classes by their public module, which never has to move.
-for _class in (OrtGradientForwardBackwardOptimizer, OrtClassifier, OrtRegressor):
-    _class.__module__ = "onnxtrain"

@@ -1,5 +1,7 @@
 """Name a fit's checkpoint by a digest of all that decides its result."""
 
+import contextlib
+import copy
 import hashlib
 import types
 from collections.abc import Iterator, Mapping
@@ -26,9 +28,12 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
     """
     rule, state = model.schedule.rule, model.state
     epochs = range(state.epoch, state.epoch + min(model.schedule.n_epochs, 100_000))
+    sizes, spare = [], copy.deepcopy(rule)  # A user's rule may count its calls.
+    with contextlib.suppress(Exception):  # The fit may stop sooner, and else will meet this itself.
+        for epoch in epochs:
+            sizes.append(spare.step_size(epoch, state.horizon))
     # In float32, since the last bit of a power or a cosine depends on the machine.
-    sizes = np.array([rule.step_size(epoch, state.horizon) for epoch in epochs], np.float32)
-    steps = [sizes, rule.learning_rate == "adaptive", rule.warmup_steps]
+    steps = [np.array(sizes, np.float32), rule.learning_rate == "adaptive", rule.warmup_steps]
     name = _digest(model, data, others, [_formulas(model.recipe, data.train.shape), steps])[:40]
     older = {path.stem for path in folder.glob("?" * 32 + ".npz")}
     if not older or (folder / f"{name}.npz").exists():

@@ -37,7 +37,7 @@ _SOURCES: dict[str, type[Source]] = {"onnx": OnnxSource, "sklearn": SklearnSourc
 
 @dataclass(frozen=True, eq=False)
 class FittedModel:
-    """It holds no compiled graph and never changes, so a failed fit leaves the last one whole."""
+    """A model and its state of training. It is immutable, and holds no compiled graph."""
 
     source: Source
     schema: InputSchema
@@ -154,7 +154,7 @@ class FittedModel:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Travel to Dask's workers. An estimator's pickle holds only what `save` gives."""
+        """Pickle the model for Dask's workers, with the schedule that `save` leaves out."""
         return FittedModel.load, (self.save(), self.schema), {"schedule": self.schedule}
 
 

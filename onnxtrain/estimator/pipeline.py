@@ -33,6 +33,6 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
         )
     if not (steps := working_steps(steps)):
         return estimator.get_trained_onnx()
-    model, columns = estimator._model, Columns.of(X)
+    model, columns = estimator._fitted_model, Columns.of(X)
     check_names(steps[0][1], columns.names)
     return model.source.to_onnx_after(steps, columns, model.state.params)

@@ -43,7 +43,3 @@ __all__ = [
     "SquareLearningLoss",
     "Step",
 ]
-
-# Pickles name the classes by their public module, which never has to move.
-for _name in set(__all__) - {"Step"}:
-    globals()[_name].__module__ = "onnxtrain"

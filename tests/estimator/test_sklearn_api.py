@@ -1,3 +1,4 @@
+import inspect
 import pickle
 
 import numpy as np
@@ -164,3 +165,32 @@ def test_a_pickle_does_not_need_the_file(tmp_path):
     twin = pickle.loads(pickle.dumps(trainer))
     np.testing.assert_array_equal(twin.predict_proba(X), trainer.predict_proba(X))
     assert twin.get_trained_onnx() == trainer.get_trained_onnx()
+
+
+class Wrapper(OrtRegressor):
+    def fit(self, X, y):
+        self._model = "the wrapper's own"
+        return super().fit(X, y)
+
+
+def test_a_subclass_keeps_its_type_and_its_attributes_in_a_pickle():
+    trainer = Wrapper(max_iter=2, tol=None).fit(X, TARGETS["single"])
+    loaded = pickle.loads(pickle.dumps(trainer))
+    assert (type(loaded), loaded._model) == (Wrapper, "the wrapper's own")
+    np.testing.assert_array_equal(loaded.predict(X), trainer.predict(X))
+
+
+@pytest.mark.parametrize("public", [OrtClassifier, LearningRateAdam])
+def test_the_source_of_a_public_class_can_be_shown(public):
+    assert inspect.getsource(public).startswith(f"class {public.__name__}(")
+
+
+def test_edited_feature_names_are_the_ones_that_count():
+    frame, y = pd.DataFrame(X, columns=list("abcd")), TARGETS["single"]
+    trainer = OrtRegressor(max_iter=2, tol=None).fit(frame, y)
+    expected, renamed = trainer.predict(frame), frame.rename(columns=str.upper)
+    trainer.feature_names_in_ = np.array(list("ABCD"), object)
+    np.testing.assert_array_equal(trainer.predict(renamed), expected)
+    assert trainer.partial_fit(renamed, y).feature_names_in_.tolist() == list("ABCD")
+    with pytest.raises(ValueError, match="feature names should match"):
+        trainer.predict(frame)

@@ -267,7 +267,7 @@ def test_fingerprints_never_change(options, name, tmp_path):
     assert [path.stem for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_pickle_names_only_public_classes():
+def test_a_pickle_names_only_modules_that_released_pickles_keep_in_place():
     named = set()
 
     class Watching(pickle.Unpickler):
@@ -278,5 +278,21 @@ def test_a_pickle_names_only_public_classes():
     trainer = OrtClassifier(network(), learning_rate=LearningRateAdam(), **SETTINGS).fit(X, CODES)
     twin = Watching(io.BytesIO(pickle.dumps(trainer))).load()
     ours = {name for name in named if name.startswith("onnxtrain")}
-    assert ours == {"onnxtrain.OrtClassifier", "onnxtrain.LearningRateAdam"}
+    assert ours == {"onnxtrain.estimator.fitted.blank", "onnxtrain.learning.rates.LearningRateAdam"}
     np.testing.assert_array_equal(twin.predict_proba(X), trainer.predict_proba(X))
+
+
+class Listed(LearningRateAdam):
+    """Hands out its step sizes one by one, and has fewer than a long fit would need."""
+
+    def step_size(self, epoch, n_epochs):
+        self.left = getattr(self, "left", [0.1 / (n + 1) for n in range(30)])
+        return self.left.pop(0)
+
+
+def test_the_fingerprint_does_not_use_up_a_rules_step_sizes(tmp_path):
+    options = SETTINGS | {"max_iter": 100, "tol": 10, "n_iter_no_change": 2}
+    plain = OrtClassifier(network(), learning_rate=Listed(), **options)
+    assert_same_weights(
+        clone(plain).set_params(checkpoint=tmp_path).fit(X, CODES), plain.fit(X, CODES)
+    )
