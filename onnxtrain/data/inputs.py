@@ -63,7 +63,7 @@ class InputSchema:
 
 @functools.cache
 def _estimator_class(name: str) -> type:
-    """scikit-learn's validation writes to an estimator, and names its class in messages."""
+    """Make a stand-in class, since scikit-learn's validation names the class in its messages."""
     return type(name, (BaseEstimator,), {})
 
 

@@ -14,7 +14,7 @@ from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behi
 from onnxtrain.graph.values import values_after
 from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.roles import producer
-from onnxtrain.runtime import Session
+from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.training.optimizer import Conditioning
 from onnxtrain.training.step import Recipe
@@ -60,7 +60,8 @@ def condition(
     if first is not None:
         sample = data.features.take(rows)
         if first.features.op is not None:
-            (x,) = Session.compile(g, inputs, {"onnxtrain.features": first.features}).run(sample)
+            outputs = {"onnxtrain.features": first.features}
+            (x,) = Backend(n_threads=1).compile(g, inputs, outputs, seconds=0).run(sample)
         else:
             x = sample[first.features.name]
         means = _suit_features(first, x, gains, weights if fresh else {})

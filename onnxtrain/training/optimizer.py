@@ -31,7 +31,7 @@ Transformation: TypeAlias = Callable[[Builder, Moves], None]
 
 @dataclass(frozen=True, eq=False)
 class Conditioning:
-    """Has the outer layers move as they would on standardized features and targets."""
+    """The gains and means with which the first and last layer learn as on standardized data."""
 
     #: Factors on the step size, which broadcast to each weight.
     gains: Arrays = field(default_factory=dict)

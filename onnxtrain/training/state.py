@@ -15,7 +15,10 @@ _STORED_AS = {"params": "weights", "best_params": "best_weights"}
 
 @dataclass(frozen=True)
 class TrainState:
-    """Weights, optimizer state, counters and curves, as plain data."""
+    """Weights, optimizer state, counters and curves.
+
+    Within the loop, `params` and `memory` read live buffers. `on_host` makes them plain arrays.
+    """
 
     #: The trained weights and any running statistics.
     params: Arrays

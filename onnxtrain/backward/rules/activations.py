@@ -103,17 +103,17 @@ def _softmax_cross_entropy(g: Builder, op: Op) -> list[Value]:
 
 @rule("Gelu")
 def _gelu(g: Builder, op: Op, dy: Value) -> Gradients:
-    slope = _tanh_gelu_slope if op["approximate"] == "tanh" else _gelu_slope
-    return dy * slope(g, op.input)
+    derivative = _tanh_gelu_derivative if op["approximate"] == "tanh" else _gelu_derivative
+    return dy * derivative(g, op.input)
 
 
-def _gelu_slope(g: Builder, x: Value) -> Value:
+def _gelu_derivative(g: Builder, x: Value) -> Value:
     """The derivative of ``x·Φ(x)``."""
     u = x * math.sqrt(0.5)
     return 0.5 * g.Erf(u) + 0.5 + u * g.Exp(-(u * u)) * (1 / math.sqrt(math.pi))
 
 
-def _tanh_gelu_slope(g: Builder, x: Value) -> Value:
+def _tanh_gelu_derivative(g: Builder, x: Value) -> Value:
     """The derivative of ``x·(1 + tanh(a·x + b·x³))/2``, which is ``x·sigmoid(2a·x + 2b·x³)``."""
     a = math.sqrt(2 / math.pi)
     b = 0.044715 * a

@@ -104,5 +104,5 @@ def _norm_gradient(g: Builder, op: Op, dy: Value, spread: Callable[[Value], Valu
     """Zero in a window of zeros, where the norm has no derivative."""
     x, p = op.input, op["p"]
     norm = op.output + is_zero(g, op.output)
-    slope = x if p == 2 else g.Sign(x) * abs(x) ** (p - 1)
-    return slope * spread(dy / norm ** (p - 1))
+    derivative = x if p == 2 else g.Sign(x) * abs(x) ** (p - 1)
+    return derivative * spread(dy / norm ** (p - 1))

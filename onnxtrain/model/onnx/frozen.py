@@ -18,7 +18,7 @@ _WORTHWHILE = 0.1
 def split_frozen(
     batching: Batching, network: Network, features: Rows, backend: Backend
 ) -> tuple[FrozenPart | None, Network]:
-    """Do `Source.split_frozen` for the model of `batching`."""
+    """Split a network into the frozen part ahead of its weights, if that pays, and the rest."""
     types = features.types
     if batching.method == "chunked" or (cut := _find_cut(batching, network, types)) is None:
         return None, network

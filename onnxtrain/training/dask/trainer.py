@@ -77,7 +77,7 @@ class DaskTrainer:
         return sum(totals) / (sum(masses) or 1), penalties[0]
 
     def start(self, state: TrainState, batches: ShardedBatches) -> Epoch:
-        """The shards share each batch, so an epoch has as many steps as in one process."""
+        """Get ready for epochs in which the shards share each batch of one process's epoch."""
         mean = RoundResult(state.params, state.memory)
         own = [RoundResult({}, {})] * len(self._shards)
 
