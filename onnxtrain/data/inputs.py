@@ -105,6 +105,8 @@ def column_names(X: Any) -> list[Any] | None:
     """List the columns of a frame of any library. Return None if `X` is no frame."""
     if nw.dependencies.is_pandas_like_dataframe(X):
         return list(X.columns)  # Narwhals refuses a repeated name, even of an unused column.
+    if isinstance(X, np.ndarray | list) or issparse(X):
+        return None  # Narwhals would first search all installed packages for plugins.
     frame = nw.from_native(X, pass_through=True)
     return frame.columns if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 
