@@ -228,7 +228,7 @@ def test_state_that_a_node_on_the_host_reads_stays_current(device):
     state = Stateful({"x": np.ones((1, 1), np.float32)}, place)
     for _ in range(5):
         state.run(program, {})
-    assert_allclose(state.current.read(["x"])["x"], [[6]])
+    assert_allclose(state.current.read("x"), [[6]])
 
 
 def test_a_hand_written_loop(device):
