@@ -5,6 +5,7 @@ import itertools
 import os
 import traceback
 import warnings
+from collections.abc import Iterable
 
 
 class OnnxTrainError(Exception):
@@ -29,3 +30,18 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(package), frames)
     warnings.warn(message, category, stacklevel=1 + len(list(inside)))
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """Write a list for a message: ``['a', 'b']``, or ``['a', 'b', and 98 more]`` beyond `most`."""
+    every = list(items)
+    # NumPy's scalars would print their type too.
+    plain = (item.tolist() if hasattr(item, "tolist") else item for item in every[:most])
+    rest = [f"and {len(every) - most:,} more"] if len(every) > most else []
+    return f"[{', '.join([*(shortened(repr(item), 100) for item in plain), *rest])}]"
+
+
+def shortened(text: object, most: int = 400) -> str:
+    """Put a name, or another library's message, on one line. A long one loses its middle."""
+    line = " ".join(filter(None, map(str.strip, str(text).splitlines())))
+    return line if len(line) <= most else f"{line[: most // 2]} ... {line[5 - most // 2 :]}"
