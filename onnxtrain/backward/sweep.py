@@ -124,6 +124,8 @@ def _apply_rule(
     sources = {i: x for i, x in enumerate(op.operands) if x in active and i not in rule.ignores}
     if not all(may_be_float(x) for x in sources.values()):
         return [(x, g.like(x)) for x in sources.values()]  # A blocking node lies before.
+    # A rule's indices follow from those of the forward pass, which a GPU has had checked.
+    outer, g.in_range = g.in_range, True
     try:
         needed = [set(sources.values())] if rule.selective else []
         result = rule.function(g, op, incoming if rule.all_outputs else incoming[0], *needed)
@@ -141,4 +143,6 @@ def _apply_rule(
         if untyped := [x for x in sources.values() if x.dtype == UNKNOWN]:
             raise NoGradientError(f"the model does not tell the type of {untyped[0]!r}") from error
         raise ValueError(f"The gradient rule failed on {op!r}: {error}") from error
+    finally:
+        g.in_range = outer
     return found

@@ -35,6 +35,10 @@ class Builder:
         self.opsets = {"": max(opset, schemas.BASE_OPSET)}
         #: The name given to new operators, for error messages.
         self.node_name = ""
+        #: Whether new operators read only indices that lie within their tables.
+        self.in_range = False
+        #: The inputs that hold y. Those of an integer type number classes that exist.
+        self.targets: set[Value] = set()
         self._constants: dict[Hashable, Value] = {}
         # What has been built in the main graph and in each subgraph that is now open.
         self._scopes: list[dict[Hashable, tuple[Value, ...]]] = [{}]
@@ -91,6 +95,7 @@ class Builder:
         """Add an operator with several outputs."""
         given = {name: value for name, value in attributes.items() if value is not None}
         op = Op(kind, self._operands(kind, inputs), given, name=self.node_name, depth=self.depth)
+        op.in_range = self.in_range
         key = (kind, n_outputs, op.inputs, *((k, _hashable(v)) for k, v in sorted(given.items())))
         for scope in self._scopes:
             if key in scope:
@@ -155,6 +160,8 @@ class Builder:
         """Add an operator exactly as given, whose outputs have the types of `like`."""
         op = Op(kind, tuple(inputs), attributes, name=self.node_name, depth=self.depth)
         op.outputs = tuple(self.like(value, op) for value in like)
+        if like and (original := like[0].made_by(kind)):
+            op.in_range = original.in_range
         self.opsets.setdefault(schemas.split_kind(kind)[0], 1)
         return op.outputs
 

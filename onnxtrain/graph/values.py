@@ -189,6 +189,8 @@ class Op:
     name: str = ""
     #: How many subgraphs enclose it.
     depth: int = 0
+    #: Whether any indices that it reads are sure to lie within their table.
+    in_range: bool = False
 
     @property
     def input(self) -> Value:

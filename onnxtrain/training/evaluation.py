@@ -82,6 +82,7 @@ class Evaluator:
         self._rows = math.ceil(n_rows / math.ceil(n_rows / most))
         g = Builder()
         (inputs, targets), params = replace(shape, rows=self._rows).declare(g), network.declare(g)
+        g.targets.update(targets.values())
         terms = objective.losses(g, network.forward(g, inputs, params, None), targets)
         first, *rest = (g.sum(losses, range(1, losses.rank)) for losses in terms)
         penalty = objective.penalty_value(g, network, params)

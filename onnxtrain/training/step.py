@@ -67,6 +67,7 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
     g, network, objective = Builder(), recipe.network, recipe.objective
     (inputs, targets), params, mode = shape.declare(g), network.declare(g), network.mode()
     batch = {input_key(name): value for name, value in inputs.items()} | targets
+    g.targets.update(targets.values())
     batch["share"] = share = g.input("share", network.dtype, [shape.rows, 1])
     batch |= {name: g.input(name, network.dtype, []) for name in ("rate", "count")}
 

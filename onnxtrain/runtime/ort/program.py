@@ -13,6 +13,7 @@ from onnxtrain.graph import Array, Arrays, DType, Value, ops_behind
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import estimate_seconds, size_of
 from onnxtrain.runtime.devices import Device, DeviceValue
+from onnxtrain.runtime.ort.bounds import check_indices
 from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
 from onnxtrain.runtime.ort.packing import pack_state
 from onnxtrain.runtime.ort.scan import repeat
@@ -102,7 +103,7 @@ def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Pro
     updated[_TOTAL] = state[_TOTAL] + total
 
     results = [updated[key] for key in state]
-    results = cheapen_steps(g, results) if device.is_cpu else results
+    results = cheapen_steps(g, results) if device.is_cpu else check_indices(g, results)
     outputs = dict(zip(map(next_name, state), results, strict=True))
     read = {value for op in ops_behind(results) for value in op.operands}
     batch = {name: value for name, value in batch.items() if value in read}
