@@ -10,6 +10,7 @@ from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset, Table
 from onnxtrain.data.targets import TARGET, Coding, check_rows
+from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import resolve_loss, resolve_penalty, warn_of_a_strong_penalty
 from onnxtrain.estimator.settings import Settings
@@ -17,7 +18,7 @@ from onnxtrain.estimator.sources import FitData, Opened, open_model
 from onnxtrain.estimator.warm_start import identity_of, reopen_model, warm_start
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
-from onnxtrain.model.selection import select_weights
+from onnxtrain.model.selection import select_weights, selection_notes
 from onnxtrain.model.sklearn.objectives import DataScale, residual_scale
 from onnxtrain.model.source import Source
 from onnxtrain.training.auto_rate import schedule_for
@@ -82,7 +83,10 @@ def _choose_network(
     """Select the weights to train. A new selection starts from all earlier results."""
     source = opened.source
     trained = select_weights(source.roles, settings.weights_to_train)
-    if previous is not None:
+    if previous is None:
+        for note in selection_notes(source.roles, settings.weights_to_train):
+            warn(note)
+    else:
         before = previous.network
         if trained != list(before.params) or settings.train_mode != before.train_mode:
             source = source.with_params(previous.state.params)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
@@ -12,8 +12,9 @@ from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder
 from onnxtrain.graph.io.load import ModelLike
+from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
 from onnxtrain.model.onnx.prepared import PreparedModel, weightless_nodes
-from onnxtrain.model.selection import Selection, select_weights
+from onnxtrain.model.selection import Selection, select_weights, shared_weights
 
 _MOST_NAMES = 6
 
@@ -39,6 +40,10 @@ class ModelReport:
     blocking : dict of str to str
         The nodes that the gradient cannot pass and the weights that it cannot reach, each
         with the reason.
+    shared : dict of str to list of str
+        The nodes that read each weight that has several. It trains as one.
+    untied : dict of str to str
+        The weights that start out equal to another but train apart from it, each with the relation.
     """
 
     inputs: dict[str, str]
@@ -49,6 +54,12 @@ class ModelReport:
     trained: dict[str, tuple[int, ...]]
     frozen: dict[str, str]
     blocking: dict[str, str]
+    shared: dict[str, list[str]] = field(default_factory=dict)
+    untied: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases pickled fewer fields."""
+        vars(self).update({"shared": {}, "untied": {}} | state)
 
     @property
     def trainable(self) -> bool:
@@ -68,6 +79,8 @@ class ModelReport:
                 {name: str(list(shape)) for name, shape in self.trained.items()}
             ),
             "Not trained": [f"{_some(names)}: {reason}" for reason, names in by_reason.items()],
+            "Shared": [f"{name}: read by {_some(nodes)}" for name, nodes in self.shared.items()],
+            "Untied": [f"{name}: {relation}" for name, relation in self.untied.items()],
             "Blocked at": [f"{node}: {reason}" for node, reason in self.blocking.items()],
         }
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
@@ -128,6 +141,8 @@ def inspect_model(
         {name: prepared.arrays[name].shape for name in trained},
         frozen | _quantized(proto),
         _blocking(prepared, scores, trained),
+        shared_weights(roles),
+        untied_weights(roles, prepared.arrays, prepared.copies),
     )
 
 

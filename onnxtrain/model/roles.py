@@ -1,5 +1,6 @@
 """Tell what each stored tensor is for, from the operators that read it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -7,8 +8,8 @@ import numpy as np
 
 from onnxtrain.graph import Array, Arrays, Op, Tensors, Value
 from onnxtrain.graph.control import feedback
-from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
-from onnxtrain.graph.values import look_past
+from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES, split_kind
+from onnxtrain.graph.values import is_float, look_past, values_after
 from onnxtrain.model.flow import Flow, is_vector, with_bodies
 
 Kind: TypeAlias = Literal["kernel", "bias", "scale", "statistic", "fixed"]
@@ -31,8 +32,22 @@ _BY_POSITION: dict[str, dict[int, Kind]] = {
 }
 _ROW_OPERANDS = frozenset({("MatMul", 0), ("Gemm", 0), ("Gemm", 2)})
 _QUANTIZE = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
+_QUANTIZED = frozenset({
+    "ConvInteger", "DequantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul", *_QUANTIZE,
+})  # fmt: skip
+# The first input that is a setting, as all later ones are. Any other tensor may be a weight.
+_SETTINGS_FROM = {
+    **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], 0),
+    **dict.fromkeys(["Max", "Min", "NonMaxSuppression", "OneHot", "Scan"], 0),
+    **dict.fromkeys(["CastLike", "Clip", "GridSample", "MaxRoiPool", "Resize", "RoiAlign"], 1),
+    **dict.fromkeys(["RotaryEmbedding", "com.microsoft::RotaryEmbedding", "STFT", "Upsample"], 1),
+    **dict.fromkeys(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"], 2),
+    "com.microsoft::GroupQueryAttention": 7,
+}
 
 PREPROCESSING = "it is preprocessing, ahead of the first layer"
+AFTER_FROZEN_LAYER = "it follows a layer that is not trained"
+_IN_QUANTIZED_PART = "it belongs to the quantized part of the model"
 _NUMBER = "it is a single number, such as an epsilon or a scale"
 
 
@@ -51,17 +66,50 @@ class Role:
     aliases: tuple[str, ...] = ()
     #: Whether it is only added or multiplied in, so that it may as well be a plain constant.
     loose: bool = False
+    #: Whether it may well be a weight, so that `reason` is a limit of ours. `fit` warns of these.
+    missed: bool = False
+    #: Whether it is among the model's `arrays`. If not, even its name cannot make it train.
+    named: bool = True
+    #: The nodes that read it.
+    readers: tuple[Op, ...] = ()
+
+
+@dataclass(frozen=True)
+class Unnamed:
+    """A stored tensor that is not among the model's `arrays`, with the reason."""
+
+    label: str
+    value: Value
+    array: Array
+    reason: str
 
 
 def find_roles(
-    scores: Value, tensors: Tensors, arrays: Arrays, batch: int | None = None
+    scores: Value,
+    tensors: Tensors,
+    arrays: Arrays,
+    batch: int | None = None,
+    unnamed: Sequence[Unnamed] = (),
 ) -> dict[str, Role]:
     """Find the role of each of `tensors` in computing `scores`, in the order of the layers.
 
-    `batch` is the number of rows, if the model fixes it.
+    `batch` is the number of rows, if the model fixes it. Those of `unnamed` that look like weights
+    get a role too.
     """
-    graph = _Graph(scores, set(tensors.values()), batch)
+    stored = {value: arrays[name] for name, value in tensors.items()}
+    graph = _Graph(scores, stored | {each.value: each.array for each in unnamed}, batch)
     roles = {name: graph.role(value, arrays[name]) for name, value in tensors.items()}
+    for each in unnamed:
+        role = graph.role(each.value, each.array)
+        if role.missed or not (role.reason or (role.loose and not _looks_learned(each.array))):
+            role = replace(role, reason=each.reason, missed=True, named=False)
+            roles.setdefault(each.label, role)
+    # What seemed to be ahead of the first layer may come after one that we could not tell.
+    unknown = (role.op for role in roles.values() if role.missed and role.op and not role.loose)
+    later = values_after((y for op in unknown for y in op.outputs), graph.ops)
+    for name, role in roles.items():
+        if role.reason == PREPROCESSING and role.op and role.op.output in later:
+            roles[name] = replace(role, reason=AFTER_FROZEN_LAYER, missed=True)
     return dict(sorted(roles.items(), key=lambda item: item[1].layer))
 
 
@@ -71,12 +119,17 @@ def producer(value: Value) -> Op | None:
 
 
 class _Graph(Flow):
-    def __init__(self, scores: Value, stored: set[Value], batch: int | None) -> None:
-        super().__init__(scores, stored)
+    def __init__(self, scores: Value, stored: Mapping[Value, Array], batch: int | None) -> None:
+        super().__init__(scores, set(stored))
         self.batch = batch
         self.position = {op: index for index, op in enumerate(self.ops)}
         #: Values that come after a layer with weights.
-        self.learned: set[Value] = set()
+        self.learned = {
+            op.output
+            for value, array in stored.items()
+            for op, _ in self.uses(value)
+            if op.kind == "Concat" and _looks_learned(array)
+        }
         for op in self.ops:
             after = any(value in self.learned for value in op.operands)
             if op.output not in self.stored and (after or self.is_layer(op) or _is_deviation(op)):
@@ -109,11 +162,18 @@ class _Graph(Flow):
         # One use as a statistic or as a plain constant rules out training it as anything else.
         role = max(found, key=lambda role: (bool(role.reason), role.kind == "kernel"))
         layers = [self.position[each.op] for each in found if each.op]
+        weights = [each for each in found if each.missed or not (each.reason or each.loose)]
+        if role.reason and not role.missed and weights and array.size > 1:
+            reason = f"{role.reason}, though {weights[0].op!r} reads it as it would a weight"
+            role = replace(role, reason=reason, missed=True)
         if not role.reason and min(layers) < self.first_float_layer:
-            role = replace(role, reason="it belongs to the quantized part of the model")
+            role = replace(role, reason=_IN_QUANTIZED_PART, missed=True)
         if not role.reason and self.is_per_row(value, array):
-            role = replace(role, reason="it has a copy for each row of the fixed batch")
-        return replace(role, layer=max(layers), aliases=tuple(op.name for op, _ in uses if op.name))
+            reason = "it has a copy for each row of the fixed batch"
+            role = replace(role, reason=reason, missed=_looks_learned(array))
+        readers = tuple(sorted({op: None for op, _ in uses}, key=self.position.__getitem__))
+        aliases = tuple(op.name for op, _ in uses if op.name)
+        return replace(role, layer=max(layers), aliases=aliases, readers=readers)
 
     def is_per_row(self, value: Value, array: Array) -> bool:
         """Trained, such a first state would make a row's result depend on its place in a batch."""
@@ -121,7 +181,12 @@ class _Graph(Flow):
             return False
         return any(
             any(len(y.shape or ()) == array.ndim for y in op.outputs)
-            and (op.kind in ELEMENTWISE or op.kind == "Loop" or (op.kind, index) in _ROW_OPERANDS)
+            and (
+                op.kind in ELEMENTWISE
+                or op.kind == "Loop"
+                or (op.kind, index) in _ROW_OPERANDS
+                or (op.kind == "Concat" and op["axis"] % array.ndim > 0)
+            )
             for op, index in self.readers[value]
         )
 
@@ -131,25 +196,69 @@ class _Graph(Flow):
                 return Role(kind, "it is a running statistic", op)
             # Exporters expand a 0 or a 1 to stand for a bias or a scale that a layer lacks.
             return Role(kind, "" if array.ndim or op.kind == "PRelu" else _NUMBER, op)
-        if op.kind == "Concat":  # Such as the class token of a vision transformer.
-            return self.loose_role("bias", op, array, op.output)
+        if op.kind == "Concat":
+            return self.token_role(op, index, array)
         recurrent = op.kind in ("LSTM", "GRU", "RNN") and index in (5, 6) and array.ndim > 0
         looped = index in feedback(op).values() and (array != array.ravel()[:1]).any()
         if (recurrent and array.any()) or looped:
             return Role("bias", op=op, loose=True)  # A first state that is not zero was learned.
         if op.kind not in ("Add", "Sub", "Mul", "Div", "Sum") or len(op.inputs) != 2:
-            return Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
+            return self.other_role(op, index, array)
         other = op.inputs[1 - index]
         before = producer(other)
         after_product = before and before.kind in _PRODUCTS and self.is_layer(before)
-        if after_product and op.kind in ("Add", "Sum"):
-            widths = (other.shape or ())[1:] or (1,)
-            if array.size > 1 or 1 in (widths[0], widths[-1]):
-                return Role("bias", op=before)
+        added = before and after_product and op.kind in ("Add", "Sum")
+        if before and added and (array.size > 1 or self.is_lone_bias(before, other, array)):
+            return Role("bias", op=before)
         factors = before.inputs if before and before.kind == "Mul" else ()
         if before and op.kind == "Add" and any(x in self.stored and is_vector(x) for x in factors):
             return self.loose_role("bias", before, array, other)
         return self.loose_role("scale" if op.kind in ("Mul", "Div") else "bias", op, array, other)
+
+    def is_lone_bias(self, product: Op, result: Value, number: Array) -> bool:
+        """Tell whether a number that is added to the `result` of `product` is that layer's bias."""
+        widths = (result.shape or ())[1:] or (1,)
+        if product.kind == "MatMul" and product.inputs[1] in self.stored:
+            kernel = product.inputs[1].shape or ()
+            widths = kernel[-1:] if len(kernel) > 1 and isinstance(kernel[-1], int) else widths
+        kinds = _BY_POSITION[product.kind]
+        biases = (x for i, x in enumerate(product.inputs) if kinds.get(i) == "bias")
+        biased = any(x in self.stored and x.shape != () for x in biases)
+        return 1 in (widths[0], widths[-1]) and not biased and not _is_epsilon(number)
+
+    def token_role(self, concat: Op, index: int, array: Array) -> Role:
+        """Tell a learned token, such as a vision transformer's, from padding."""
+        role = self.loose_role("bias", concat, array, concat.output)
+        shape, axis = concat.inputs[index].shape or (), concat["axis"]
+        if role.reason == PREPROCESSING and len(shape) > 2 and not array.any():
+            reason = "it is all zero, so it may be padding or a token that is not yet trained"
+            if 0 < axis % len(shape) < len(shape) - 1:
+                return replace(role, reason=reason, missed=True)
+        return role
+
+    def other_role(self, op: Op, index: int, array: Array) -> Role:
+        """Tell a setting from what may be a weight, at an input for which we know of no role."""
+        domain, name = split_kind(op.kind)
+        setting = Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
+        if array.size == 1 or domain == "ai.onnx.ml":
+            return setting
+        if name in _QUANTIZED:
+            scale = is_float(array.dtype) and (index > 0 or array.ndim < 2)
+            zero_point = name == "DequantizeLinear" and index > 0
+            return (
+                setting
+                if scale or zero_point
+                else Role("fixed", _IN_QUANTIZED_PART, op, missed=True)
+            )
+        if index >= _SETTINGS_FROM.get(op.kind, len(op.inputs)):
+            return setting
+        if domain:  # The scales and biases of a new layer are all ones or all zeros.
+            if _is_mask(array, "bias") or _is_mask(array, "scale"):
+                return Role("fixed", "it is a mask", op)
+            return Role("fixed", f"onnxtrain does not know {op.kind}", op, missed=True)
+        if not _looks_learned(array):
+            return setting
+        return Role("fixed", f"onnxtrain cannot tell what it is to {op.kind}", op, missed=True)
 
     def loose_role(self, kind: Kind, op: Op, array: Array, other: Value) -> Role:
         reason = ""
@@ -167,6 +276,20 @@ def _is_deviation(op: Op) -> bool:
     add = op.input.made_by("Add") if op.kind == "Sqrt" else None
     terms = (look_past(x, "Cast", "Max", "Sub") for x in (add.inputs if add else ()))
     return any(x.made_by("ReduceMean", "GlobalAveragePool") for x in terms)
+
+
+def _looks_learned(array: Array) -> bool:
+    """Tell trained values from fillers, masks and counts, which are all equal or all whole."""
+    # In most weights the first few values settle it.
+    parts = (part.astype(np.float64) for part in (array.flat[:16], array))
+    return any((x != x.flat[0]).any() and (x != np.floor(x)).any() for x in parts)
+
+
+def _is_epsilon(number: Array) -> bool:
+    """Tell whether it is a small number that somebody typed, which no training would arrive at."""
+    size = float(number.item())
+    typed = [float(f"{size:.0e}"), *(np.finfo(f"f{n}").eps for n in (2, 4, 8)), np.finfo("f4").tiny]
+    return 0 < size < 2e-3 and size in np.array(typed, np.float64).astype(number.dtype).tolist()
 
 
 def _is_mask(array: Array, kind: Kind) -> bool:

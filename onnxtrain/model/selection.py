@@ -4,6 +4,7 @@ import difflib
 import fnmatch
 import math
 import numbers
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
@@ -21,10 +22,13 @@ def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]
     trainable = [name for name, role in roles.items() if not role.reason]
     if selection is None or isinstance(selection, numbers.Integral):
         if not trainable:
-            found = "".join(f"\n  - {n}: {role.reason}" for n, role in list(roles.items())[:10])
+            likely_first = sorted(roles.items(), key=lambda item: not item[1].missed)
+            found = _by_reason({name: role for name, role in likely_first if role.named})
+            unnamed = _by_reason({name: role for name, role in likely_first if not role.named})
             raise UnsupportedModelError(
                 "The model has no float weights to train."
                 + (f" To train one of these, name it in weights_to_train:{found}" if found else "")
+                + (f"\nThese cannot be trained:{unnamed}" if unnamed else "")
             )
         return trainable if selection is None else _last_layers(roles, trainable, int(selection))
     patterns = [selection] if isinstance(selection, str) else selection
@@ -34,6 +38,48 @@ def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]
     if not chosen:
         raise ValueError("weights_to_train is empty, so there is nothing to train.")
     return [name for name in roles if name in chosen]
+
+
+def selection_notes(roles: Mapping[str, Role], selection: Selection) -> list[str]:
+    """List the warnings about what `selection` asks for, but we cannot give or cannot be sure of.
+
+    A choice by name has none. A count of layers has none about what lies ahead of them.
+    """
+    missed = {name: role for name, role in roles.items() if role.missed}
+    if not missed or not (selection is None or isinstance(selection, numbers.Integral)):
+        return []
+    if selection is not None:
+        first = min(roles[name].layer for name in select_weights(roles, selection))
+        missed = {name: role for name, role in missed.items() if role.layer >= first}
+    note = (
+        f"weights_to_train={selection} leaves out tensors that look like weights:"
+        f"{_by_reason(missed)}\n"
+        "To train such a tensor, or to go without it and this warning, list what to train in "
+        "weights_to_train. The pattern '*' stands for all that None trains."
+    )
+    return [note] if missed else []
+
+
+def _by_reason(roles: Mapping[str, Role]) -> str:
+    """List a few names for each of a few reasons, one reason to a line."""
+    names = defaultdict(list)
+    for name, role in roles.items():
+        names[role.reason].append(name)
+    lines = [
+        ", ".join(some[:3]) + (f" and {len(some) - 3} more" if some[3:] else "") + f": {reason}"
+        for reason, some in names.items()
+    ]
+    shown = [*lines[:5], "others, which inspect_model lists"] if lines[5:] else lines
+    return "".join(f"\n  - {line}" for line in shown)
+
+
+def shared_weights(roles: Mapping[str, Role]) -> dict[str, list[str]]:
+    """List the nodes that read each weight, if there are several."""
+    return {
+        name: [repr(op) for op in role.readers]
+        for name, role in roles.items()
+        if not role.reason and len(role.readers) > 1
+    }
 
 
 def _last_layers(roles: Mapping[str, Role], trainable: list[str], count: int) -> list[str]:
@@ -50,6 +96,8 @@ def _last_layers(roles: Mapping[str, Role], trainable: list[str], count: int) ->
 def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> list[str]:
     """An exact name can pick any tensor. A pattern picks only among the weights."""
     if pattern in roles:
+        if not roles[pattern].named:
+            raise UnsupportedModelError(f"{pattern!r} cannot be trained: {roles[pattern].reason}.")
         return [pattern]
     found = [name for name in trainable if fnmatch.filter([name, *roles[name].aliases], pattern)]
     if not found:

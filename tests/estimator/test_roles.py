@@ -1,9 +1,14 @@
 """Which tensors train by default, where the way from a tensor to the data is not a plain one."""
 
+import functools
+import pickle
+import re
+import warnings
+
 import numpy as np
 import pytest
 
-from onnxtrain import OrtRegressor, inspect_model
+from onnxtrain import LearningRateSGD, OrtRegressor, UnsupportedModelError, inspect_model
 from tests.support import normal, parse, run
 
 TENSORS = {
@@ -90,3 +95,192 @@ def test_automatic_steps_for_a_kernel_that_first_reads_a_constant():
     recurrent = model("rows = Shape(x) z = ConstantOfShape(rows) h = Gemm(z, v, x)")
     trainer = OrtRegressor(recurrent, max_iter=5).fit(normal(8, 3), normal(8, 3, seed=1))
     assert trainer.train_losses_[-1] < trainer.train_losses_[0]
+
+
+HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1, "own": 1]>'
+OTHERS = {
+    "filters": normal(3, 1, 3), "cube": [-1, 1, 3], "flat": [-1, 3], "zeros": np.zeros(3, "f"),
+    "ones": np.ones(3, "f"), "integers": np.arange(9, dtype=np.int8).reshape(3, 3),
+    "mask": np.float32([0, -np.inf, 0]), "powers": np.float32([1, 2, 3]), "last": normal(3, 3),
+}  # fmt: skip
+LITERAL = "Constant<value = float[3, 3] {{{}, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9}}>()"
+LOCAL = (
+    f'<domain: "own", opset_import: ["": 21]> Dense (a) => (b) {{ k = {LITERAL.format(0.1)}'
+    " t = Transpose(k) b = MatMul(a, t) }"
+)
+
+
+def ending_in_last(nodes):
+    text = f"g (float[N, 3] x) => (float[N, 3] y) {{ {nodes} y = MatMul(h, last) }}"
+    return parse(HEADER + text + LOCAL, **TENSORS, **OTHERS)
+
+
+def fit_and_listen(model, selection=None):
+    trainer = OrtRegressor(model, selection, learning_rate=0.01, max_iter=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            trainer.partial_fit(normal(8, 3), normal(8, 3, seed=1))
+    return set(trainer.trained_coef_), [str(warning.message) for warning in caught]
+
+
+FUSED = (
+    'c = Reshape(x, cube) f = com.microsoft.FusedConv<activation="Relu">(c, filters, zeros)'
+    " r = Reshape(f, flat) h = Add(r, beta)"
+)
+LEFT_OUT = {
+    "a fused convolution": (
+        FUSED,
+        "filters, zeros: onnxtrain does not know com.microsoft::FusedConv\n  - beta: it follows",
+    ),
+    "a fused bias": ("h = com.microsoft.BiasGelu(x, beta)", "beta: onnxtrain does not know"),
+    "a token for missing values": ("m = Less(x, epsilon) h = Where(m, beta, x)", "beta: .* Where"),
+    "a sum of three": ("h = Sum(x, x, beta)", "beta: .* Sum"),
+    "a weight that is also a limit": (
+        "a = Gemm(x, last, beta) h = Max(a, beta)",
+        "beta: it is a setting of Max.*though Gemm",
+    ),
+    "a local function": ("h = own.Dense(x)", "Dense/k: it is inside a local function"),
+    "integers": (
+        "k = DequantizeLinear(integers, epsilon) h = MatMul(x, k)",
+        "integers: it is quantized",
+    ),
+    "a weight that the graph quantizes": (
+        "q = QuantizeLinear(w, epsilon) k = DequantizeLinear(q, epsilon) h = MatMul(x, k)",
+        "w: it belongs to the quantized part",
+    ),
+}
+
+
+@pytest.mark.parametrize(("nodes", "line"), LEFT_OUT.values(), ids=LEFT_OUT)
+def test_a_weight_that_we_leave_out_gives_one_warning(nodes, line):
+    trained, (message,) = fit_and_listen(ending_in_last(nodes))
+    assert trained == {"last"}
+    assert re.search(f"look like weights:\n  - {line}", message), message
+
+
+@pytest.mark.parametrize(
+    ("branch", "rest"),
+    [
+        ("g () => (o) {{ k = {} o = MatMul(x, k) }}", "h = Identity(r)"),
+        ("g () => (k) {{ k = {} }}", "h = MatMul(x, r)"),
+    ],
+)
+def test_weights_of_one_name_in_two_branches_give_a_warning(branch, rest):
+    one, other = (branch.format(LITERAL.format(first)) for first in (0.1, -0.1))
+    nodes = f"c = Less(epsilon, epsilon) r = If<then_branch={one}, else_branch={other}>(c) {rest}"
+    trained, (message,) = fit_and_listen(ending_in_last(nodes))
+    assert trained == {"last"}
+    assert "k: several subgraphs have a tensor of this name" in message
+
+
+def test_a_choice_gives_a_warning_only_for_what_it_covers():
+    ahead = ending_in_last(FUSED)
+    assert fit_and_listen(ahead, "*") == fit_and_listen(ahead, 1) == ({"last"}, [])
+    between = ending_in_last("a = MatMul(x, w) h = Sum(a, a, beta)")
+    assert "weights_to_train=2 leaves out" in fit_and_listen(between, 2)[1][0]
+    assert fit_and_listen(between, ["*", "beta"]) == ({"w", "beta", "last"}, [])
+    with pytest.raises(UnsupportedModelError, match="'Dense/k' cannot be trained: it is inside"):
+        inspect_model(ending_in_last("h = own.Dense(x)"), "Dense/k")
+
+
+def test_settings_masks_and_statistics_give_no_warning():
+    nodes = (
+        "s = Mul(x, gamma) n = BatchNormalization(s, ones, zeros, beta, powers)"
+        " c = Clip(n, epsilon) p = Pow(c, powers) m = Less(p, gamma) u = Where(m, mask, p)"
+        " a = Add(u, mask) h = Max(a, beta)"
+    )
+    assert fit_and_listen(ending_in_last(nodes)) == ({"ones", "zeros", "last"}, [])
+
+
+def test_a_fused_product_trains_both_weights():
+    fused = ending_in_last("h = com.microsoft.FusedMatMul<transB=1>(x, w)")
+    assert fit_and_listen(fused) == ({"w", "last"}, [])
+
+
+def assert_one_step_follows_the_file(make, weights, X, y, trained):
+    """Compare a step of SGD with central differences of the file's loss on plain onnxruntime."""
+    rule = LearningRateSGD(0.1, learning_rate="constant")
+    trainer = OrtRegressor(make(**weights), learning_rate=rule, max_iter=1, batch_size=len(X))
+    found = trainer.fit(X, y).trained_coef_
+    assert set(found) == trained
+
+    def loss(step):
+        moved = {name: w + step * (found.get(name, w) - w) for name, w in weights.items()}
+        return 0.5 * ((run(make(**moved), X)[0] - y) ** 2).sum() / len(X)
+
+    squares = sum(((found[name] - weights[name]) ** 2).sum() for name in found)
+    assert (loss(1e-4) - loss(-1e-4)) / 2e-4 == pytest.approx(-squares / 0.1, rel=1e-5)
+
+
+def with_token(rows="N", **weights):
+    expand = "n = Shape<end=1>(x) s = Concat<axis=0>(n, rest) t = Expand(token, s)"
+    text = f"""g (double[{rows}, 2, 3] x) => (double[{rows}, 1] y) <int64[2] rest = {{1, 1}}> {{
+        {expand if rows == "N" else "t = Identity(token)"}
+        c = Concat<axis=1>(t, x) p = Add(c, positions) f = Flatten(p) y = MatMul(f, w) }}"""
+    others = {"positions": normal(3, 3, dtype=float), "w": normal(9, 1, dtype=float)}
+    return parse(text, **others | weights)
+
+
+def test_a_token_that_is_concatenated_to_the_input_trains():
+    shapes = {"token": (1, 1, 3), "positions": (3, 3), "w": (9, 1)}
+    weights = {name: normal(*shape, dtype=float) for name, shape in shapes.items()}
+    X, y = normal(8, 2, 3, dtype=float), normal(8, 1, dtype=float)
+    assert_one_step_follows_the_file(with_token, weights, X, y, set(weights))
+
+
+@pytest.mark.parametrize(
+    ("rows", "token", "reason"),
+    [("N", np.zeros((1, 1, 3)), "all zero"), (4, np.tile([0.1, 0.2, 0.3], (4, 1, 1)), "each row")],
+)
+def test_a_token_in_doubt_gives_a_warning(rows, token, reason):
+    trainer = OrtRegressor(with_token(rows, token=token), learning_rate=0.01, max_iter=1)
+    with pytest.warns(UserWarning, match=f"token: .*{reason}"):
+        trainer.fit(normal(8, 2, 3), normal(8, 1))
+    assert "token" not in trainer.trained_coef_
+
+
+def test_a_filler_that_is_concatenated_to_the_input_does_not_train():
+    assert set(inspect_model(with_token(token=np.ones((1, 1, 3)))).trained) == {"w"}
+
+
+@pytest.mark.parametrize(
+    ("product", "number", "trained"),
+    [
+        ("MatMul(x, w)", np.array(1e-5), {"w"}),
+        ("MatMul(x, w)", np.array([np.finfo("f").eps], float), {"w"}),
+        ("Gemm(x, w, b)", np.array(0.5), {"w", "b"}),
+        ("MatMul(x, w)", np.array(0.0), {"w", "number"}),
+        ("MatMul(x, w)", np.array([3.7e-9]), {"w", "number"}),
+    ],
+)
+def test_an_epsilon_after_a_product_of_one_column_is_no_bias(product, number, trained):
+    text = f"g (double[N, 3] x) => (double[N, 1] y) {{ p = {product} y = Add(p, number) }}"
+    weights = {"w": normal(3, 1, dtype=float), "b": np.ones(1), "number": number}
+    X, y = normal(8, 3, dtype=float), normal(8, 1, dtype=float)
+    assert_one_step_follows_the_file(functools.partial(parse, text), weights, X, y, trained)
+
+
+def test_the_report_lists_shared_and_untied_weights():
+    table = normal(5, 3)
+    tied = parse(
+        """<ir_version: 10, opset_import: ["": 21], producer_name: "pytorch">
+        g (int64[N] ids) => (float[N, 5] y) {
+            second = Identity(first)
+            e = Gather(table, ids)
+            [once] a = Gemm(e, w, first)
+            [again] b = Gemm(a, w, second)
+            y = MatMul(b, decoder)
+        }""",
+        table=table, decoder=table.T, w=normal(3, 3), first=np.zeros(3, "f"),
+    )  # fmt: skip
+    report = inspect_model(tied)
+    assert report.shared == {"w": ["Gemm node 'once'", "Gemm node 'again'"]}
+    assert report.untied == {
+        "second": "a copy of first, with which the exporter merged it",
+        "decoder": "the transpose of table",
+    }
+    assert "Shared\n  w: read by Gemm node 'once', Gemm node 'again'\n\nUntied\n" in str(report)
+
+    del vars(report)["shared"], vars(report)["untied"]  # As release 0.1.0 pickled it.
+    assert "Shared" not in str(pickle.loads(pickle.dumps(report)))

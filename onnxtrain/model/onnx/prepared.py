@@ -25,7 +25,8 @@ from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
 from onnxtrain.model.onnx.train_mode import build_in_mode
-from onnxtrain.model.roles import PREPROCESSING, Role, find_roles
+from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
+from onnxtrain.model.unnamed import UnnamedTensors
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -43,6 +44,8 @@ class PreparedModel(ImportedModel):
         self.allows_nan = bool(self.op_types & {"Imputer"})
         self.declared = declared_inputs(Builder(), self.model)
         self.requested_dtype = dtype
+        #: The original of each tensor that `open` untied.
+        self.copies: dict[str, str] = {}
         largest = max(self.arrays.values(), key=lambda array: array.size, default=np.float32(0))
         self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
         replaced = (*_HALVES, _FLOAT32, _FLOAT64) if dtype else _HALVES
@@ -64,8 +67,10 @@ class PreparedModel(ImportedModel):
     def open(cls, model: ModelLike, dtype: DType | None = None) -> Self:
         """Load a private copy of the user's model, and untie what its exporter merged."""
         proto = load_model(model)
-        untie(proto)
-        return cls(proto, dtype)
+        copies = untie(proto)
+        prepared = cls(proto, dtype)
+        prepared.copies = copies
+        return prepared
 
     @cached_property
     def inputs(self) -> dict[str, RowType]:
@@ -144,15 +149,16 @@ class PreparedModel(ImportedModel):
             for name, array in self.arrays.items()
             if is_float(array.dtype)
         }
-        traced = self.trace_declared(g, stored, outputs=[scores])[scores]
-        roles = find_roles(traced, stored, self.arrays, self.declared_batch)
+        unnamed = UnnamedTensors(g, self.model)
+        traced = self.trace_declared(g, stored, outputs=[scores], hook=unnamed)[scores]
+        roles = find_roles(traced, stored, self.arrays, self.declared_batch, unnamed.found)
         kernels = {
             name for name, role in roles.items() if role.kind == "kernel" and not role.reason
         }
         provenance = Provenance(self.original)
         for name, reason in self._exporters_constants(roles, kernels, provenance).items():
-            if not roles[name].reason and name not in self.slots:
-                roles[name] = replace(roles[name], reason=reason)
+            if (roles[name].missed or not roles[name].reason) and name not in self.slots:
+                roles[name] = replace(roles[name], reason=reason, missed=False)
         for name, aliases in provenance.parameter_names().items():
             if name in roles:
                 roles[name] = replace(roles[name], aliases=(*roles[name].aliases, *aliases))
@@ -160,10 +166,8 @@ class PreparedModel(ImportedModel):
             refuse_weightless(self)
             if not kernels and self.model.producer_name != "skl2onnx":
                 # With no layer for them to prepare the data for, they are the model.
-                only = {
-                    n: replace(r, reason="") for n, r in roles.items() if r.reason == PREPROCESSING
-                }
-                roles |= only
+                only = (n for n in roles if roles[n].reason in (PREPROCESSING, AFTER_FROZEN_LAYER))
+                roles |= {name: replace(roles[name], reason="", missed=False) for name in only}
         return roles
 
     def _exporters_constants(
@@ -173,7 +177,8 @@ class PreparedModel(ImportedModel):
         if self.model.producer_name == "skl2onnx":
             # Each of its predictors has a bias. PCA and the like do not.
             biased = {role.op for role in roles.values() if role.kind == "bias" and not role.loose}
-            return {n: PREPROCESSING for n, r in roles.items() if r.loose or r.op not in biased}
+            others = (n for n, r in roles.items() if r.loose or not (r.missed or r.op in biased))
+            return dict.fromkeys(others, PREPROCESSING)
         constants = provenance.non_parameters()
         reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
         made_up = paddle.non_parameters(self.original, roles)

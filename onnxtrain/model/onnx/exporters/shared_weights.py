@@ -7,15 +7,17 @@ of an nn.TransformerEncoder to the first.
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnxtrain.graph import Arrays
 from onnxtrain.graph.io.editor import claim
 from onnxtrain.model.onnx.exporters.pytorch import FILLER, Provenance, module_of
+from onnxtrain.model.roles import Role
 
 _FLOATS = tuple(getattr(onnx.TensorProto, t) for t in ("FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16"))
 # How the TorchScript exporter names a parameter that it has transposed or otherwise rearranged.
@@ -24,15 +26,44 @@ _REARRANGED = "onnx::"
 _Owner: TypeAlias = str | tuple[str, int] | None
 
 
-def untie(proto: onnx.ModelProto) -> None:
-    """Give each layer its own copy of such a tensor, in place. The model computes the same."""
+def untie(proto: onnx.ModelProto) -> dict[str, str]:
+    """Give each layer its own copy of such a tensor, in place. The model computes the same.
+
+    Returns the name of the original for that of each copy.
+    """
     provenance = Provenance(proto)
-    if provenance.from_pytorch:
-        _copy_aliases(proto.graph)
-        _copy_for_each_reader(proto.graph, provenance)
+    if not provenance.from_pytorch:
+        return {}
+    return dict([*_copy_aliases(proto.graph), *_copy_for_each_reader(proto.graph, provenance)])
 
 
-def _copy_aliases(graph: onnx.GraphProto) -> None:
+def untied_weights(
+    roles: Mapping[str, Role], arrays: Arrays, copies: Mapping[str, str]
+) -> dict[str, str]:
+    """Describe the weights that train apart from their equals: `copies`, and any stored twice."""
+    weights = [name for name, role in roles.items() if not role.reason]
+    found = {
+        name: f"a copy of {copies[name]}, with which the exporter merged it"
+        for name in weights
+        if name in copies
+    }
+    earlier: dict[tuple[int, bytes], list[str]] = defaultdict(list)
+    for name in weights:
+        array = arrays[name].squeeze()
+        if name in found or roles[name].kind != "kernel" or array.min() == array.max():
+            continue
+        # A transpose has the same diagonal, so few pairs are compared in full.
+        diagonal = array.diagonal() if array.ndim == 2 else array.flat[:16]
+        for other in (alike := earlier[array.size, diagonal.tobytes()]):
+            if np.array_equal(array, twin := arrays[other].squeeze()):
+                found.setdefault(name, f"equal to {other}")
+            elif np.array_equal(array.T, twin):
+                found.setdefault(name, f"the transpose of {other}")
+        alike.append(name)
+    return found
+
+
+def _copy_aliases(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
     """The TorchScript exporter leaves an Identity under the name of each tensor that it merges."""
     tensors, outputs = _weights(graph), {output.name for output in graph.output}
     aliases = [
@@ -67,9 +98,12 @@ def _copy_aliases(graph: onnx.GraphProto) -> None:
             continue
         _copy(graph, tensors[source], alias)
         graph.node.remove(node)
+        yield alias, source
 
 
-def _copy_for_each_reader(graph: onnx.GraphProto, provenance: Provenance) -> None:
+def _copy_for_each_reader(
+    graph: onnx.GraphProto, provenance: Provenance
+) -> Iterator[tuple[str, str]]:
     """The dynamo exporter has all the layers read one tensor."""
     tensors = _weights(graph)
     producers = {name: node for node in graph.node for name in node.output}
@@ -90,6 +124,7 @@ def _copy_for_each_reader(graph: onnx.GraphProto, provenance: Provenance) -> Non
             _copy(graph, tensors[name], copy)
             for node, index in by_owner[owner]:
                 node.input[index] = copy
+            yield copy, name
 
 
 def _layer(
