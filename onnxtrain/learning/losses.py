@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Tensors, Value
+from onnxtrain.graph.finite import may_be_nonfinite, near_sources
 from onnxtrain.graph.shapes import sizes_differ
 from onnxtrain.learning.base import (
     LearningComponent,
@@ -242,6 +243,16 @@ class EpsilonInsensitiveLearningLoss(BaseLearningLoss):
         return excess**2 if self.squared else excess
 
 
+def _times(g: Builder, expected: Value, factor: Value, predicted: Value) -> Value:
+    """``expected·factor``, with 0·∞ as 0 if the model may mask some of its scores to −∞."""
+    # A mask may also be fed with the rows, or come ready-made from the frozen layers.
+    fed = (x for x in near_sources(predicted) if x.op is None and x.constant is None)
+    with_rows = (x for x in fed if x is not predicted and len(x.shape or ()) > 1)
+    if may_be_nonfinite(predicted) or any(x.dims[:1] == predicted.dims[:1] for x in with_rows):
+        factor = g.Where(g.Equal(expected, 0), 0, factor)
+    return expected * factor
+
+
 class PoissonLearningLoss(BaseLearningLoss):
     """Half the Poisson deviance, ``exp(z) − y·z + y·log(y) − y``, of the log ``z`` of the mean.
 
@@ -252,7 +263,7 @@ class PoissonLearningLoss(BaseLearningLoss):
 
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
         log_expected = g.Log(g.Max(expected, 1e-30))
-        return g.Exp(predicted) - expected * (predicted + (1 - log_expected))
+        return g.Exp(predicted) - _times(g, expected, predicted + (1 - log_expected), predicted)
 
 
 class NegLogLearningLoss(BaseLearningLoss):
@@ -275,9 +286,10 @@ class NegLogLearningLoss(BaseLearningLoss):
         check_choice(self, "multi_class", ["auto", "softmax", "ovr"])
 
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        picked = _times(g, expected, predicted, predicted)
         if self.multi_class == "ovr" or predicted.dims[-1] == 1:
-            return g.Softplus(predicted) - expected * predicted
-        return g.ReduceLogSumExp(predicted, [-1]) - g.sum(expected * predicted, [-1], keepdims=True)
+            return g.Softplus(predicted) - picked
+        return g.ReduceLogSumExp(predicted, [-1]) - g.sum(picked, [-1], keepdims=True)
 
 
 class HingeLearningLoss(BaseLearningLoss):

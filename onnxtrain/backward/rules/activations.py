@@ -3,7 +3,7 @@
 import math
 
 from onnxtrain.backward.registry import Gradients, decomposition, rule
-from onnxtrain.backward.rules.masks import mask_of
+from onnxtrain.backward.rules.masks import elementwise_rule, guarded, mask_of
 from onnxtrain.graph import Builder, Op, Value
 
 
@@ -22,7 +22,7 @@ def _leaky_relu(g: Builder, op: Op, dy: Value) -> Gradients:
 @rule("PRelu")
 def _prelu(g: Builder, op: Op, dy: Value) -> Gradients:
     x, slope = op.inputs
-    return lambda: dy * _by_sign(g, x, 1, slope), lambda: dy * g.Min(x, 0)
+    return lambda: dy * _by_sign(g, x, 1, slope), lambda: guarded(g, dy, dy * g.Min(x, 0), x)
 
 
 @rule("ThresholdedRelu")
@@ -35,18 +35,18 @@ def _shrink(g: Builder, op: Op, dy: Value) -> Gradients:
     return dy * g.step(abs(op.input), op["lambd"])
 
 
-@rule("Elu")
-def _elu(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Elu")
+def _elu(g: Builder, op: Op, dy: Value) -> Value:
     return dy * _by_sign(g, op.input, 1, op.output + op["alpha"])
 
 
-@rule("Selu")
-def _selu(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Selu")
+def _selu(g: Builder, op: Op, dy: Value) -> Value:
     return dy * _by_sign(g, op.input, op["gamma"], op.output + op["gamma"] * op["alpha"])
 
 
-@rule("Celu")
-def _celu(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Celu")
+def _celu(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Exp(g.Min(op.input, 0) / op["alpha"])
 
 
@@ -61,23 +61,23 @@ def _hard_sigmoid(g: Builder, op: Op, dy: Value) -> Gradients:
     return dy * g.step(op.output * (1 - op.output)) * slope
 
 
-@rule("Sigmoid")
-def _sigmoid(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Sigmoid")
+def _sigmoid(g: Builder, op: Op, dy: Value) -> Value:
     return dy * op.output * (1 - op.output)
 
 
-@rule("Tanh")
-def _tanh(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Tanh")
+def _tanh(g: Builder, op: Op, dy: Value) -> Value:
     return dy * (1 - op.output * op.output)
 
 
-@rule("Softplus")
-def _softplus(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Softplus")
+def _softplus(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Sigmoid(op.input)
 
 
-@rule("Softsign")
-def _softsign(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Softsign")
+def _softsign(g: Builder, op: Op, dy: Value) -> Value:
     return dy / (1 + abs(op.input)) ** 2
 
 
@@ -92,7 +92,8 @@ def _softmax(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("LogSoftmax")
 def _log_softmax(g: Builder, op: Op, dy: Value) -> Gradients:
-    return dy - g.Exp(op.output) * g.sum(dy, [op["axis"]], keepdims=True)
+    total = g.sum(dy, [op["axis"]], keepdims=True)
+    return dy - guarded(g, total, g.Exp(op.output) * total, op.input)
 
 
 @decomposition("SoftmaxCrossEntropyLoss")
@@ -101,8 +102,8 @@ def _softmax_cross_entropy(g: Builder, op: Op) -> list[Value]:
     return [g.NegativeLogLikelihoodLoss(log_p, *op.inputs[1:], **op.attributes), log_p]
 
 
-@rule("Gelu")
-def _gelu(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Gelu")
+def _gelu(g: Builder, op: Op, dy: Value) -> Value:
     derivative = _tanh_gelu_derivative if op["approximate"] == "tanh" else _gelu_derivative
     return dy * derivative(g, op.input)
 

@@ -1,8 +1,17 @@
 """Elementwise arithmetic."""
 
+import math
+
 from onnxtrain.backward.broadcasting import unbroadcast
 from onnxtrain.backward.registry import ZERO, Gradients, NoGradientError, rule
-from onnxtrain.backward.rules.masks import equal, is_zero, masked
+from onnxtrain.backward.rules.masks import (
+    elementwise_rule,
+    equal,
+    guarded,
+    is_zero,
+    masked,
+    zero_at_edge,
+)
 from onnxtrain.graph import Builder, Op, Value
 from onnxtrain.graph.values import is_tiny_float
 
@@ -47,19 +56,20 @@ def _neg(g: Builder, op: Op, dy: Value) -> Gradients:
 def _mul(g: Builder, op: Op, dy: Value) -> Gradients:
     a, b = op.inputs
     if a is b:
-        return 2 * dy * a, ZERO
+        return guarded(g, dy, 2 * dy * a, a), ZERO
 
     def times(factor: Value) -> Value:
-        return dy * factor if factor.scalar is not None else masked(g, dy, dy * factor)
+        plain = factor.scalar is not None and math.isfinite(factor.scalar)
+        return dy * factor if plain else masked(g, dy, dy * factor, factor)
 
     return lambda: times(b), lambda: times(a)
 
 
 @rule("Div")
 def _div(g: Builder, op: Op, dy: Value) -> Gradients:
-    divisor = op.inputs[1]
-    quotient = dy / divisor if divisor.scalar else masked(g, dy, dy / divisor)
-    return quotient, lambda: -unbroadcast(g, masked(g, dy, quotient * op.output), divisor)
+    divisor, y = op.inputs[1], op.output
+    quotient = dy / divisor if divisor.scalar else masked(g, dy, dy / divisor, y)
+    return quotient, lambda: -unbroadcast(g, masked(g, dy, quotient * y, y), divisor)
 
 
 @rule("Mod")
@@ -70,36 +80,43 @@ def _mod(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("Reciprocal")
 def _reciprocal(g: Builder, op: Op, dy: Value) -> Gradients:
-    return masked(g, dy, -dy * op.output * op.output)
+    return masked(g, dy, -dy * op.output * op.output, op.output)
 
 
 @rule("Pow")
 def _pow(g: Builder, op: Op, dy: Value) -> Gradients:
     x, n, y = op.input, g.cast(op.inputs[1], op.input.dtype), op.output
+
     # The two `is_zero` terms turn 0·∞ into its limit, 0.
-    return (
-        lambda: masked(g, dy, dy * n * x ** (n - 1 + is_zero(g, n))),
-        lambda: g.cast(masked(g, dy, dy * y * g.Log(x + is_zero(g, x))), op.inputs[1].dtype),
-    )
+    def of_base() -> Value:
+        gradient = dy * n * x ** (n - 1 + is_zero(g, n))
+        if n.scalar is None or 0 < n.scalar < 1:  # A root is vertical at 0, as in `zero_at_edge`.
+            gradient = g.Where(g.And(g.Equal(x, 0), g.And(n > 0, n < 1)), 0, gradient)
+        return masked(g, dy, gradient, y)
+
+    def of_exponent() -> Value:
+        return g.cast(masked(g, dy, dy * y * g.Log(x + is_zero(g, x)), y), op.inputs[1].dtype)
+
+    return of_base, of_exponent
 
 
 @rule("Sqrt")
 def _sqrt(g: Builder, op: Op, dy: Value) -> Gradients:
-    return masked(g, dy, 0.5 * dy / op.output)
+    return masked(g, dy, zero_at_edge(g, 0.5 * dy / op.output, op.output), op.output)
 
 
 @rule("Exp")
 def _exp(g: Builder, op: Op, dy: Value) -> Gradients:
-    return masked(g, dy, dy * op.output)
+    return masked(g, dy, dy * op.output, op.output)
 
 
 @rule("Log")
 def _log(g: Builder, op: Op, dy: Value) -> Gradients:
-    return masked(g, dy, dy / op.input)
+    return masked(g, dy, dy / op.input, op.output)
 
 
-@rule("Abs")
-def _abs(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Abs")
+def _abs(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Sign(op.input)
 
 
@@ -107,7 +124,7 @@ def _abs(g: Builder, op: Op, dy: Value) -> Gradients:
 def _extremum(g: Builder, op: Op, dy: Value) -> Gradients:
     """Inputs that tie share the gradient equally."""
     winners = [equal(g, x, op.output) for x in op.inputs]
-    share = dy / sum(winners[1:], winners[0])
+    share = guarded(g, dy, dy / sum(winners[1:], winners[0]), op.output)
     return [share * winner for winner in winners]
 
 
@@ -127,4 +144,7 @@ def _clip(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("Where")
 def _where(g: Builder, op: Op, dy: Value) -> Gradients:
-    return None, lambda: g.Where(op.input, dy, 0), lambda: g.Where(op.input, 0, dy)
+    test, product = op.input.made_by("Equal"), dy.made_by("Mul")
+    # In ``y·Where(y == 0, 0, x)``, which makes 0·∞ zero, the factor has done the masking.
+    done = test and product and test.inputs[1].scalar == 0 and test.input in product.inputs
+    return None, lambda: g.Where(op.input, dy, 0), dy if done else lambda: g.Where(op.input, 0, dy)

@@ -1,7 +1,7 @@
 """Reductions, and running sums and products."""
 
 from onnxtrain.backward.registry import Gradients, rule
-from onnxtrain.backward.rules.masks import equal, is_zero
+from onnxtrain.backward.rules.masks import equal, guarded, is_zero
 from onnxtrain.graph import Builder, Op, Value
 
 
@@ -37,7 +37,8 @@ def _reduce_mean(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("ReduceSumSquare")
 def _reduce_sum_square(g: Builder, op: Op, dy: Value) -> Gradients:
-    return 2 * _kept(g, op, dy) * op.input
+    dy = _kept(g, op, dy)
+    return guarded(g, dy, 2 * dy * op.input, op.input)
 
 
 @rule("ReduceL1")
@@ -49,20 +50,24 @@ def _reduce_l1(g: Builder, op: Op, dy: Value) -> Gradients:
 def _reduce_l2(g: Builder, op: Op, dy: Value) -> Gradients:
     """Zero at the origin, where the norm has no derivative."""
     norm = op.output + is_zero(g, op.output)
-    return _kept(g, op, dy / norm) * op.input
+    return guarded(g, _kept(g, op, dy), _kept(g, op, dy / norm) * op.input, op.input)
 
 
 @rule("ReduceLogSum")
 def _reduce_log_sum(g: Builder, op: Op, dy: Value) -> Gradients:
-    return g.Expand(_kept(g, op, dy) / _sum(g, op, op.input), g.Shape(op.input))
+    dy = _kept(g, op, dy)
+    return g.Expand(guarded(g, dy, dy / _sum(g, op, op.input), op.output), g.Shape(op.input))
 
 
 @rule("ReduceLogSumExp")
 def _reduce_log_sum_exp(g: Builder, op: Op, dy: Value) -> Gradients:
-    axes = op.optional(1)
+    x, axes, dy = op.input, op.optional(1), _kept(g, op, dy)
     if axes is not None and axes.constant is not None and axes.constant.size == 1:
-        return _kept(g, op, dy) * g.Softmax(op.input, axis=axes.constant.item())
-    return _kept(g, op, dy) * g.Exp(op.input - _kept(g, op, op.output))
+        shares = g.Softmax(x, axis=axes.constant.item())
+    else:
+        shares = g.Exp(x - _kept(g, op, op.output))
+    # With `dy` outermost, the back end can factor it out of the log loss's gradient.
+    return dy * guarded(g, dy, shares, x)
 
 
 @rule("ReduceMax", "ReduceMin")

@@ -2,67 +2,68 @@
 
 import math
 
-from onnxtrain.backward.registry import Gradients, rule
+from onnxtrain.backward.rules.masks import elementwise_rule, zero_at_edge
 from onnxtrain.graph import Builder, Op, Value
 
 
-@rule("Erf")
-def _erf(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Erf")
+def _erf(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Exp(-(op.input * op.input)) * (2 / math.sqrt(math.pi))
 
 
-@rule("Sin")
-def _sin(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Sin")
+def _sin(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Cos(op.input)
 
 
-@rule("Cos")
-def _cos(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Cos")
+def _cos(g: Builder, op: Op, dy: Value) -> Value:
     return -dy * g.Sin(op.input)
 
 
-@rule("Tan")
-def _tan(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Tan")
+def _tan(g: Builder, op: Op, dy: Value) -> Value:
     return dy * (1 + op.output * op.output)
 
 
-@rule("Asin")
-def _asin(g: Builder, op: Op, dy: Value) -> Gradients:
-    return dy / g.Sqrt(_one_minus_square(op.input))
+@elementwise_rule("Asin")
+def _asin(g: Builder, op: Op, dy: Value) -> Value:
+    root = g.Sqrt(_one_minus_square(op.input))
+    return zero_at_edge(g, dy / root, root)
 
 
-@rule("Acos")
-def _acos(g: Builder, op: Op, dy: Value) -> Gradients:
-    return -dy / g.Sqrt(_one_minus_square(op.input))
+@elementwise_rule("Acos")
+def _acos(g: Builder, op: Op, dy: Value) -> Value:
+    return _asin(g, op, -dy)
 
 
-@rule("Atan")
-def _atan(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Atan")
+def _atan(g: Builder, op: Op, dy: Value) -> Value:
     return dy / (1 + op.input * op.input)
 
 
-@rule("Sinh")
-def _sinh(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Sinh")
+def _sinh(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Cosh(op.input)
 
 
-@rule("Cosh")
-def _cosh(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Cosh")
+def _cosh(g: Builder, op: Op, dy: Value) -> Value:
     return dy * g.Sinh(op.input)
 
 
-@rule("Asinh")
-def _asinh(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Asinh")
+def _asinh(g: Builder, op: Op, dy: Value) -> Value:
     return dy / g.Cosh(op.output)
 
 
-@rule("Acosh")
-def _acosh(g: Builder, op: Op, dy: Value) -> Gradients:
-    return dy / g.Sinh(op.output)
+@elementwise_rule("Acosh")
+def _acosh(g: Builder, op: Op, dy: Value) -> Value:
+    return zero_at_edge(g, dy / g.Sinh(op.output), op.output)
 
 
-@rule("Atanh")
-def _atanh(g: Builder, op: Op, dy: Value) -> Gradients:
+@elementwise_rule("Atanh")
+def _atanh(g: Builder, op: Op, dy: Value) -> Value:
     return dy / _one_minus_square(op.input)
 
 
