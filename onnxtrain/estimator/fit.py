@@ -16,7 +16,7 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.callbacks import ProgressBar
 from onnxtrain.training.checkpoint import Checkpoint
-from onnxtrain.training.loop import train
+from onnxtrain.training.loop import check_result, train
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
@@ -73,6 +73,7 @@ def train_model(
         penalized = [end.params[name] for name, p in model.network.params.items() if p.penalized]
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
+    check_result(trainer, start, end, data.train, schedule.step_size(end))
     return Outcome(replace(model, state=end), interrupted, checkpoint)
 
 

@@ -1,22 +1,27 @@
 """The loop over epochs, for every trainer."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxtrain.data.split import Split
 from onnxtrain.errors import ConvergenceError
+from onnxtrain.graph import Array
 from onnxtrain.training.callbacks import Callback, Stopping
+from onnxtrain.training.diagnosis import diagnose
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.trainer import Trainer
+from onnxtrain.training.trainer import LocalTrainer, Trainer
 
 # A loss this many times the first epoch's is taken as divergence, though it is still finite.
 _EXPLOSION = 1e12
+# Weights this large, or layers that together have grown by this factor, may overflow any model.
+_SUSPECT = 1e6
 _Batches = TypeVar("_Batches")
 
 
@@ -30,13 +35,14 @@ def train(
     """Train from `state`, which is left as it is. Raise ConvergenceError if training diverges.
 
     Returns the state to keep, with the best weights if they were tracked, and after Ctrl-C also
-    the last whole epoch as training would go on from it.
+    the last whole epoch as training would go on from it. No epoch's loss shows what the very last
+    step did, so give the weights that are kept to `check_result`.
     """
     held_out, interrupted = data.validation, False
     validate = None if held_out is None else lambda params: trainer.evaluate(params, held_out)[0]
     # Stopping completes an epoch's state, so Ctrl-C before its end falls back on the one before.
     callbacks = [Stopping(schedule, validate), *callbacks]
-    with ExitStack() as begun:
+    with _blaming_the_start(trainer, state, data.train), ExitStack() as begun:
         epoch = trainer.start(state, data.train)
         for callback in callbacks:
             state = callback.on_train_begin(state)
@@ -44,7 +50,8 @@ def train(
         try:
             while not state.converged and state.epochs_in_fit < schedule.n_epochs:
                 ended = epoch(state, size := schedule.step_size(state))
-                _check_loss(state, ended.train_losses[-1], size)
+                if _has_exploded(state, loss := ended.train_losses[-1]):
+                    raise _diverged(_reached(state, loss), size, _fragile_node(trainer))
                 for callback in callbacks:
                     state = ended = callback.on_epoch_end(ended)
         except KeyboardInterrupt:
@@ -52,25 +59,83 @@ def train(
                 raise
             interrupted = True
 
-    state, size = state.on_host(), schedule.step_size(state)
-    for name, array in {**state.params, **state.memory}.items():
-        if not np.isfinite(array).all():
-            raise _diverged(f"{name!r} is no longer finite", size)
-    # No epoch's loss shows what the very last step did, so look if the weights are suspect.
-    if any(max(array.max(), -array.min()) > 1e6 for array in state.params.values()):
-        _check_loss(state, trainer.evaluate(state.params, data.train)[0], size)
+        state, size = state.on_host(), schedule.step_size(state)
+        for name, array in {**state.params, **state.memory}.items():
+            if not np.isfinite(array).all():
+                raise _diverged(f"{name!r} is no longer finite", size, _fragile_node(trainer))
     kept = replace(state, params=state.best_params or state.params, best_params=None)
     return kept, state if interrupted else None
 
 
-def _check_loss(state: TrainState, loss: float, size: float) -> None:
+def check_result(
+    trainer: Trainer[_Batches], start: TrainState, end: TrainState, batches: _Batches, size: float
+) -> None:
+    """Raise ConvergenceError unless the weights of `end` give a finite loss on every training row.
+
+    That takes a forward pass, which is spared where only huge weights could spoil the result.
+    """
+    began = time.monotonic()
+    if isinstance(trainer, LocalTrainer) and not trainer.fragile and not _are_suspect(start, end):
+        return
+    if _has_exploded(end, loss := trainer.evaluate(end.params, batches)[0]):
+        finding = None if math.isfinite(loss) else _diagnose(trainer, end, batches, began)
+        raise _diverged(_reached(end, loss), size, finding and f"With the last weights, {finding}.")
+
+
+def _are_suspect(start: TrainState, end: TrainState) -> bool:
+    def extent(array: Array) -> float:
+        return float(max(array.max(), -array.min(), 1))
+
+    large = {name: size for name, array in end.params.items() if (size := extent(array)) > 1}
+    if math.prod(large.values()) <= _SUSPECT:
+        return False
+    growth = math.prod(size / extent(start.params[name]) for name, size in large.items())
+    return max(growth, *large.values()) > _SUSPECT
+
+
+@contextmanager
+def _blaming_the_start(trainer: Trainer[Any], start: TrainState, batches: Any) -> Iterator[None]:
+    """Replace the advice of a ConvergenceError, if the starting weights fail without any step."""
+    began = time.monotonic()
+    try:
+        yield
+    except ConvergenceError:
+        if (finding := _diagnose(trainer, start, batches, began)) is None:
+            raise
+        raise ConvergenceError(
+            f"Training cannot start: on some rows, {finding}. The step size is not the cause. "
+            "Check that the features are in the range that the model needs (see StandardScaler), "
+            "and that y uses no class that it masks."
+        ) from None
+
+
+def _diagnose(trainer: Trainer[Any], state: TrainState, batches: Any, began: float) -> str | None:
+    if not isinstance(trainer, LocalTrainer):  # The rows are on a cluster.
+        finite = math.isfinite(trainer.evaluate(state.params, batches)[0])
+        return None if finite else "the loss is not finite (a fit on arrays would name the node)"
+    # In the order of training, the batch at fault comes as soon as it did there.
+    order, seconds = batches.order(state.rng()), 1 + 5 * (time.monotonic() - began)
+    return diagnose(trainer.recipe, state.params, batches, order, seconds)
+
+
+def _has_exploded(state: TrainState, loss: float) -> bool:
     first = state.train_losses[0] if state.train_losses else loss
-    if not math.isfinite(loss) or loss > _EXPLOSION * max(abs(first), 1):
-        raise _diverged(f"the loss reached {loss:.3g} after {state.epoch} whole epochs", size)
+    return not math.isfinite(loss) or loss > _EXPLOSION * max(abs(first), 1)
 
 
-def _diverged(what: str, size: float) -> ConvergenceError:
-    return ConvergenceError(
-        f"Training diverged: {what}, at a step size of {size:.3g}. Scale the features and the "
-        "targets (see StandardScaler), lower eta0, set clip_norm, or use learning_rate='auto'."
+def _reached(state: TrainState, loss: float) -> str:
+    return f"the loss reached {loss:.3g} after {state.epoch} whole epochs"
+
+
+def _fragile_node(trainer: Trainer[Any]) -> str | None:
+    nodes = trainer.fragile if isinstance(trainer, LocalTrainer) else ()
+    return next((f"Not every input gives a finite result in {node}." for node in nodes), None)
+
+
+def _diverged(what: str, size: float, finding: str | None) -> ConvergenceError:
+    advice = (
+        "Scale the features and the targets (see StandardScaler), lower eta0, set clip_norm, or "
+        "use learning_rate='auto'."
     )
+    sentences = (f"Training diverged: {what}, at a step size of {size:.3g}.", finding, advice)
+    return ConvergenceError(" ".join(filter(None, sentences)))

@@ -12,12 +12,14 @@ import numpy as np
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
-from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph import Array, Arrays, ops_behind
+from onnxtrain.graph.finite import fragile_ops
 from onnxtrain.model.network import FrozenPart
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.ort.program import Program, StepState
 from onnxtrain.runtime.ort.state import Resident
+from onnxtrain.runtime.step import StepGraph
 from onnxtrain.training.evaluation import Evaluator
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe, build_step, weight_key
@@ -48,6 +50,8 @@ class LocalTrainer:
     backend: Backend
     #: Computes the inputs of the recipe's network from those of the model, if they differ.
     frozen: FrozenPart | None = None
+    #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
+    fragile: list[str] = field(default_factory=list, init=False)
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[BatchShape, Evaluator] = field(default_factory=dict, init=False)
 
@@ -137,9 +141,14 @@ class LocalTrainer:
                 break
         return buffers.take_total() / len(order)
 
+    def _step(self, shape: BatchShape) -> StepGraph:
+        step = build_step(self.recipe, shape)
+        self.fragile[:] = map(repr, fragile_ops(ops_behind([step.loss])))
+        return step
+
     def _program(self, shape: BatchShape) -> Program:
         def build() -> Program:
-            program = self.backend.compile_step(build_step(self.recipe, shape))
+            program = self.backend.compile_step(self._step(shape))
             if sum(array.nbytes for array in self.recipe.network.initial.values()) > _LARGE_BYTES:
                 gc.collect()  # Cyclic graphs from opening the model hold copies of the weights.
             return program
