@@ -1,6 +1,7 @@
 """Each scikit-learn model, given as itself and as an ONNX file."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
@@ -26,8 +27,9 @@ from sklearn.tree import DecisionTreeRegressor
 import onnxtrain
 from onnxtrain import LearningRateSGD, OrtClassifier, OrtRegressor, UnsupportedModelError
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from onnxtrain.graph.importer.domains.ml import lower_linear_models
 from tests.estimator.samples import CODES, TARGETS, X, network, without_weights
-from tests.support import run
+from tests.support import normal, parse, run
 
 SMALL = {"hidden_layer_sizes": (6,), "max_iter": 5, "random_state": 0}
 MODELS = [
@@ -326,3 +328,70 @@ def test_frozen_nested_and_empty_steps_export():
 def test_a_file_with_a_zipmap_of_scores_trains_in_float64():
     proto = to_file(lm.SGDClassifier(random_state=0).fit(X, CODES), X.astype("f"))
     assert Trainer(proto, dtype="float64", random_state=0).fit(X, CODES).score(X, CODES) > 0.8
+
+
+TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT"]
+
+
+def linear_node(rows, transform, labels=None, extra=""):
+    """A LinearClassifier with this attribute of `labels`, or a LinearRegressor if that is None."""
+    attributes = (
+        f"coefficients={normal(rows * 4).tolist()}, intercepts={normal(rows).tolist()}, "
+        f'post_transform="{transform}"{extra}'
+    )
+    if labels is None:
+        node = f"p = ai.onnx.ml.LinearRegressor<targets={rows}, {attributes}>(x)"
+        return parse(f"g (float[N, 4] x) => (float[N, C] p) {{ {node} }}")
+    kind = "string" if "strings" in labels else "int64"
+    node = f"label, p = ai.onnx.ml.LinearClassifier<{labels} {attributes}>(x)"
+    return parse(f"g (float[N, 4] x) => ({kind}[N] label, float[N, C] p) {{ {node} }}")
+
+
+LINEAR_NODES = [
+    (1, None), (2, None), (1, ""), (1, "classlabels_ints=[7, 5],"),
+    (1, 'classlabels_strings=["b", "a"],'), (2, "classlabels_ints=[7, 5],"),
+    (3, 'classlabels_strings=["b", "a", "c"],'),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("rows", "labels"), LINEAR_NODES)
+def test_a_linear_node_is_read_as_onnxruntime_runs_it_or_is_refused(rows, labels):
+    data = np.float32(X)
+    extras = [""] if labels is None else [", multi_class=0", ", multi_class=1"]
+    for transform, extra in itertools.product(TRANSFORMS, extras):
+        model = linear_node(rows, transform, labels, extra)
+        if transform == "PROBIT" or (transform == "SOFTMAX_ZERO" and rows > 1):
+            with pytest.raises(UnsupportedModelError, match=f"post_transform {transform} is not"):
+                lower_linear_models(model)
+            continue
+        *found_labels, found = run(lower_linear_models(model)[0], data)
+        *expected_labels, expected = run(model, data)
+        np.testing.assert_allclose(found, expected, atol=1e-5, strict=True, err_msg=transform)
+        np.testing.assert_array_equal(found_labels, expected_labels)
+
+
+def test_a_logistic_classifier_of_one_row_trains_on_the_files_probabilities():
+    model, data = linear_node(1, "LOGISTIC", "classlabels_ints=[0, 1],"), np.float32(X)
+    y = (TARGETS["binary"] == "yes").astype(int)
+    trainer = OrtClassifier(model, learning_rate=0.1, max_iter=1).fit(data, y)
+    first_loss = -np.log(run(model, data)[1][np.arange(len(y)), y]).mean()
+    assert trainer.train_losses_[0] == pytest.approx(first_loss, rel=1e-5)
+    labels, probabilities = run(trainer.get_trained_onnx(), data)
+    np.testing.assert_array_equal(trainer.predict(data), labels)
+    np.testing.assert_allclose(trainer.predict_proba(data), probabilities, atol=1e-5)
+
+
+@pytest.mark.parametrize("transform", ["LOGISTIC", "SOFTMAX"])
+def test_a_regressor_of_one_target_trains_without_its_transform(transform):
+    model, data, y = linear_node(1, transform), np.float32(X), TARGETS["single"]
+    trainer = Trainer(model, learning_rate=0.1, max_iter=1).fit(data, y)
+    first_loss = 0.5 * ((run(model, data)[0].ravel() - y) ** 2).mean()
+    assert trainer.train_losses_[0] == pytest.approx(first_loss, rel=1e-5)
+    (saved,) = run(trainer.get_trained_onnx(), data)
+    np.testing.assert_allclose(trainer.predict(data), saved.ravel(), atol=1e-5)
+
+
+def test_a_regressor_ignores_intercepts_that_are_not_one_for_each_target():
+    node = "p = ai.onnx.ml.LinearRegressor<targets=2, coefficients=[1.0, 2.0], intercepts=[3.0]>(x)"
+    model, data = parse(f"g (float[N, 1] x) => (float[N, 2] p) {{ {node} }}"), normal(5, 1)
+    np.testing.assert_allclose(run(lower_linear_models(model)[0], data), run(model, data))

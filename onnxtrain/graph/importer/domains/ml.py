@@ -40,15 +40,17 @@ def lower_linear_models(original: onnx.ModelProto) -> tuple[onnx.ModelProto, dic
 def _lower_linear(edit: Editor, node: onnx.NodeProto, taken: dict[str, Slot]) -> dict[str, Slot]:
     attributes = attributes_of(node)
     labels = attributes.get("classlabels_strings") or attributes.get("classlabels_ints") or ()
+    arrays = _linear_weights(node.op_type, attributes, len(labels))
+    width = len(arrays["coefficients"])
+    one_sided = len(labels) == 2 and width == 1
     transform = attributes.get("post_transform", "NONE")
+    if width == 1 and transform != "PROBIT" and not (one_sided and transform == "LOGISTIC"):
+        transform = "NONE"  # onnxruntime applies no other to a single score.
     if transform not in _TRANSFORMS:
         raise UnsupportedModelError(
-            f"{node.op_type}'s post_transform {transform} is not supported."
+            f"{node.op_type}'s post_transform {transform} is not supported. Set it to one of "
+            f"{', '.join(_TRANSFORMS)}."
         )
-    width = len(attributes.get("intercepts", ())) or attributes.get("targets", len(labels) or 1)
-    arrays = {"coefficients": np.array(attributes["coefficients"], np.float32).reshape(width, -1)}
-    if attributes.get("intercepts"):
-        arrays["intercepts"] = np.array(attributes["intercepts"], np.float32)
     mirrored = bool(labels) and width == 2 and all(_is_mirrored(a, 0) for a in arrays.values())
 
     owner = node.output[0]
@@ -62,18 +64,44 @@ def _lower_linear(edit: Editor, node: onnx.NodeProto, taken: dict[str, Slot]) ->
     scores = edit.op("MatMul", x, edit.op("Transpose", kernel, perm=[1, 0]))
     if bias:
         scores = edit.op("Add", scores, bias[0])
-    one_sided = len(labels) == 2 and width == 1
     by_class = _mirror(edit, scores) if mirrored or one_sided else scores
-    if one_sided:  # This is what onnxruntime gives then, whatever the post_transform.
+    if one_sided:  # onnxruntime gives ``1 - s, s``, even where `s` is no probability.
+        if transform == "LOGISTIC":
+            scores = edit.op("Sigmoid", scores)
         rest = edit.op("Sub", edit.constant(np.array(1, np.float32), "one"), scores)
         results = [edit.op("Concat", rest, scores, axis=1)]
     else:
         results = [by_class := edit.op(_TRANSFORMS[transform], by_class)]
-    if labels:
+    if node.op_type == "LinearClassifier" and not labels:
+        best = edit.op("ArgMax", _mirror(edit, scores), axis=1, keepdims=0)
+        results.insert(0, best)
+    elif labels:
         best = edit.op("ArgMax", by_class, axis=1, keepdims=0)
         results.insert(0, edit.op("Gather", edit.constant(np.array(labels), "classes"), best))
     edit.replace(results)
     return {f"{edit.prefix}.{key}": Slot(owner, key, 0 if mirrored else None) for key in arrays}
+
+
+def _linear_weights(op_type: str, attributes: dict[str, Any], n_labels: int) -> dict[str, Array]:
+    """Read a row of coefficients for each score, and any intercepts, as onnxruntime does."""
+    arrays = {
+        key: np.array(attributes.get(key, ()), np.float32) for key in ("coefficients", "intercepts")
+    }
+    width = attributes.get("targets", 1)
+    if op_type == "LinearClassifier":
+        width = len(arrays["intercepts"]) or n_labels or 1
+        if n_labels != width and (width, n_labels) not in ((1, 0), (1, 2)):
+            raise UnsupportedModelError(
+                f"The model is not valid: its {op_type} has {width} scores for {n_labels} labels."
+            )
+    size = arrays["coefficients"].size
+    if width < 1 or not size or size % width:
+        raise UnsupportedModelError(
+            f"The model is not valid: its {op_type} has {size} coefficients for {width} scores."
+        )
+    if len(arrays["intercepts"]) != width:
+        del arrays["intercepts"]
+    return arrays | {"coefficients": arrays["coefficients"].reshape(width, -1)}
 
 
 def _mirrored_tensors(model: onnx.ModelProto, add: onnx.NodeProto) -> dict[str, Array]:
