@@ -13,6 +13,7 @@ import numpy as np
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
+from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
 from onnxtrain.training.auto_rate import AutoRate
@@ -40,8 +41,17 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
         return name
     # That release knew the loss, the penalty and the rule by their attributes and bytecode.
     last = [np.array([*map(rule.step_size, epochs)])] if callable(rule.learning_rate) else []
-    old = _digest(model, data, others, [model.loss, model.penalty, rule], *last)[:32]
-    return old if old in older else name
+    components = [model.loss, model.penalty, rule]
+    old = _digest(model, data, others, components, *last)[:32]
+    if old not in older:
+        return name
+    if own := [cls.__name__ for component in components for cls in _own_classes(component)]:
+        warn(
+            f"The fit goes on from {folder / old}.npz, which release 0.1.0 wrote. It does not "
+            f"record the class attributes or globals that {own[0]} reads. If you have changed any "
+            "since, stop and delete it."
+        )
+    return old
 
 
 def _digest(
@@ -148,6 +158,10 @@ def _parts(item: Any) -> Any:
     if builtin or isinstance(item, type | types.ModuleType):
         return [getattr(item, "__name__", repr(item))]
     # The user's own classes count with their code, which may be edited between two runs.
-    own = [c for c in type(item).__mro__ if c.__module__.partition(".")[0] not in _LIBRARIES]
+    own = _own_classes(item)
     code = [f for c in own for f in vars(c).values() if isinstance(f, types.FunctionType)]
     return [type(item).__name__, code, vars(item) if hasattr(item, "__dict__") else repr(item)]
+
+
+def _own_classes(item: Any) -> list[type]:
+    return [c for c in type(item).__mro__ if c.__module__.partition(".")[0] not in _LIBRARIES]

@@ -55,9 +55,15 @@ class Checkpoint(Callback):
             warn(f"The checkpoint {self.path} could not be saved: {error.strerror}")
 
     def remove(self) -> None:
-        """Remove the entry, with any drafts that killed runs left."""
-        for path in self.path.parent.glob(f"{self.fingerprint}.*"):
-            path.unlink(missing_ok=True)
+        """Remove the entry, with any drafts that killed runs left. A failure only warns."""
+        try:
+            for path in self.path.parent.glob(f"{self.fingerprint}.*"):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            warn(
+                f"The fit is complete, but its checkpoint {error.filename} could not be removed: "
+                f"{error.strerror}. Delete it, or the same fit will go on from it next time."
+            )
 
 
 def _members(state: dict[str, Any], fingerprint: str) -> dict[str, Array]:

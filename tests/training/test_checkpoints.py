@@ -13,7 +13,8 @@ from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
 
-from onnxtrain import BaseLearningLoss, LearningRateAdam, OrtClassifier
+from onnxtrain import BaseLearningLoss, BaseLearningPenalty, LearningRateAdam, OrtClassifier
+from onnxtrain.estimator import fingerprint
 from onnxtrain.training import checkpoint
 from onnxtrain.training.trainer import LocalTrainer
 from tests.estimator.samples import CODES, X, assert_same_weights, network
@@ -296,3 +297,59 @@ def test_the_fingerprint_does_not_use_up_a_rules_step_sizes(tmp_path):
     assert_same_weights(
         clone(plain).set_params(checkpoint=tmp_path).fit(X, CODES), plain.fit(X, CODES)
     )
+
+
+STRENGTH = 0.1
+
+
+class Global(BaseLearningPenalty):
+    def penalty(self, g, weight):
+        return STRENGTH * g.sum(weight * weight)
+
+
+class Decaying(LearningRateAdam):
+    decay = 0.9
+
+    def step_size(self, epoch, n_epochs):
+        return 0.01 * self.decay**epoch
+
+
+def test_what_a_penalty_or_a_rule_reads_outside_itself_is_part_of_the_fingerprint(tmp_path):
+    options = {"learning_penalty": Global(), "learning_rate": Decaying(), "tol": None, **SETTINGS}
+    trainer = OrtClassifier(network(), checkpoint=tmp_path, **options)
+    fit_until(trainer, 5)
+    for target in ((sys.modules[__name__], "STRENGTH"), (Decaying, "decay")):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(*target, 0.5)
+            assert fit_until(trainer, None) == 12
+    assert fit_until(trainer, None) == 7
+
+
+def test_a_released_entry_warns_that_it_cannot_vouch_for_a_users_class(tmp_path, monkeypatch):
+    def released_name(folder, model, data, others):
+        components = [model.loss, model.penalty, model.schedule.rule]
+        return fingerprint._digest(model, data, others, components)[:32]
+
+    options = {"learning_loss": Scaled(), "learning_rate": "adam", "tol": None, **SETTINGS}
+    trainer = OrtClassifier(network(), checkpoint=tmp_path, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxtrain.estimator.fit.entry_name", released_name)
+        fit_until(trainer, 5)
+    with pytest.warns(UserWarning, match="class attributes or globals that Scaled reads"):
+        assert fit_until(trainer, None) == 7
+
+
+def test_a_folder_that_has_become_read_only_loses_no_fit(tmp_path, monkeypatch):
+    trainer = OrtClassifier(network(), learning_rate="adam", checkpoint=tmp_path, **SETTINGS)
+    fit_until(trainer, 2)
+
+    def denied(path, *arguments, **options):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch:  # Permissions would not hold for root.
+        patch.setattr(Path, "unlink", denied)
+        patch.setattr("onnxtrain.atomic.open", denied, raising=False)
+        with pytest.warns(UserWarning, match="could not be (saved|removed): Permission") as caught:
+            trainer.fit(X, CODES)
+    assert "could not be removed" in str(caught[-1].message)
+    assert_same_weights(trainer, clone(trainer).set_params(checkpoint=None).fit(X, CODES))
