@@ -15,11 +15,11 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import resolve_loss, resolve_penalty, warn_of_a_strong_penalty
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened, open_model
-from onnxtrain.estimator.warm_start import identity_of, reopen_model, warm_start
+from onnxtrain.estimator.warm_start import checked_identity, reopen_model, warm_start
 from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
 from onnxtrain.model.selection import select_weights, selection_notes
-from onnxtrain.model.sklearn.objectives import DataScale, residual_scale
+from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
 from onnxtrain.model.source import Source
 from onnxtrain.training.auto_rate import schedule_for
 from onnxtrain.training.optimizer import Conditioning
@@ -33,7 +33,9 @@ def prepare(
     if previous is None:
         seed = settings.draw_seed() if seed is None else seed
         opened = open_model(settings, given, np.random.default_rng(seed))
+        identity = checked_identity(settings, None)
     else:
+        identity = checked_identity(settings, previous)
         seed, opened = previous.state.seed, reopen_model(settings, given, previous)
     coding = opened.coding
     _check_classes(given.classes, coding)
@@ -63,7 +65,7 @@ def prepare(
         opened.schema,
         coding,
         network,
-        identity=identity_of(settings) if previous is None else previous.identity,
+        identity=identity,
         row_shapes={name: spec.shape or () for name, spec in rows.features.types.items()},
         target_shape=rows.targets.types[TARGET].shape or (),
         loss=resolve_loss(settings, source.link, coding, scale),
@@ -118,7 +120,8 @@ def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> 
     source, coding = opened.source, opened.coding
     targets = encode_targets(source, coding, opened.y)
     sample_weight = read_sample_weight(given.sample_weight, len(targets))
-    factors = class_weights(settings.class_weight, coding, targets, sample_weight)
+    counted = None if balances_by_count(settings.predictor) else sample_weight
+    factors = class_weights(settings.class_weight, coding, targets, counted)
     data = Split(Dataset(opened.features, targets, row_weights(targets, sample_weight, factors)))
     if given.X_val is not None:
         rows = source.read_features(opened.schema, given.X_val)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,28 +11,121 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened
+from onnxtrain.estimator.tasks import is_onnx
+from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.protos import opsets_of
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted, read_weights
 
-# Each partial_fit checks that the model is the same, so larger tensors count by their shape alone.
+# Each partial_fit makes an outline of the model, in which larger tensors count by shape alone.
 _COMPARED = 4096
+
+
+class Identity(dict[str, Any]):
+    """What cannot change while a fit is continued. It is pickled as a plain dict."""
+
+    #: The object whose ``"content"`` this has, and the state of its file, if it is a path.
+    model: Any
+    file: tuple[int, ...] | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def checked_identity(settings: Settings, previous: FittedModel | None) -> Identity:
+    """Describe a fit. Raise ValueError if it cannot go on from `previous`."""
+    now = Identity(identity_of(settings))
+    now.model, now.file = settings.model, _file_state(settings.model)
+    if previous is None:
+        now["content"] = _content(settings.model)
+        return now
+    before = previous.identity
+    changed = [name for name in now if now[name] != before.get(name)]
+    if "model" not in changed and _needs_no_reading(now, before, settings.partial):
+        now["content"] = before.get("content")
+    elif isinstance(now.model, str | os.PathLike) and now.file is None:
+        now["content"] = None
+    else:
+        now["content"] = _content(settings.model)
+    if before.get("content") is not None:  # Release 0.1.0 kept the outline only.
+        same = now["content"] == before["content"] or _is_result_of(previous, now)
+        changed = [*([] if same else ["model"]), *(name for name in changed if name != "model")]
+    if changed:
+        raise ValueError(
+            f"{changed[0]} has changed since the last fit, which therefore cannot be continued. "
+            "Call fit with warm_start=False to start again."
+        )
+    return now
 
 
 def identity_of(settings: Settings) -> dict[str, Any]:
     """Describe the parameters that cannot change while a fit is continued."""
     return {
-        "model": _model_identity(settings.model, settings.predictor),
+        "model": _outline(settings.model, settings.predictor),
         "output": settings.output,
         "head": settings.head,
         "dtype": settings.dtype and settings.dtype.name,
     }
 
 
-def _model_identity(model: Any, predictor: Any) -> Any:
+def _needs_no_reading(now: Identity, before: Mapping[str, Any], partial: bool) -> bool:
+    """A fit needs no file to go on, and each partial_fit must not read the whole model again."""
+    if isinstance(now.model, str | os.PathLike):
+        known = isinstance(before, Identity) and before.file == now.file
+        return now.file is None or (partial and known)
+    return partial and isinstance(before, Identity) and before.model is now.model
+
+
+def _file_state(model: Any) -> tuple[int, ...] | None:
+    if not isinstance(model, str | os.PathLike) or not os.path.isfile(model):
+        return None
+    state = os.stat(model)
+    return state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns
+
+
+def _is_result_of(previous: FittedModel, now: Identity) -> bool:
+    """Tell whether the trained model was saved over its file. A cluster gets that as bytes."""
+    if not isinstance(now.model, bytes | str | os.PathLike):
+        return False
+    source = previous.source
+    return isinstance(source, OnnxSource) and now["content"] == _content(
+        source.to_onnx(previous.state.params)
+    )
+
+
+def _content(model: Any) -> str:
+    """Digest all of a model. An ONNX one is the same as a path, as bytes and as a ModelProto."""
+    if model is None:
+        return ""
+    if not is_onnx(model):
+        return _digest(_sklearn_parts(model))
+    proto = model if isinstance(model, onnx.ModelProto) else load_model(model)
+    graphs = (
+        each.SerializeToString(deterministic=True) for each in (proto.graph, *proto.functions)
+    )
+    return _digest([*graphs, str(sorted(opsets_of(proto).items())).encode()])
+
+
+def _sklearn_parts(model: Any) -> Iterator[bytes]:
+    steps, _, predictor = split_pipeline(model)
+    yield str(sorted(architecture(model).items())).encode()
+    if fitted := is_fitted(predictor):
+        yield from (array.tobytes() for array in read_weights(predictor).values())
+        yield str(np.asarray(getattr(predictor, "classes_", ())).tolist()).encode()
+    for _, step in working_steps(steps) if fitted or not steps_to_fit(steps) else ():
+        for name, value in sorted(getattr(step, "__dict__", {}).items()):
+            if name.endswith("_") and isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
+                yield value.tobytes()
+
+
+def _outline(model: Any, predictor: Any) -> Any:
+    """Describe a model cheaply. Released pickles hold this, so it must not change."""
     if model is None or isinstance(model, str | os.PathLike):
         return model and os.fspath(model)
     if predictor is not None:
@@ -51,18 +145,16 @@ def _model_identity(model: Any, predictor: Any) -> Any:
     return _digest(parts)
 
 
-def _digest(parts: list[bytes]) -> str:
-    return hashlib.sha256(b" ".join(parts)).hexdigest()
+def _digest(parts: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for index, part in enumerate(parts):
+        digest.update(b" " if index else b"")
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Opened:
-    """Read new data for the previous fit's model, unless the estimator now has another."""
-    now = identity_of(settings)
-    if changed := [name for name in now if now[name] != previous.identity[name]]:
-        raise ValueError(
-            f"{changed[0]} has changed since the last fit, which therefore cannot be continued. "
-            "Call fit with warm_start=False to start again."
-        )
+    """Read new data for the previous fit's model."""
     source = previous.source.with_settings(settings.predictor)
     rows = source.read_features(previous.schema, data.X)
     check_rows(rows, y := previous.coding.read(data.y))

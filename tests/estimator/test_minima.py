@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn import linear_model as lm
 from sklearn.base import clone
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.svm import LinearSVC, LinearSVR
 
 from onnxtrain import LearningRateAdam, LearningRateSGD, LearningRateSGDNesterov
@@ -58,6 +59,7 @@ def test_reaches_the_same_coefficients(model, target, has_zeros, rule, weights):
         (lm.LinearRegression(fit_intercept=False), "single", 1e-4),
         (lm.PoissonRegressor(alpha=0.3, **EXACT), "counts", 1e-4),
         (lm.RidgeClassifier(30, class_weight={3: 2, 5: 1, 8: 0.5}), "multiclass", 1e-4),
+        (lm.RidgeClassifier(30, class_weight="balanced"), "multiclass", 1e-4),
         (lm.LogisticRegression(C=0.2, class_weight="balanced", **EXACT), "binary", 1e-4),
         (lm.HuberRegressor(alpha=0.5), "single", 5e-3),
         (LinearSVC(C=0.05, fit_intercept=False, **EXACT), "multiclass", 1e-4),
@@ -105,3 +107,39 @@ def test_warns_when_l1_zeroes_everything(rule):
     with pytest.warns(UserWarning, match="set every weight to zero"):
         found = reach(None, TARGETS["single"] / 10, rule, epochs=40, learning_penalty="elastic")
     assert not found["coef_"].any()
+
+
+@pytest.mark.parametrize(
+    ("model", "tolerance"),
+    [
+        (lm.RidgeClassifier(30), 1e-4),
+        (lm.SGDClassifier("log_loss", alpha=0.1, max_iter=3000, tol=None, random_state=0), 1e-2),
+        (lm.LogisticRegression(C=0.2, **EXACT), 1e-4),
+        (LinearSVC(C=0.05, fit_intercept=False, **EXACT), 1e-4),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_each_model_balances_weighted_classes_in_its_own_way(model, tolerance):
+    y, model = TARGETS["binary"], clone(model).set_params(class_weight="balanced")
+    weights = WEIGHTS * np.where(y == "yes", 1, 0.2)
+    peer = clone(model).fit(X, y, sample_weight=weights)
+    found = reach(model, y, RULES[1], weights, epochs=200, dtype="float64")
+    np.testing.assert_allclose(found["coef_"].ravel(), peer.coef_.ravel(), atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "weights", "batch_size"),
+    [
+        (MLPRegressor(solver="lbfgs", tol=1e-10), "single", WEIGHTS, 30),
+        (MLPClassifier(solver="lbfgs", tol=1e-10, batch_size=5), "multiclass", None, 30),
+        (MLPRegressor(solver="sgd", batch_size=30, momentum=0, tol=0), "single", None, 90),
+    ],
+)
+def test_an_mlps_alpha_is_divided_as_its_solver_divides_it(model, target, weights, batch_size):
+    """Without a hidden layer there is one minimum."""
+    model = clone(model).set_params(hidden_layer_sizes=(), alpha=20, random_state=0)
+    peer = clone(model).set_params(learning_rate_init=0.01, max_iter=300, n_iter_no_change=300)
+    peer.fit(X, TARGETS[target], sample_weight=weights)
+    rule = LearningRateSGD(learning_rate=lambda epoch: 0.3 * 0.97**epoch)
+    found = reach(model, TARGETS[target], rule, weights, epochs=200, batch_size=batch_size)
+    np.testing.assert_allclose(found["coefs_[0]"], peer.coefs_[0], atol=1e-2)

@@ -101,6 +101,11 @@ def is_multilabel(predictor: Any) -> bool:
     return binarizer is not None and bool(binarizer.y_type_.startswith("multilabel"))
 
 
+def balances_by_count(predictor: Any) -> bool:
+    """Tell whether ``class_weight="balanced"`` counts rows. Other models sum their weights."""
+    return isinstance(predictor, (lm.RidgeClassifier, *_SGDS))
+
+
 def link_of(predictor: Any, outputs: Outputs) -> Link:
     loss = getattr(predictor, "loss", None)
     if isinstance(predictor, lm.PoissonRegressor) or loss == "poisson":
@@ -163,7 +168,7 @@ def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty
     elif isinstance(predictor, lm.Ridge | lm.RidgeClassifier | lm.HuberRegressor):
         strength = np.ravel(predictor.alpha)[0] * scale.residual / total_weight
     elif isinstance(predictor, MLPS):
-        strength = predictor.alpha / (scale.batch_size * scale.mean_weight)
+        strength = predictor.alpha / (_rows_per_update(predictor, scale) * scale.mean_weight)
     elif isinstance(predictor, _SGDS):
         strength = predictor.alpha / scale.mean_weight
     else:
@@ -172,3 +177,10 @@ def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty
         return learning.NoLearningPenalty()
     l1, l2 = float(strength * ratio), float(strength * (1 - ratio) / 2)
     return learning.ElasticLearningPenalty(l1, l2)
+
+
+def _rows_per_update(mlp: Any, scale: DataScale) -> int:
+    """An MLP divides alpha by these. If it leaves its batch size open, ours takes its place."""
+    if mlp.solver == "lbfgs":
+        return scale.n_rows
+    return scale.batch_size if mlp.batch_size == "auto" else min(mlp.batch_size, scale.n_rows)
