@@ -9,14 +9,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-import narwhals.stable.v2 as nw
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_array, validate_data
 
+from onnxtrain.data.conversion import column_names as column_names
+from onnxtrain.data.conversion import exact_integers, refuse_masked
+from onnxtrain.data.conversion import is_pandas as is_pandas
 from onnxtrain.data.tables import CACHE_BUDGET, Index, Rows, RowType, Table, row_bytes, slices
+from onnxtrain.data.text import Vocabularies, is_missing, spelled
 from onnxtrain.graph import Array, DType
 
 #: A pipeline's steps, each with its name.
@@ -36,6 +39,8 @@ class InputSchema:
     owner: str
     #: ``n_features_in_`` and ``feature_names_in_``, as far as X has them.
     attributes: dict[str, Any] = field(default_factory=dict)
+    #: The categories that the model knows in each of its text inputs.
+    vocabularies: Vocabularies = field(default_factory=dict)
 
     def read_matrix(self, X: Any, reset: bool, **options: Any) -> Any:
         """Convert `X` to an array or a CSR matrix, and record (`reset`) or check its columns."""
@@ -82,7 +87,7 @@ class Columns:
     def of(cls, X: Any) -> Self:
         names = column_names(X)
         if names and all(isinstance(name, str) for name in names):
-            return cls((len(names),), names, [_kind(X[name][:1000]) for name in names])
+            return cls((len(names),), names, [_kind(X[name]) for name in names])
         if issparse(X):
             return cls(X.shape[1:], None, ["float"])
         head = np.asarray(X[:1000])
@@ -90,25 +95,15 @@ class Columns:
 
 
 def _kind(column: Any) -> str:
-    array = np.asarray(column)
-    if array.dtype.kind in "OUS" and any(isinstance(item, str | bytes) for item in array.flat):
-        return "string"
+    array = np.asarray(column[:1000])
+    if array.dtype == object and all(map(is_missing, array.flat)):
+        array = np.asarray(column)
+    if array.dtype.kind in "OUS":
+        # A column of numbers that are all missing would be one of floats.
+        present = [item for item in array.flat if not is_missing(item)]
+        if not present or any(isinstance(item, str | bytes) for item in present):
+            return "string"
     return "int" if array.dtype.kind in "iub" else "float"
-
-
-def is_pandas(X: Any) -> bool:
-    """Tell whether `X` is a frame or a series with pandas' interface."""
-    return nw.dependencies.is_pandas_like_dataframe(X) or nw.dependencies.is_pandas_like_series(X)
-
-
-def column_names(X: Any) -> list[Any] | None:
-    """List the columns of a frame of any library. Return None if `X` is no frame."""
-    if nw.dependencies.is_pandas_like_dataframe(X):
-        return list(X.columns)  # Narwhals refuses a repeated name, even of an unused column.
-    if isinstance(X, np.ndarray | list) or issparse(X):
-        return None  # Narwhals would first search all installed packages for plugins.
-    frame = nw.from_native(X, pass_through=True)
-    return frame.columns if isinstance(frame, nw.DataFrame | nw.LazyFrame) else None
 
 
 def read_inputs(
@@ -118,7 +113,9 @@ def read_inputs(
     fields = _fields(X)
     if len(inputs) == 1 and not (fields and (_is_record(X) or fields == list(inputs))):
         ((name, spec),) = inputs.items()
-        return as_table({name: _read_only_input(schema, X, spec, reset)}, inputs, allows_nan)
+        refuse_masked("X", X)
+        matrix = exact_integers("X", X, _read_only_input(schema, X, spec, reset), spec.dtype)
+        return as_table({name: matrix}, inputs, allows_nan, schema.vocabularies)
     if fields is None:
         raise ValueError(
             f"The model has several inputs, {list(inputs)}. Pass X as a dict, a frame or a "
@@ -131,7 +128,7 @@ def read_inputs(
     if reset:
         names = np.array(fields, object)
         schema.attributes.update(n_features_in_=len(names), feature_names_in_=names)
-    return as_table(columns, inputs, allows_nan)
+    return as_table(columns, inputs, allows_nan, schema.vocabularies)
 
 
 def _read_only_input(schema: InputSchema, X: Any, spec: RowType, reset: bool) -> Any:
@@ -168,25 +165,35 @@ def _match(name: str, fields: list[str]) -> str:
 
 
 def _column(X: Any, name: str, spec: RowType) -> Any:
-    column = X[name]
+    column, label = X[name], f"X[{name!r}]"
+    refuse_masked(label, column)
     if issparse(column):
         return column.tocsr()
     array = np.asarray(column)
+    nested = array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list)
+    if nested:
+        refuse_masked(label, column := list(array))
     try:
-        if array.dtype == object and array.size and isinstance(array.flat[0], np.ndarray | list):
-            array = np.stack(list(array))
+        array = np.stack(column) if nested else array
         if spec.dtype.kind != "O" and array.dtype.kind not in "biuf":
             array = check_array(array, ensure_2d=False, **_NUMERIC)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"X[{name!r}] does not fit an input of {spec.dtype}: {error}") from None
-    return np.atleast_1d(array)
+        raise ValueError(f"{label} does not fit an input of {spec.dtype}: {error}") from None
+    return np.atleast_1d(exact_integers(label, column, array, spec.dtype))
 
 
-def as_table(columns: Mapping[str, Any], inputs: Mapping[str, RowType], allows_nan: bool) -> Table:
-    types = {}
+def as_table(
+    columns: Mapping[str, Any],
+    inputs: Mapping[str, RowType],
+    allows_nan: bool,
+    vocabularies: Vocabularies | None = None,
+) -> Table:
+    columns, types = dict(columns), {}
     for name, spec in inputs.items():
         label = "X" if len(inputs) == 1 else f"X[{name!r}]"
         types[name] = RowType(spec.dtype, row_shape(label, columns[name].shape[1:], spec))
+        if vocabularies and name in vocabularies:
+            columns[name] = spelled(label, columns[name], vocabularies[name])
         check_values(label, columns[name], spec.dtype, allows_nan)
     return Table(columns, types)
 
@@ -222,7 +229,10 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
     values: Array = column if isinstance(column, np.ndarray) else column.data
     if dtype.kind == "O":
         if wrong := [item for item in values.flat if not isinstance(item, str)][:1]:
-            raise ValueError(f"The model expects strings in {label}, but it holds {wrong[0]!r}.")
+            advice = " It has no category for a missing value." * is_missing(wrong[0])
+            raise ValueError(
+                f"The model expects strings in {label}, but it holds {wrong[0]!r}.{advice}"
+            )
         return
     always_fits = values.dtype.kind == "b" or (values.dtype.kind in "iu" and dtype.kind == "f")
     if always_fits or not values.size:
@@ -239,11 +249,13 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
 def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]:
     """Find what is wrong with `values`, and where."""
     low, high = (0, 1) if dtype.kind == "b" else _limits(dtype)
-    in_range = low <= float(values.min()) and float(values.max()) <= high
+    in_range = low <= values.min().item() and values.max().item() <= high
     if in_range and (dtype.kind == "f" or values.dtype.kind != "f" or not (values % 1).any()):
         return {}
     with np.errstate(invalid="ignore"):
-        misfit = (values < low) | (values > high) | ((values % 1 != 0) & (dtype.kind != "f"))
+        # As a float, the largest int64 is rounded up to the first number that does not fit.
+        above = values > high if dtype.kind == "f" else values >= high + 1
+        misfit = (values < low) | above | ((values % 1 != 0) & (dtype.kind != "f"))
         nan = np.isnan(values) & (not allows_nan or dtype.kind != "f")
         label = f"a value that does not fit {dtype}"
         return {"NaN": nan, "infinity": np.isinf(values), label: misfit}
@@ -251,8 +263,9 @@ def _problems(values: Array, dtype: DType, allows_nan: bool) -> dict[str, Array]
 
 @functools.cache
 def _limits(dtype: DType) -> tuple[float, float]:
-    info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    return float(info.min), float(info.max)
+    if dtype.kind == "f":
+        return float(np.finfo(dtype).min), float(np.finfo(dtype).max)
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 def is_on_disk(X: Any) -> bool:
@@ -296,6 +309,7 @@ class Transformed:
 
 def read_through(schema: InputSchema, X: Any, steps: Steps, inputs: Mapping[str, RowType]) -> Rows:
     """Put `X` through a pipeline's fitted steps: now, or batch by batch if it is too large."""
+    refuse_masked("X", X)
     schema.note_columns(X, reset=False)
     if is_on_disk(X):
         return Transformed(np.asarray(X), steps, inputs)

@@ -13,6 +13,7 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array
 
+from onnxtrain.data.conversion import plain_integers, refuse_masked
 from onnxtrain.data.inputs import check_values, pieces
 from onnxtrain.data.tables import Index, RowType, Table
 from onnxtrain.errors import warn
@@ -50,6 +51,8 @@ def require_target(y: Any) -> None:
 def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
     """Convert `y` to an array. A classifier's single column becomes a vector."""
     require_target(y)
+    refuse_masked(name, y)
+    y = plain_integers(y)
     options: dict[str, Any] = {"ensure_2d": False, "allow_nd": True, "input_name": name}
     try:
         if not _is_finite_array(y):
@@ -266,6 +269,7 @@ class Coding:
     def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:
         """Compute the accuracy of labels, over positions if there are any, or the R² of values."""
         y = self.read(y)
+        refuse_masked("sample_weight", sample_weight)
         if self.labels is None:
             flat = (array.reshape(len(array), -1) for array in (y, predicted))
             return float(r2_score(*flat, sample_weight=sample_weight))

@@ -27,7 +27,7 @@ from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData
+from onnxtrain.estimator.sources import FitData, vocabularies_of
 from onnxtrain.estimator.warm_start import architecture
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
@@ -256,13 +256,14 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         """Store a fit. Nothing else writes to the estimator."""
         for name in _SCHEMA_ATTRIBUTES:
             vars(self).pop(name, None)
-        compiled = {"_trainer": trainer, "_predictor": model.predictor()}
+        compiled: dict[str, Any] = {"_trainer": trainer, "_predictor": model.predictor()}
+        compiled["_vocabularies"] = vocabularies_of(model.source)
         vars(self).update(model.schema.attributes, _fitted=model, **compiled)
 
     def _input_schema(self) -> InputSchema:
         """Take the columns from the attributes, which users edit to accept renamed ones."""
         columns = {name: vars(self)[name] for name in _SCHEMA_ATTRIBUTES if name in vars(self)}
-        return InputSchema(type(self).__name__, columns)
+        return InputSchema(type(self).__name__, columns, vars(self).get("_vocabularies", {}))
 
     # Using the trained model
 
@@ -452,7 +453,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return blank, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in vars(self).items() if k not in ("_trainer", "_predictor")}
+        derived = ("_trainer", "_predictor", "_vocabularies")
+        state = {k: v for k, v in vars(self).items() if k not in derived}
         return state | {"_fitted": self._fitted_model.save()} if "_fitted" in state else state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

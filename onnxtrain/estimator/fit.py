@@ -7,6 +7,7 @@ from typing import Any
 from onnxtrain.backward import gradients
 from onnxtrain.backward.ort_training import ort_training_gradients
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.conversion import refuse_changing_rows
 from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fingerprint import entry_name
@@ -46,6 +47,9 @@ def fit_model(
     settings: Settings, given: FitData, previous: FittedModel | None, trainer: LocalTrainer | None
 ) -> Outcome:
     """Train in this process. To continue a fit, give its model as `previous`, and its `trainer`."""
+    if not settings.partial and settings.max_iter > 1:
+        refuse_changing_rows("X", given.X)
+        refuse_changing_rows("y", given.y)
     model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
     same = previous and (model.network, model.row_shapes) == (previous.network, previous.row_shapes)
     trainer = trainer_for(model, settings, data.train, trainer if same else None)

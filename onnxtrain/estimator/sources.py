@@ -10,20 +10,24 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from onnxtrain.data import inputs
+from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
+from onnxtrain.data.text import Vocabularies
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.learning import PoissonLearningLoss
+from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.batch_axis import sample_for
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
+from onnxtrain.model.onnx.vocabulary import find_vocabularies
 from onnxtrain.model.selection import draw_weights, select_weights
 from onnxtrain.model.sklearn import objectives
 from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
@@ -44,6 +48,8 @@ class FitData:
     def __post_init__(self) -> None:
         if (self.X_val is None) != (self.y_val is None):
             raise ValueError("X_val and y_val must be given together.")
+        for name, given in vars(self).items():
+            refuse_masked(name, given)
 
 
 @dataclass(frozen=True)
@@ -139,7 +145,10 @@ def _open_onnx(
     settings: Settings, data: FitData, classifies: bool | None, rng: np.random.Generator
 ) -> Opened:
     model = PreparedModel.open(settings.model, settings.dtype)
-    output, classes, schema = settings.output, data.classes, InputSchema(settings.owner)
+    output, classes = settings.output, data.classes
+    schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
+    if len(model.inputs) == 1 and not settings.reinitialize:
+        check_feature_order(model.original, inputs.column_names(data.X))
     if settings.train_mode and not model.op_types & MODAL:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
     # TopK tells of a neighbours model only if there are no weights, which `roles` checks.
@@ -171,6 +180,11 @@ def _open_onnx(
     if undecided and looks_like_labels(y, math.prod(shape)):
         raise _undecided()
     return Opened(source, schema, Coding(None, y.ndim), rows, read_target(y, False))
+
+
+def vocabularies_of(source: Source) -> Vocabularies:
+    """Only an ONNX model has text inputs: a pipeline's own steps read its text."""
+    return find_vocabularies(source.model) if isinstance(source, OnnxSource) else {}
 
 
 def _check_not_continuous(y: Array) -> None:

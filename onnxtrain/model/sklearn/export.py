@@ -1,27 +1,33 @@
 """Convert a fitted scikit-learn model with skl2onnx, around the cases that it gets wrong."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import SGDClassifier
-from sklearn.pipeline import Pipeline
+from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.text import is_missing
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import DType
+from onnxtrain.graph import Array, DType
 from onnxtrain.graph.io.protos import set_opsets
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
+from onnxtrain.model.metadata import record_features
 from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
 
 def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
     """Convert a fitted model to ONNX. A classifier gives labels, then a tensor of scores."""
     steps, name, predictor = split_pipeline(model)
-    steps, predictor = working_steps(steps), copy.copy(predictor)
+    steps, predictor = convertible(working_steps(steps)), copy.copy(predictor)
     classes = getattr(predictor, "classes_", np.zeros(1))
     if classes.dtype.kind in "iuf" and np.abs(classes).max() >= 2**31:
         raise UnsupportedModelError("skl2onnx would cut labels this large to 32 bits. Use strings.")
@@ -42,7 +48,60 @@ def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
         _finish_classifier(proto, predictor)
     else:
         _finish_regressor(proto, predictor, exponential)
+    record_columns(proto, whole, columns)
     return proto
+
+
+def record_columns(proto: onnx.ModelProto, model: Any, columns: Columns) -> None:
+    """Note the names of the columns, which a model that takes one matrix has no other place for."""
+    fitted_on = list(getattr(model, "feature_names_in_", ()))
+    is_matrix = [info.name for info in proto.graph.input] == ["X"]
+    record_features(proto, (columns.names or fitted_on) if is_matrix else ())
+
+
+def convertible(steps: Steps) -> Steps:
+    """Copy fitted steps, and have those that handle missing values do the same in ONNX."""
+    steps = copy.deepcopy(steps)
+    for step in _transformers_in(Pipeline(steps)):
+        if isinstance(step, SimpleImputer):
+            if step.indicator_ is not None and len(step.indicator_.features_):
+                raise UnsupportedModelError(
+                    "skl2onnx would leave out the columns of a SimpleImputer's add_indicator=True. "
+                    "Turn it off to export the pipeline."
+                )
+            if is_missing(step.missing_values) and _has_text(step.statistics_):
+                # Strings have no NaN, so it gets the name that skl2onnx gives it in an encoder.
+                step.missing_values = "nan"
+        elif isinstance(step, OneHotEncoder):
+            # NaN is not equal to itself, so skl2onnx would also list it as infrequent.
+            for known in filter(_has_text, step.categories_):
+                known[:] = [str(category) for category in known]
+        elif isinstance(step, OrdinalEncoder) and _leaves_gaps(step):
+            raise UnsupportedModelError(
+                "skl2onnx would give an OrdinalEncoder's missing values another code than "
+                "scikit-learn does. Set its encoded_missing_value to a whole number."
+            )
+    return steps
+
+
+def _has_text(values: Array) -> bool:
+    return any(isinstance(value, str) for value in values)
+
+
+def _leaves_gaps(encoder: OrdinalEncoder) -> bool:
+    has_nan = any(is_missing(known[-1]) and known[-1] is not None for known in encoder.categories_)
+    return has_nan and is_missing(encoder.encoded_missing_value)
+
+
+def _transformers_in(step: Any) -> Iterator[Any]:
+    if isinstance(step, FrozenEstimator):
+        yield from _transformers_in(step.estimator)
+    elif isinstance(step, Pipeline | FeatureUnion | ColumnTransformer):
+        lists = ("steps", "transformer_list", "transformers_")
+        for _, part, *_ in next(getattr(step, name) for name in lists if hasattr(step, name)):
+            yield from _transformers_in(part)
+    else:
+        yield step
 
 
 def run_skl2onnx(
