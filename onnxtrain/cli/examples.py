@@ -29,10 +29,10 @@ class Examples:
         return Examples({name: x[rows] for name, x in self.X.items()}, self.y[rows], weights)
 
 
-def open_table(path: str, arguments: Namespace) -> Table:
+def open_table(path: str, arguments: Namespace, empty_rows: bool = False) -> Table:
     decimal = {"point": ".", "comma": ",", None: None}[arguments.decimal]
-    dialect = Dialect(arguments.encoding, arguments.separator, decimal, arguments.header_line)
-    table = read_table(path, dialect)
+    given = arguments.encoding, arguments.separator, decimal, arguments.header_line
+    table = read_table(path, Dialect(*given, empty_rows))
     for note in table.notes:
         say(f"{path}: {note}.")
     return table
@@ -70,7 +70,7 @@ def choose_features(
     inputs = model.prepared.inputs
     if arguments.features:
         features = [c for c in table.select(arguments.features, "--features") if c in free]
-    elif model.record.features:
+    elif _has_recorded_features(table, model):
         features = [table.column(n, "a feature of the model") for n in model.record.features]
     elif len(inputs) > 1:
         features = [table.column(name, "the model's input of that name") for name in inputs]
@@ -94,6 +94,15 @@ def choose_features(
     return features
 
 
+def _has_recorded_features(table: Table, model: SavedModel) -> bool:
+    """A model that was exported from Python also takes a table with none of its names."""
+    names = model.record.features
+    if not names or model.record.targets or any(map(table.find, names)):
+        return bool(names)
+    say(f"{table.path} has none of the model's columns, {listed(names)}; taking its own in order.")
+    return False
+
+
 def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> dict[str, Array]:
     inputs, allow_missing = model.prepared.inputs, model.prepared.allows_nan
     if len(inputs) > 1 and len(features) != len(inputs):
@@ -105,10 +114,12 @@ def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> 
     X = {}
     for (name, spec), columns in zip(inputs.items(), groups, strict=True):
         _check_width(table, name, spec, columns)
-        is_text = spec.dtype.kind == "O"
-        X[name] = _joined(
-            [c.text() if is_text else c.numbers(spec.dtype, allow_missing) for c in columns]
-        )
+        if spec.dtype.kind == "O":
+            known = model.vocabularies[name]
+            known = known if len(known) == len(columns) else [known[0]] * len(columns)
+            X[name] = _joined([c.text(words) for c, words in zip(columns, known, strict=True)])
+        else:
+            X[name] = _joined([c.numbers(spec.dtype, allow_missing) for c in columns])
         if name in model.categories:
             columns[0].check_among(X[name], np.array(model.categories[name]), "categories")
         if X[name].ndim == 1 and spec.shape != ():

@@ -1,7 +1,5 @@
 """What `fit` notes in a model's metadata, so that the other commands use it as it was trained."""
 
-import hashlib
-import json
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -10,15 +8,12 @@ import onnx
 from onnxtrain.cli.messages import say
 from onnxtrain.data.targets import Link
 from onnxtrain.learning import BaseLearningLoss
-
-KEY = "onnxtrain"
-#: Raised when an older reader would misread a record. It skips entries that it does not know.
-FORMAT = 1
+from onnxtrain.model.metadata import FORMAT, KEY, digest, read_entry, write_entry
 
 
 @dataclass(frozen=True)
 class Record:
-    """A model that `fit` did not save has an empty one."""
+    """An exported scikit-learn model has only `features`, and any other model an empty one."""
 
     task: str | None = None
     #: The names of the columns, with the features in the order that the model takes them.
@@ -45,17 +40,11 @@ class Record:
 
     @classmethod
     def read(cls, model: onnx.ModelProto, path: str) -> Self:
-        text = next((entry.value for entry in model.metadata_props if entry.key == KEY), None)
-        if text is None:
-            return cls()
-        try:
-            saved = json.loads(text)
-            newer = saved["format"] > FORMAT
-        except (ValueError, TypeError, KeyError):
-            raise ValueError(f"{path}: its metadata entry {KEY!r} is damaged.") from None
-        if newer:
+        if (saved := read_entry(model)) is None:
+            raise ValueError(f"{path}: its metadata entry {KEY!r} is damaged.")
+        if saved.get("format", FORMAT) > FORMAT:
             raise ValueError(f"{path} was saved by a newer onnxtrain. Upgrade to use it.")
-        if "graph" in saved and saved["graph"] != _digest(model):
+        if "graph" in saved and saved["graph"] != digest(model):
             say(
                 f"warning: {path} has changed since fit saved it, but is still read with that "
                 "fit's columns and labels. If it was trained on others since, remove its metadata "
@@ -64,11 +53,4 @@ class Record:
         return cls(**{item.name: saved[item.name] for item in fields(cls) if item.name in saved})
 
     def write(self, model: onnx.ModelProto) -> None:
-        entries = {entry.key: entry.value for entry in model.metadata_props}
-        entries[KEY] = json.dumps({"format": FORMAT, "graph": _digest(model), **asdict(self)})
-        onnx.helper.set_model_props(model, entries)
-
-
-def _digest(model: onnx.ModelProto) -> str:
-    """Metadata outlives edits and further training in Python, which may make the record untrue."""
-    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
+        write_entry(model, asdict(self))

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxtrain.cli.record import Record
 from onnxtrain.data.targets import Coding
+from onnxtrain.data.text import Vocabularies
 from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
 from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer as Estimator
 from onnxtrain.estimator.settings import Settings
@@ -19,6 +20,7 @@ from onnxtrain.graph.values import look_past
 from onnxtrain.model.onnx.outputs import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.onnx.vocabulary import find_vocabularies
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
 
@@ -84,6 +86,18 @@ class SavedModel:
             if encoded in inputs and (encoded.shape or ())[1:] == (1,):
                 found[inputs[encoded]] = encoder.get("cats_strings") or encoder["cats_int64s"]
         return found
+
+    @cached_property
+    def vocabularies(self) -> Vocabularies:
+        return find_vocabularies(self.prepared)
+
+    @property
+    def takes_empty_rows(self) -> bool:
+        """Whether the model reads categories, and has a result for a row that lacks every value."""
+        columns = [words for each in self.vocabularies.values() for words in each]
+        only_text = len(self.vocabularies) == len(self.prepared.inputs)
+        fills_text = bool(columns) and all(words and words.missing is not None for words in columns)
+        return fills_text and (only_text or self.prepared.allows_nan)
 
     def coding(self, source: OnnxSource) -> Coding:
         """Work out how scores turn into predictions, when there are no targets to tell."""

@@ -82,6 +82,21 @@ def test_a_failure_leaves_the_last_result(command, monkeypatch, where, error, st
     assert folder() == before
 
 
+def test_the_checkpoint_stays_until_the_model_is_written(succeed, fail, monkeypatch):
+    def full_disk(path):
+        raise OSError(errno.ENOSPC, "No space left", path)
+
+    succeed(f"{FIT} -o expected.onnx")
+    line = f"{FIT} -o out.onnx --checkpoint saved"
+    with monkeypatch.context() as patch:
+        patch.setattr("onnxtrain.cli.commands.fit.atomic_write", full_disk)
+        assert "No space left" in fail(line)
+    assert len(list(Path("saved").iterdir())) == 1
+    succeed(line)
+    assert not list(Path("saved").iterdir())
+    assert Path("out.onnx").read_bytes() == Path("expected.onnx").read_bytes()
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_written_to_and_not_replaced(succeed):
     os.mkfifo("pipe")

@@ -40,6 +40,9 @@ SAME = {
     "blank rows": CLEAN.replace("\n", "\n\n  \n,,\n"),
     "spaces": CLEAN.replace(",", ", ").replace(",  ", ", ").replace("h\n", "h\u00a0\0\n"),
     "spaces in the header": CLEAN.replace("age,height", " age ,height "),
+    "zeros around cells": re.sub(
+        "([,\n])(?! )", "\0\\1\0", CLEAN.replace('"Paris, FR"', "P")
+    ).replace("\0P\0", '"Paris, FR"'),
     "header in capitals": CLEAN.replace(LINES[0], LINES[0].upper()),
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "index": "\n".join(f"{n},{line}" for n, line in zip(["", 0, 1, 2], LINES, strict=True)),
@@ -111,6 +114,11 @@ def test_a_fault_is_named_with_its_place(content, message):
         ("0,1,label\n4,5,6", {}, 4),
         ("x\nTRUE", {}, 1),
         ("x\n9007199254740993", {}, 2**53 + 1),
+        ("x\n9007199254740993.0", {}, 2**53 + 1),
+        ("x;y\n9,007,199,254,740,993;0", {}, 2**53 + 1),
+        ("x\n-4611686018427387905", {}, -(2**62) - 1),
+        ("x\n18446744073709551615", {}, 2**64 - 1),
+        ("x\n100000000000000000000", {}, 1e20),
     ],
 )
 def test_the_first_value(content, dialect, expected):
@@ -138,7 +146,9 @@ def test_damaged_utf_16_is_not_read_as_something_else(mark, end):
         read(f"{mark}a,b\n1,2\n".encode("utf-16-le") + end)
 
 
-@pytest.mark.parametrize("content", ["height\n\0\0dog", "height\0\ndog\0\n\0"])
+@pytest.mark.parametrize(
+    "content", ["height\n\0\0dog", "height\0\ndog\0\n\0", "\0height\0\n\0dog\0\n"]
+)
 def test_padded_utf_8_is_not_taken_for_utf_16(content):
     assert read(content).columns["height"].text().tolist() == ["dog"]
 
@@ -147,6 +157,15 @@ def test_padded_utf_8_is_not_taken_for_utf_16(content):
 def test_a_code_page_is_not_taken_for_utf_16(content):
     with pytest.raises(ValueError, match="line 1: the text is not utf-8"):
         read(content.encode("cp1252"))
+
+
+def test_a_long_cell_is_read_and_is_not_quoted_whole_in_an_error():
+    essay = "word, " * 30_000 + "end"
+    table = read(f'id,text,code\n1,"{essay}",{"x" * 140_000}\n2,b,c\n')
+    assert table.columns["text"].text().tolist() == [essay, "b"]
+    assert table.columns["code"].text().tolist() == ["x" * 140_000, "c"]
+    with pytest.raises(ValueError, match=r"^.{,200}is not a number"):
+        table.columns["text"].numbers()
 
 
 def test_a_stray_separator_does_not_split_a_single_column():
@@ -198,6 +217,7 @@ def test_parquet_keeps_its_types():
     columns = {
         "image": [[[1, 2], [3, 4]], [[5, 6], [7, 8]]],
         "price": [Decimal("1.5"), Decimal("2.25")],
+        "id": [Decimal(2**62 + 1), Decimal(2)],
         "kind": pa.array(["01", " b"]).dictionary_encode(),
         "gap": [1, None],
         "ragged": [[1], [1, 2]],
@@ -206,6 +226,7 @@ def test_parquet_keeps_its_types():
     found = read_table("data.parquet").columns
     assert found["image"].numbers().tolist() == columns["image"]
     assert found["price"].numbers().tolist() == [1.5, 2.25]
+    assert found["id"].numbers(np.dtype(np.int64)).tolist() == [2**62 + 1, 2]
     assert found["kind"].labels().tolist() == ["01", " b"]
     faults = {"gap": "row 2.*missing", "ragged": "row 2.*list", "kind": "row 1.*stored as str"}
     for name, message in faults.items():

@@ -18,7 +18,7 @@ from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
 from onnxtrain.cli.tables import Column
 from onnxtrain.estimator.display import LossCurveDisplay
-from onnxtrain.estimator.fit import fit_model
+from onnxtrain.estimator.fit import Outcome, fit_model
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
@@ -55,13 +55,14 @@ def run(arguments: Namespace) -> None:
     metrics.tell_label_order(model, start.coding)
     before = metrics.measure(start, held_out or training, settings.backend)
     del start  # It holds a copy of the model.
-    fitted = _train(settings, training, held_out)
-    state = fitted.state
+    outcome = _train(settings, training, held_out)
+    fitted, state = outcome.model, outcome.model.state
     trained = fitted.source.to_onnx(state.params)
     record = _record(model, fitted, settings.weights_to_train, features, targets)
     record.write(trained)
     with atomic_write(arguments.output) as file:
         file.write(trained.SerializeToString())
+    outcome.close()  # Until now, the checkpoint was all that a failure would have left.
 
     epochs, rows = counted(state.epoch, "epoch"), counted(len(training.y), "row")
     print(f"Trained for {epochs} on {rows}, and saved {arguments.output}.")
@@ -138,12 +139,13 @@ def _split(
     return data.take(~held), data.take(held)
 
 
-def _train(settings: Settings, training: Examples, held_out: Examples | None) -> FittedModel:
+def _train(settings: Settings, training: Examples, held_out: Examples | None) -> Outcome:
     validation = (held_out.X, held_out.y) if held_out else ()
     given = FitData(training.X, training.y, training.sample_weight, *validation)
     try:
         outcome = fit_model(settings, given, previous=None, trainer=None)
-        outcome.close()
+        if outcome.interrupted is not None:
+            outcome.close()
     except KeyboardInterrupt:
         advice = (
             "With --checkpoint FOLDER, a fit can be resumed."
@@ -151,7 +153,7 @@ def _train(settings: Settings, training: Examples, held_out: Examples | None) ->
             else "Run the same command again to resume."
         )
         raise KeyboardInterrupt(f"No model was written. {advice}") from None
-    return outcome.model
+    return outcome
 
 
 def _record(

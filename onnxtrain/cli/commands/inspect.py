@@ -14,8 +14,8 @@ def run(arguments: Namespace) -> None:
     record = Record.read(model, arguments.model)
     output = arguments.output_tensor or record.output
     print(inspect_model(model, selection(arguments.weights_to_train), output))
-    if record.task is not None:
-        print(f"\nFitted for {record.task}")
+    if record.task is not None or record.features:
+        print(f"\nFitted for {record.task}" if record.task else "\nFitted on")
         recorded = {"features": record.features, "target": record.targets, "labels": record.labels}
         for name, values in recorded.items():
             if values:

@@ -2,7 +2,7 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
-from onnxtrain.cli.tables import writing
+from onnxtrain.cli.tables import kept, writing
+from onnxtrain.cli.tables.typed import ArrowColumn
 from onnxtrain.data.inputs import as_table
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array, Arrays
@@ -22,7 +23,7 @@ from onnxtrain.training.evaluation import Predictor
 
 class _Result(NamedTuple):
     name: str
-    values: Array
+    values: Array | ArrowColumn
     #: What each of a row's values stands for, if that is known.
     parts: Sequence[object] = ()
 
@@ -35,13 +36,13 @@ def run(arguments: Namespace) -> None:
     model = SavedModel.open(arguments)
     if arguments.probabilities:
         _check_has_probabilities(model)
-    table = examples.open_table(arguments.data, arguments)
-    kept = table.select(arguments.keep, "--keep")
-    features = examples.choose_features(table, model, arguments, also_used=kept)
+    table = examples.open_table(arguments.data, arguments, model.takes_empty_rows)
+    to_keep = table.select(arguments.keep, "--keep")
+    features = examples.choose_features(table, model, arguments, also_used=to_keep)
     results = _predict(model, examples.read_inputs(table, model, features), arguments)
 
-    columns: dict[str, Array] = {}
-    for result in [*(_Result(column.name, column.stored()) for column in kept), *results]:
+    columns: dict[str, Array | ArrowColumn] = {}
+    for result in [*(_Result(c.name, kept.values_of(c, output)) for c in to_keep), *results]:
         whole = writing.holds_arrays(output)
         new = {result.name: result.values} if whole else _one_per_value(result)
         if clash := new.keys() & columns.keys():
@@ -65,7 +66,7 @@ def _check_has_probabilities(model: SavedModel) -> None:
 
 def _predict(model: SavedModel, X: Arrays, arguments: Namespace) -> list[_Result]:
     backend, prepared = Backend(Device.parse(arguments.device), arguments.n_threads), model.prepared
-    rows = as_table(X, prepared.inputs, prepared.allows_nan)
+    rows = as_table(X, prepared.inputs, prepared.allows_nan, model.vocabularies)
     source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
     coding = model.coding(source)
     scores = Predictor(source, coding, {}, rows.types)(rows, backend)
@@ -82,8 +83,10 @@ def _predict(model: SavedModel, X: Arrays, arguments: Namespace) -> list[_Result
     return results
 
 
-def _one_per_value(result: _Result) -> dict[str, Array]:
+def _one_per_value(result: _Result) -> Mapping[str, Array | ArrowColumn]:
     name, values, parts = result
+    if isinstance(values, ArrowColumn):
+        return {name: values}
     flat = values.reshape(len(values), -1)
     if flat.shape[1] == 1:
         return {name: flat[:, 0]}

@@ -14,10 +14,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from onnxtrain.cli.tables.table import Array, Column
+from onnxtrain.cli.tables.typed import as_integers, may_be_rounded
+from onnxtrain.data.text import Vocabulary
 
 #: Trimmed from both ends of a cell: spaces of all kinds, and the padding of fixed-width exports.
 BLANKS = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
 _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"])
+# In text, only what pandas reads as missing is: "none" and "?" are as likely to be categories.
+_MISSING_TEXT = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 _TRUTHS = pa.array(["false", "true"])
 _GROUPING = {".": ", '’\u00a0\u202f", ",": ". '’\u00a0\u202f"}
 
@@ -34,6 +38,11 @@ _NUMBER = {mark: _number(mark) for mark in _GROUPING}
 
 def looks_numeric(cell: str) -> bool:
     return any(re.match(pattern, cell.strip(BLANKS)) for pattern in _NUMBER.values())
+
+
+def _composed(text: str) -> str:
+    """macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", text)
 
 
 @dataclass
@@ -68,10 +77,16 @@ class TextColumn(Column):
     def stored(self) -> Array:
         return self._by_row(self._cells)
 
-    def text(self) -> Array:
-        # macOS stores accents apart from their letters.
-        composed = [unicodedata.normalize("NFC", cell) for cell in self._cells.to_pylist()]
-        return self._by_row(np.array(composed, object))
+    def text(self, vocabulary: Vocabulary | None = None) -> Array:
+        cells = [_composed(cell) for cell in self._cells.to_pylist()]
+        if vocabulary is not None:
+            missing, known = vocabulary.missing, vocabulary.categories
+            meanings = {} if missing is None else dict.fromkeys(_MISSING_TEXT, missing)
+            # Cells are trimmed and composed, which the model's categories may not be.
+            meanings |= {_composed(category.strip(BLANKS)): category for category in known}
+            meanings |= {category: category for category in known}
+            cells = [meanings.get(cell, cell) for cell in cells]
+        return self._by_row(np.array(cells, object))
 
     @property
     def is_numeric(self) -> bool:
@@ -111,9 +126,9 @@ class TextColumn(Column):
             mark = self._settle_mark()
         plain = pc.replace_substring_regex(self._cells, f"^[+]|[{_GROUPING[mark]}]", "")
         plain = pc.replace_substring(pc.replace_substring(plain, mark, "."), "−", "-")
-        # A float would round a long integer.
-        whole = self._matches("^[-+]?[0-9]{1,18}$").all()
-        numbers = pc.if_else(self._missing, None, plain).cast(pa.int64() if whole else pa.float64())
+        numbers = pc.if_else(self._missing, None, plain).cast(pa.float64())
+        if self._matches("^[-+]?[0-9]+$").all() or may_be_rounded(numbers):
+            numbers = as_integers(pc.replace_substring_regex(plain, "[.]0*$", ""), numbers)
         return self._by_row(numbers)
 
     def _advice(self, wrong: Array, mark: str) -> str:

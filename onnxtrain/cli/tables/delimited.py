@@ -24,10 +24,14 @@ _UNICODE = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 # A byte-order mark, or ASCII spaced with zero bytes. Only such text goes to the detector, which
 # takes some short files in cp1252 or in padded UTF-8 for UTF-16.
 _WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w|\r\0\n\0")
+# What UTF-8 has not, however its cells are padded: a zero within a word, or a control character.
+_NOT_PADDING = re.compile(rb"\w\0+\w|[\x01-\x08\x0e-\x1f]")
 # In a tie the comma loses, since it may be a decimal mark. CleverCSV and DuckDB let it win.
 _SEPARATORS = "\t;,|"
 _SAMPLE_ROWS = 100
 _CHUNK_CELLS = 500_000
+# The most that a C long holds on Windows. The csv module's own limit is 131,072 characters.
+_LONGEST_CELL = 2**31 - 1
 # What pandas calls an index that it saved and then read as a column.
 _OLD_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
 
@@ -65,6 +69,7 @@ class _Text:
 
     def rows(self, separator: str, strict: bool = True) -> Iterator[_Row]:
         lines = io.TextIOWrapper(io.BytesIO(self._content), "utf-8-sig", newline="")
+        csv.field_size_limit(_LONGEST_CELL)
         # Unless strict, a quote that is never closed swallows the rest of the file.
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
         line = 1
@@ -101,7 +106,7 @@ def read_delimited(path: str, dialect: Dialect) -> Table:
     else:
         header = _Row(0, [str(n + 1) for n in range(max(max(row.filled) for row in sample) + 1)])
     names = _names(path, header)
-    lines, chunks, notes = _read_body(text, separator, header.line, len(names))
+    lines, chunks, notes = _read_body(text, separator, header.line, len(names), dialect.empty_rows)
     sheet = Sheet(path, lines, separator, dialect.decimal)
     for position, name in enumerate(names):
         cells = pa.chunked_array([chunk[position :: len(names)] for chunk in chunks])
@@ -115,7 +120,7 @@ def read_delimited(path: str, dialect: Dialect) -> Table:
 
 
 def _find_encoding(content: bytes) -> str:
-    if not _WIDE_TEXT.search(content[:4096]):
+    if not _WIDE_TEXT.search(start := content[:4096]) or _is_padded_utf_8(start):
         return "utf-8"
     if marked := identify_sig_or_bom(content)[0]:
         return marked  # The detector would overrule the mark of a damaged file.
@@ -123,6 +128,12 @@ def _find_encoding(content: bytes) -> str:
     # The default threshold is meant for prose, and rejects some tables as noise.
     match = from_bytes(pairs, threshold=math.inf, cp_isolation=_UNICODE).best()
     return match.encoding if match else "utf-8"
+
+
+def _is_padded_utf_8(start: bytes) -> bool:
+    """Zeros on both sides of a separator look like UTF-16, but whole words between them do not."""
+    is_utf_8 = "\ufffd" not in start.decode(errors="replace")[:-1]  # The last one may be cut.
+    return is_utf_8 and bool(re.search(rb"\w\w", start)) and not _NOT_PADDING.search(start)
 
 
 def _find_separator(text: _Text, first_line: int) -> str:
@@ -172,7 +183,7 @@ def _names(path: str, header: _Row) -> list[str]:
 
 
 def _read_body(
-    text: _Text, separator: str, header_line: int, width: int
+    text: _Text, separator: str, header_line: int, width: int, empty_rows: bool
 ) -> tuple[list[int], list[pa.Array], list[str]]:
     """Return each row's line, the cells row by row in chunks, and notes on what was skipped."""
     lines: list[int] = []
@@ -180,11 +191,14 @@ def _read_body(
     pending: list[str] = []
     skipped: Counter[str] = Counter()
     for row in text.rows(separator):
-        if row.is_blank:
+        may_be_empty = empty_rows and len(row.cells) >= width and row.line > header_line
+        if row.is_blank and not may_be_empty:
             skipped["that held nothing"] += row.line > header_line
         elif row.line <= header_line:
             skipped[f"above the header on line {header_line}"] += row.line < header_line
-        elif len(row.cells) < width or (len(row.cells) > width and max(row.filled) >= width):
+        elif len(row.cells) < width or (
+            len(row.cells) > width and max(row.filled, default=0) >= width
+        ):
             raise ValueError(
                 f"{text.path}, line {row.line}: the table has {counted(width, 'column')}, but this "
                 f"row, which starts with {row.cells[0][:30]!r}, has {len(row.cells)}."

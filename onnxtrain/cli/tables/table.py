@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxtrain.cli.messages import listed
+from onnxtrain.data.text import Vocabulary
 
 Array: TypeAlias = NDArray[Any]
 
@@ -25,6 +26,8 @@ class Dialect:
     decimal: str | None = None
     #: Counted from 1. With 0 there is no header.
     header_line: int | None = None
+    #: Whether a row with all its cells, and nothing in them, is data. An empty line never is.
+    empty_rows: bool = False
 
 
 class Column(ABC):
@@ -52,8 +55,8 @@ class Column(ABC):
         """Return the values in the file's own type."""
 
     @abstractmethod
-    def text(self) -> Array:
-        """Return the values as strings."""
+    def text(self, vocabulary: Vocabulary | None = None) -> Array:
+        """Return the values as strings, with missing ones spelled as any `vocabulary` has them."""
 
     @abstractmethod
     def _numbers(self) -> Array:
@@ -99,7 +102,7 @@ class Column(ABC):
             others = int(wrong.sum()) - 1
             raise self.error(
                 int(first[0]),
-                problem.format(repr(value))
+                problem.format(_shown(value))
                 + (f" ({others} more in this column)" if others else ""),
             )
 
@@ -152,6 +155,11 @@ def check_names(place: str, names: Iterable[str]) -> None:
         if name in seen:
             raise ValueError(f"{place}: two columns are named {name!r}. Rename one.")
         seen.add(name)
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:60]}… ({len(text):,} characters)"
 
 
 def _plain(name: str) -> str:

@@ -1,5 +1,6 @@
 """Read the formats that store types: Parquet and .npz."""
 
+import contextlib
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.cli.tables.table import Array, Column, Table, check_names
+from onnxtrain.data.text import Vocabulary, is_missing
 
 
 class TypedColumn(Column):
@@ -32,10 +34,15 @@ class TypedColumn(Column):
     def stored(self) -> Array:
         return self._load()
 
-    def text(self) -> Array:
+    def text(self, vocabulary: Vocabulary | None = None) -> Array:
         values = self.stored()
         if values.dtype.kind in "biuU":
             return values.astype(str).astype(object)
+        missing = np.vectorize(is_missing, [bool])(values)
+        if vocabulary is None or vocabulary.missing is None:
+            self.refuse(missing, "the value is missing. Fill it in, or remove the row")
+        else:
+            values = np.where(missing, vocabulary.missing, values.astype(object))
         is_text = np.vectorize(lambda value: isinstance(value, str), [bool])
         self.refuse(~is_text(values), "{} is not text")
         return values
@@ -45,6 +52,16 @@ class TypedColumn(Column):
             first = self.stored().flat[0]
             raise self.error(0, f"{str(first)!r} is stored as {type(first).__name__}, not a number")
         return self.stored()
+
+
+class ArrowColumn(TypedColumn):
+    """A column of a Parquet file, whose nulls and types NumPy does not all have."""
+
+    def __init__(self, path: str, name: str, values: Any, pandas: dict[str, Any] | None) -> None:
+        super().__init__(path, name, lambda column: _from_arrow(column, values.combine_chunks()))
+        self.values = values
+        #: What pandas noted in the file, in order to give the column its dtype again.
+        self.pandas = pandas
 
 
 def read_npz(path: str) -> Table:
@@ -78,12 +95,10 @@ def read_parquet(path: str) -> Table:
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{path} is not a Parquet file, or is damaged: {error}") from None
     check_names(path, table.column_names)
-
-    def load(column: Column) -> Array:
-        return _from_arrow(column, table[column.name].combine_chunks())
-
-    columns = {name: TypedColumn(path, name, load) for name in table.column_names}
-    saved = (table.schema.pandas_metadata or {}).get("index_columns", [])
+    pandas = table.schema.pandas_metadata or {}
+    notes = {note.get("field_name"): note for note in pandas.get("columns", [])}
+    columns = {n: ArrowColumn(path, n, table[n], notes.get(n)) for n in table.column_names}
+    saved = pandas.get("index_columns", [])
     return Table(path, columns, table.num_rows, [name for name in columns if name in saved])
 
 
@@ -101,6 +116,22 @@ def _from_arrow(column: Column, values: Any) -> Array:
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_decimal(values.type) or (pa.types.is_boolean(values.type) and values.null_count):
-        values = values.cast(pa.float64())
+        floats = values.cast(pa.float64())
+        values = as_integers(values, floats) if may_be_rounded(floats) else floats
     array: Array = values.to_numpy(zero_copy_only=False)
     return array.reshape(shape)
+
+
+def may_be_rounded(floats: Any) -> bool:
+    """Tell whether there are numbers so large that a float does not hold every integer."""
+    return bool((np.abs(floats.to_numpy(zero_copy_only=False)) >= 2**53).any())
+
+
+def as_integers(values: Any, otherwise: Any) -> Any:
+    """Cast Arrow's decimals or digits to integers of 64 bits, if they all are such."""
+    import pyarrow as pa
+
+    for integers in (pa.int64(), pa.uint64()):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return values.cast(integers)
+    return otherwise

@@ -1,5 +1,6 @@
 """Write a table in the format that a file's name asks for."""
 
+import json
 import re
 import zipfile
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from onnxtrain.cli.tables.table import Array
+from onnxtrain.cli.tables.typed import ArrowColumn
 
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@－＋＝＠]")
 _SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
@@ -25,23 +27,38 @@ def holds_arrays(path: str) -> bool:
     return Path(path).suffix.lower() == ".npz"
 
 
-def write_table(columns: Mapping[str, Array], file: BinaryIO, path: str) -> None:
+def is_parquet(path: str) -> bool:
+    return Path(path).suffix.lower() in (".parquet", ".pq")
+
+
+def write_table(columns: Mapping[str, Array | ArrowColumn], file: BinaryIO, path: str) -> None:
+    values = {n: c.values if isinstance(c, ArrowColumn) else c for n, c in columns.items()}
     if holds_arrays(path):
-        _write_npz(columns, file)
+        _write_npz(values, file)
         return
     import pyarrow as pa
     from pyarrow import csv, parquet
 
-    suffix = Path(path).suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        parquet.write_table(pa.table(dict(columns)), file)
+    if is_parquet(path):
+        parquet.write_table(pa.table(values, metadata=_pandas_metadata(columns)), file)
         return
     safe = [
-        [_as_text(value) for value in values.tolist()] if values.dtype.kind in "OU" else values
-        for values in columns.values()
+        [_as_text(item) for item in array.tolist()]
+        if isinstance(array, np.ndarray) and array.dtype.kind in "OU"
+        else array
+        for array in values.values()
     ]
     table = pa.table(safe, names=[_as_text(name) for name in columns])
-    csv.write_csv(table, file, csv.WriteOptions(delimiter="\t" if suffix == ".tsv" else ","))
+    is_tsv = Path(path).suffix.lower() == ".tsv"
+    csv.write_csv(table, file, csv.WriteOptions(delimiter="\t" if is_tsv else ","))
+
+
+def _pandas_metadata(columns: Mapping[str, Array | ArrowColumn]) -> dict[str, str] | None:
+    """Without this, pandas reads integers that have a null among them as floats."""
+    notes = [c.pandas for c in columns.values() if isinstance(c, ArrowColumn) and c.pandas]
+    named = [note | {"name": note["field_name"]} for note in notes]
+    entry = {"index_columns": [], "column_indexes": [], "columns": named}
+    return {"pandas": json.dumps(entry)} if notes else None
 
 
 def _as_text(value: Any) -> Any:
