@@ -49,7 +49,6 @@ MODELS = {
         IMAGE | {"s": np.float32([1, 1, 0.75, 1.5])},
     ),
     "upsampling": (7, 'y = Upsample<mode="linear", scales=[1.0, 1.0, 2.0, 1.5]>(x)', IMAGE),
-    "scaling an image": (8, "y = ImageScaler<scale=0.5, bias=[1.0, -1.0]>(x)", IMAGE),
     "old softmax": (11, "y = Softmax<axis=1>(x)", IMAGE),
     "old padding": (9, "y = Pad<pads=[0, 0, 1, 0, 0, 0, 0, 2], value=1.5>(x)", IMAGE),
     "padding with int32 axes": (

@@ -9,6 +9,7 @@ import onnx
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.importer.domains.ml import ML, lower_linear_models
+from onnxtrain.graph.importer.scopes import separate_names
 from onnxtrain.graph.importer.storage import read_tensors, write_tensors
 from onnxtrain.graph.importer.trace import check_opset, trace
 from onnxtrain.graph.io.protos import to_ir
@@ -33,6 +34,7 @@ class ImportedModel:
         #: The model with the weights of its linear nodes as tensors, and where those came from.
         self.lowered, self.slots = (original, {}) if ML in keep else lower_linear_models(original)
         self.model = to_ir(self.lowered)
+        self._renamed = separate_names(self.model)
         if not original.functions and all(node.domain for node in original.graph.node):
             # skl2onnx gives a model without standard operators an opset that older runtimes refuse.
             self.model.opset_imports[""] = BASE_OPSET
@@ -61,4 +63,4 @@ class ImportedModel:
 
     def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
         """Return a copy of the original that differs from it only in these tensors."""
-        return write_tensors(self.original, arrays, self.slots)
+        return write_tensors(self.original, arrays, self.slots, self._renamed)

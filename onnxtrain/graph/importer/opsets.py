@@ -100,11 +100,14 @@ def _resize(
     return (resize(resize(x, g.Min(scales, 1), "ceil"), g.Max(scales, 1), "floor"),)
 
 
-def _image_scaler(
+def _mean_variance_normalization(
     g: Builder, kind: str, n: int, inputs: list[Any], attributes: dict[str, Any]
 ) -> tuple[Value, ...]:
-    bias = np.reshape(attributes.get("bias", 0), (-1, 1, 1))
-    return (inputs[0] * attributes.get("scale", 1) + bias,)
+    """It used to have two flags in place of the axes."""
+    x, axes = inputs[0], [0, 1, 2, 3] if attributes.get("across_channels") else [0, 2, 3]
+    if attributes.get("normalize_variance", 1):
+        return (g.op(kind, x, axes=axes),)
+    return (x - g.ReduceMean(x, axes),)
 
 
 def _group_normalization(
@@ -175,8 +178,8 @@ _CHANGED: dict[str, tuple[int, _Converter | None]] = {
     ),
     "GroupNormalization": (21, _group_normalization),
     "Hardmax": (13, _softmax),
-    "ImageScaler": (10, _image_scaler),
     "LogSoftmax": (13, _softmax),
+    "MeanVarianceNormalization": (9, _mean_variance_normalization),
     "Resize": (11, _resize),
     "RoiAlign": (
         16,

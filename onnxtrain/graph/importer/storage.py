@@ -1,5 +1,6 @@
 """Find the float tensors that a model stores, and write new values back to them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.graph.importer.scopes import Renamed
 from onnxtrain.graph.io.editor import set_tensor
 from onnxtrain.graph.io.protos import all_graphs, copy_model
 from onnxtrain.graph.values import Array, Arrays
@@ -27,19 +29,15 @@ def read_tensors(model: ir.Model) -> tuple[dict[str, Array], set[str]]:
     """List every float initializer and Constant, in subgraphs too, and the names of the latter."""
     arrays: dict[str, Array] = {}
     in_nodes: set[str] = set()
-    repeated: set[str] = set()
     for name, tensor, in_node in _tensors(model):
         if tensor.dtype.is_floating_point() and tensor.dtype.itemsize >= 2 and tensor.size:
-            if name in arrays:
-                repeated.add(name)
             arrays[name] = np.asarray(tensor.numpy())
             if in_node:
                 in_nodes.add(name)
     for name, value in model.graph.initializers.items():
-        if name in arrays and name not in repeated:  # Or each trace would make its own copy.
+        if name in arrays:  # Or each trace would make its own copy.
             value.const_value = ir.Tensor(arrays[name])
-    # Sibling subgraphs may use one name for two tensors, and then it tells neither.
-    return {name: array for name, array in arrays.items() if name not in repeated}, in_nodes
+    return arrays, in_nodes
 
 
 def _tensors(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol, bool]]:
@@ -59,25 +57,33 @@ def _tensors(model: ir.Model) -> Iterator[tuple[str, ir.TensorProtocol, bool]]:
 
 
 def write_tensors(
-    proto: onnx.ModelProto, weights: Arrays, slots: Mapping[str, Slot]
+    proto: onnx.ModelProto, weights: Arrays, slots: Mapping[str, Slot], renamed: Renamed
 ) -> onnx.ModelProto:
     """Make a copy of `proto` that differs from it only in these weights."""
     result = copy_model(proto)
-    graphs = all_graphs(result.graph)
-    initializers = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-    nodes = {node.output[0]: node for graph in graphs for node in graph.node if node.output}
+    holders: dict[str, list[onnx.TensorProto | onnx.NodeProto]] = defaultdict(list)
+    for place, graph in enumerate(all_graphs(result.graph)):
+        for tensor in graph.initializer:
+            holders[renamed.get((place, tensor.name), tensor.name)].append(tensor)
+        for node in (node for node in graph.node if node.output):
+            holders[renamed.get((place, node.output[0]), node.output[0])].append(node)
     for name, array in weights.items():
         slot = slots.get(name, Slot(name))
         if slot.mirror_axis is not None:
             array = np.concatenate([-array, array], slot.mirror_axis)
-        if slot.owner in initializers:
-            set_tensor(initializers[slot.owner], array)
-            continue
-        attribute = next(a for a in nodes[slot.owner].attribute if slot.attribute in (None, a.name))
-        if attribute.type == onnx.AttributeProto.TENSOR:
-            set_tensor(attribute.t, array)
-        elif attribute.type == onnx.AttributeProto.FLOAT:
-            attribute.f = array.item()
-        else:
-            attribute.floats[:] = array.ravel().tolist()
+        for holder in holders[slot.owner]:
+            _write(holder, slot, array)
     return result
+
+
+def _write(holder: onnx.TensorProto | onnx.NodeProto, slot: Slot, array: Array) -> None:
+    if isinstance(holder, onnx.TensorProto):
+        set_tensor(holder, array)
+        return
+    attribute = next(a for a in holder.attribute if slot.attribute in (None, a.name))
+    if attribute.type == onnx.AttributeProto.TENSOR:
+        set_tensor(attribute.t, array)
+    elif attribute.type == onnx.AttributeProto.FLOAT:
+        attribute.f = array.item()
+    else:
+        attribute.floats[:] = array.ravel().tolist()

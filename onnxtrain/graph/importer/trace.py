@@ -13,7 +13,9 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import schemas
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.importer.domains import lower
+from onnxtrain.graph.importer.experimental import build_experimental
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET, build_upgraded
+from onnxtrain.graph.importer.scopes import separate_names
 from onnxtrain.graph.importer.sequences import RESOLVERS
 from onnxtrain.graph.importer.subgraphs import Subgraph, build_nested
 from onnxtrain.graph.io.protos import opsets_of, to_ir
@@ -27,19 +29,27 @@ _Scope: TypeAlias = MutableMapping[ir.Value, Value]
 def read_model(proto: onnx.ModelProto) -> ir.Model:
     """Convert a model for `trace`. The result shares tensors with `proto`, so do not edit it."""
     check_opset(proto)
-    return to_ir(proto)
+    separate_names(model := to_ir(proto))
+    return model
 
 
 def check_opset(proto: onnx.ModelProto) -> None:
     version = opsets_of(proto).get("", schemas.BASE_OPSET)
-    # Early converters of scikit-learn models stamp the lowest opset that has their operators.
-    unchanged = ("Identity", "Concat", "Reshape", "Cast", "MatMul", "Softmax", "ArgMax")
-    standard = (node.op_type for node in proto.graph.node if node.domain in ("", "ai.onnx"))
-    if version < OLDEST_OPSET and any(op_type not in unchanged for op_type in standard):
-        raise UnsupportedModelError(
-            f"The model has opset {version}, and onnxruntime needs {OLDEST_OPSET} or later. "
-            "Convert it with onnx.version_converter."
-        )
+    if version >= OLDEST_OPSET:
+        return
+
+    def since(op_type: str, opset: int) -> int | None:
+        schema = schemas.find_schema(op_type, opset)
+        return schema.definition.since_version if schema else None
+
+    standard = {node.op_type for node in proto.graph.node if node.domain in ("", "ai.onnx")}
+    # Early converters of scikit-learn models stamp too low an opset for these.
+    for op_type in sorted(standard - {"Cast", "Concat", "Reshape"}):
+        if since(op_type, max(version, 0)) != since(op_type, OLDEST_OPSET):
+            raise UnsupportedModelError(
+                f"The model has opset {version}, and onnxruntime needs {OLDEST_OPSET} or later "
+                f"for its {op_type} nodes. Convert it with onnx.version_converter."
+            )
 
 
 def declared_inputs(g: Builder, model: ir.Model) -> dict[str, Value]:
@@ -212,6 +222,8 @@ class _Tracer:
             version = function.opset_imports.get("", frame.version)
             return self.call(function, inputs, attributes, version, n_outputs)
         if node.domain not in self.keep and (results := lower(self.g, kind, inputs, attributes)):
+            return results
+        if results := build_experimental(self.g, kind, inputs, attributes):
             return results
         if kind == "Constant":
             return [self.constant(_constant(attributes))]
