@@ -70,6 +70,8 @@ class Role:
     missed: bool = False
     #: Whether it is among the model's `arrays`. If not, even its name cannot make it train.
     named: bool = True
+    #: Whether it is concatenated to the input, where only its values tell it from padding.
+    token: bool = False
     #: The nodes that read it.
     readers: tuple[Op, ...] = ()
 
@@ -234,7 +236,7 @@ class _Graph(Flow):
             reason = "it is all zero, so it may be padding or a token that is not yet trained"
             if 0 < axis % len(shape) < len(shape) - 1:
                 return replace(role, reason=reason, missed=True)
-        return role
+        return replace(role, token=self.learned.isdisjoint(concat.inputs))
 
     def other_role(self, op: Op, index: int, array: Array) -> Role:
         """Tell a setting from what may be a weight, at an input for which we know of no role."""

@@ -54,8 +54,8 @@ def selection_notes(roles: Mapping[str, Role], selection: Selection) -> list[str
     note = (
         f"weights_to_train={selection} leaves out tensors that look like weights:"
         f"{_by_reason(missed)}\n"
-        "To train such a tensor, or to go without it and this warning, list what to train in "
-        "weights_to_train. The pattern '*' stands for all that None trains."
+        "To accept this, choose by name or pattern: weights_to_train='*' trains what None does. "
+        "A float tensor that has a gradient can be added by its exact name."
     )
     return [note] if missed else []
 
@@ -118,6 +118,8 @@ def draw_weights(
 
 def _draw(shape: tuple[int, ...], role: Role, rng: np.random.Generator) -> Array:
     reader = role.op.kind if role.op else ""
+    if role.token:  # Zeros would pass for padding, and not train.
+        return rng.normal(0, 0.02, shape)
     if role.kind != "kernel":
         return np.full(shape, 0.25 if reader == "PRelu" else float(role.kind == "scale"))
     fans = math.prod(shape[1:]) if "Conv" in reader else sum((1, 1, *shape)[-2:])

@@ -240,6 +240,12 @@ def test_a_token_in_doubt_gives_a_warning(rows, token, reason):
     assert "token" not in trainer.trained_coef_
 
 
+def test_a_token_that_is_drawn_afresh_still_trains():
+    model = with_token(token=normal(1, 1, 3, dtype=float))
+    trainer = OrtRegressor(model, learning_rate=0.01, max_iter=1, reinitialize=True)
+    assert "token" in trainer.fit(normal(8, 2, 3), normal(8, 1)).trained_coef_
+
+
 def test_a_filler_that_is_concatenated_to_the_input_does_not_train():
     assert set(inspect_model(with_token(token=np.ones((1, 1, 3)))).trained) == {"w"}
 
