@@ -1,6 +1,5 @@
 """Find the stored tensors that a model's `arrays` lack, so that their roles can be told too."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -22,24 +21,16 @@ class UnnamedTensors:
         }
         self.found: list[Unnamed] = []
 
-    def __call__(
-        self, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
-    ) -> Sequence[Value] | None:
+    def __call__(self, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]) -> None:
         for index, (source, value) in enumerate(zip(node.inputs, inputs, strict=True)):
             if source is not None and _is_stored(source) and value.constant is not None:
                 inputs[index] = self._stand_in(source, value, value.constant)
-        result, array = node.outputs[0], attributes.get("value")
-        returned = result.is_graph_output() and node.graph not in self._functions
-        if node.op_type == "Constant" and returned and array is not None:  # As by a branch.
-            return [self._stand_in(result, self._g.constant(array), array)]
-        return None
 
     def _stand_in(self, source: ir.Value, value: Value, array: Array) -> Value:
         name, graph = source.name or "", source.graph
-        if is_float(array.dtype) and array.dtype.itemsize > 1 and array.size > 1:
-            reason = "several subgraphs have a tensor of this name"
-            if graph is not None and graph in self._functions:
-                name, reason = f"{self._functions[graph]}/{name}", "it is inside a local function"
+        function = None if graph is None else self._functions.get(graph)
+        if function and is_float(array.dtype) and array.dtype.itemsize > 1 and array.size > 1:
+            name, reason = f"{function}/{name}", "it is inside a local function"
         elif array.dtype.itemsize == 1 and array.dtype != bool and array.ndim > 1:
             reason = f"it is quantized to {'floats' if is_tiny_float(array.dtype) else 'integers'}"
         else:

@@ -159,19 +159,11 @@ def test_a_weight_that_we_leave_out_gives_one_warning(nodes, line):
     assert re.search(f"look like weights:\n  - {line}", message), message
 
 
-@pytest.mark.parametrize(
-    ("branch", "rest"),
-    [
-        ("g () => (o) {{ k = {} o = MatMul(x, k) }}", "h = Identity(r)"),
-        ("g () => (k) {{ k = {} }}", "h = MatMul(x, r)"),
-    ],
-)
-def test_weights_of_one_name_in_two_branches_give_a_warning(branch, rest):
-    one, other = (branch.format(LITERAL.format(first)) for first in (0.1, -0.1))
-    nodes = f"c = Less(epsilon, epsilon) r = If<then_branch={one}, else_branch={other}>(c) {rest}"
-    trained, (message,) = fit_and_listen(ending_in_last(nodes))
-    assert trained == {"last"}
-    assert "k: several subgraphs have a tensor of this name" in message
+def test_weights_of_one_name_in_two_branches_are_not_left_out():
+    one, other = (f"g () => (o) {{ k = {LITERAL.format(n)} o = MatMul(x, k) }}" for n in (0.1, 1.1))
+    condition = "m = ReduceSum<keepdims=0>(x) c = Less(m, epsilon)"
+    branching = ending_in_last(f"{condition} h = If<then_branch={one}, else_branch={other}>(c)")
+    assert fit_and_listen(branching) == ({"k", "k_1", "last"}, [])
 
 
 def test_a_choice_gives_a_warning_only_for_what_it_covers():
