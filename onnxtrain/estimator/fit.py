@@ -111,4 +111,4 @@ def trainer_for(
     recipe = replace(model.recipe, network=network, differentiate=differentiate)
     if previous is not None and previous.recipe.builds_the_same(recipe):
         return previous
-    return LocalTrainer(recipe, backend, frozen)
+    return LocalTrainer(recipe, backend, frozen, model.network)

@@ -72,6 +72,12 @@ def infer(g: Builder, op: Op, n_outputs: int) -> tuple[Value, ...]:
         return (Value(g, _common_dtype(op), _einsum_shape(op), op),)
     if op.kind == "Reshape" and _is_plain_shape(op.inputs[1]) and not op.input.container:
         return (Value(g, op.input.dtype, _requested_shape(op), op),)
+    if op.kind == "StringNormalizer" and not op.attributes.get("stopwords"):
+        return (g.like(op.input, op),)  # ONNX allows for dropped strings even then.
+    if op.kind == "com.microsoft::Tokenizer":
+        # skl2onnx's text models declare no type from here up to their linear layer.
+        shape = op.input.shape and (*op.input.shape, new_symbol())
+        return (Value(g, op.input.dtype, shape, op),)
     outputs = tuple(g.like_type(proto, op) for proto in _ask_onnx(g, op, n_outputs))
     if op.kind in ("Reshape", "Expand", "ConstantOfShape"):
         outputs[0].shape = _requested_shape(op) or outputs[0].shape

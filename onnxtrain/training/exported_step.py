@@ -11,10 +11,10 @@ from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.data.targets import TARGET, UNLABELLED, Coding
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Value, control, to_model
+from onnxtrain.graph import Array, Builder, Tensors, Value, control, to_model
 from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
-from onnxtrain.model.network import SCORES
+from onnxtrain.model.network import SCORES, Network, TrainMode
 from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.ort.state import next_name
 from onnxtrain.runtime.step import StepGraph
@@ -40,6 +40,7 @@ def step_model(
     Few runtimes can read a model's initializers, so it puts `start` in the place of any state
     whose step count is 0. With a `mean_weight` it takes sample weights, and divides them by that.
     """
+    recipe = replace(recipe, network=_with_row_shapes(recipe.network, shape))
     step = build_step(recipe, shape, any_rate=True).rewritten(fuse_products)
     g = step.g
     starting = _starting_state(step, start, rate)
@@ -70,6 +71,22 @@ def step_model(
             "Export the model with standard operators."
         )
     return model
+
+
+def _with_row_shapes(network: Network, shape: BatchShape) -> Network:
+    """State the sizes of a row's outputs, which inference may lose if the rows are not counted."""
+
+    def forward(g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None) -> Tensors:
+        outputs = network.forward(g, inputs, params, mode)
+        if all(isinstance(size, int) for y in outputs.values() for size in y.dims[1:]):
+            return outputs
+        counted = network.forward(g, replace(shape, rows=2).declare(g)[0], params, None)
+        return {
+            name: g.reshape(y, [g.dim(y, 0), *map(int, counted[name].dims[1:])])
+            for name, y in outputs.items()
+        }
+
+    return replace(network, forward=forward)
 
 
 def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str, Array]:

@@ -14,7 +14,7 @@ from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
 from onnxtrain.graph import Array, Arrays, ops_behind
 from onnxtrain.graph.finite import fragile_ops
-from onnxtrain.model.network import FrozenPart
+from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.ort.program import Program, StepState
@@ -50,6 +50,8 @@ class LocalTrainer:
     backend: Backend
     #: Computes the inputs of the recipe's network from those of the model, if they differ.
     frozen: FrozenPart | None = None
+    #: The network with that part, for rows of other sizes than it was compiled for.
+    whole: Network | None = None
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
@@ -66,6 +68,8 @@ class LocalTrainer:
         computed: dict[int, Rows] = {}  # Held-out rows share their features with the others.
 
         def through(batches: Batches) -> Batches:
+            if batches.dataset.features.types != data.train.dataset.features.types:
+                return batches
             if id(rows := batches.dataset.features) not in computed:
                 computed[id(rows)] = frozen.of(rows)
             return replace(batches, dataset=replace(batches.dataset, features=computed[id(rows)]))
@@ -88,7 +92,9 @@ class LocalTrainer:
     def evaluate(self, params: Arrays, batches: Batches) -> tuple[float, float]:
         data, recipe = batches.dataset, self.recipe
         shape = data.shape(len(data))
-        build = partial(Evaluator, recipe.network, recipe.objective, shape, self.backend)
+        uncut = self.frozen is not None and shape.inputs != self.frozen.types
+        network = (uncut and self.whole) or recipe.network
+        build = partial(Evaluator, network, recipe.objective, shape, self.backend)
         evaluator = cached(self._evaluators, shape, build, _CACHED_SHAPES)
         losses, penalty = evaluator.losses(params, data)
         with np.errstate(all="ignore"):

@@ -7,6 +7,7 @@ from onnxtrain.backward import gradients
 from onnxtrain.graph import Builder, ops_behind
 from onnxtrain.graph.finite import fragile_ops
 from onnxtrain.runtime import Session
+from tests.support import require_extra
 
 INF = np.inf
 
@@ -99,3 +100,24 @@ def test_a_spelled_out_normalization_needs_no_guard():
     found = gradients(g, [y], [g.like(y)], [x, scale])
     assert not list(fragile_ops(ops_behind([y])))
     assert "Where" not in {op.kind for op in ops_behind(found)}
+
+
+@pytest.mark.slow
+def test_pytorch_agrees_where_it_is_finite():
+    require_extra("torch")
+    import torch
+
+    twins = {
+        "sqrt of relu": lambda x: x.relu().sqrt(),
+        "root of relu": lambda x: x.relu() ** 0.25,
+        "deviation": lambda x: x.std(1, correction=0),
+        "norm": lambda x: x.norm(dim=1),
+        "acos": lambda x: x.clamp(-1, 1).acos(),
+        "acosh": lambda x: x.clamp(min=1).acosh(),
+        "clamped log": lambda x: x.relu().log().clamp(min=-100),
+    }
+    for name, twin in twins.items():
+        function, point, _ = CASES[name]
+        x = torch.tensor(point, dtype=torch.float32, requires_grad=True)
+        twin(x).sum().backward()
+        np.testing.assert_allclose(slopes(function, point), x.grad, 1e-5, 1e-7, err_msg=name)
