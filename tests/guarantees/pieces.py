@@ -148,6 +148,8 @@ SOFTMAX = {
         $y = Mul($s, real[0.5])""",
     "softmax with a floor": f"{_SOFTMAX} $m = Mul($p, real[0.75]) $y = Add($m, $FLOOR)",
     "softmax twice": f"{_SOFTMAX} $y = Softmax<axis=$A>($p)",
+    "softmax on a matrix": """$s = Shape($x) $f = Flatten<axis=$A>($x) $p = Softmax($f)
+        $y = Reshape($p, $s)""",
     "cooled softmax": "$t = Div($x, real[2]) $y = Softmax<axis=$A>($t)",
     "cast softmax": f"{_SOFTMAX} $y = Cast<to=$TYPE>($p)",
     "exp of log softmax": "$l = LogSoftmax<axis=$A>($x) $y = Exp($l)",
@@ -158,6 +160,8 @@ SOFTMAX = {
 SIGMOID = {
     "sigmoid": "$y = Sigmoid($x)",
     "sigmoid spelled out": "$n = Neg($x) $e = Exp($n) $s = Add($e, real[1]) $y = Reciprocal($s)",
+    "reshaped sigmoid": """$s = Shape($x) $u = Unsqueeze($x, ints[1]) $p = Sigmoid($u)
+        $y = Reshape($p, $s)""",
     "clipped sigmoid": "$p = Sigmoid($x) $y = Clip($p, real[0.125], real[0.875])",
     "hard sigmoid": "$y = HardSigmoid<alpha=0.0625>($x)",
     "shifted tanh": "$t = Tanh($x) $s = Add($t, real[1]) $y = Div($s, real[2])",

@@ -197,7 +197,8 @@ class Draft:
 
         table = {"values": pieces.VALUES, "softmax": pieces.SOFTMAX, "sigmoid": pieces.SIGMOID}
         if family != "scores":
-            name = self.pick([n for n in table[family] if width > 1 or n != "joined sigmoids"])
+            unfit = {"joined sigmoids": width == 1, "softmax on a matrix": axis < len(order) - 1}
+            name = self.pick([each for each in table[family] if not unfit.get(each)])
             text = table[family][name]
             other = self.head(h, width, inner) if "$OTHER" in text else ""
             floor = f"real[{0.25 / width}]"
@@ -222,12 +223,12 @@ class Draft:
         if family == "values":
             shape = self.shape_of(rest)
             return facts, lambda n: self.values(n, *([] if shape == [1] else shape))
-        several = family in ("scores", "sigmoid") and not self.sequence and width > 1
+        several = family in ("scores", "sigmoid") and width > 1
         several &= facts["ending"] != "two-sided" and "unnormalized" not in facts
         if several and self.chance(0.35):
             if family == "sigmoid" and not facts["log"] and self.chance(0.5):
                 facts["label"] = self.threshold(result, layout)
-            return facts, lambda n: self.rng.integers(0, 2, (n, width))
+            return facts, lambda n: self.rng.integers(0, 2, (n, *self.shape_of(rest)))
         if self.chance(0.45) and width > 1:
             facts |= self.argmax(result, layout, signed=facts["log"] or family == "scores")
         elif self.chance(0.5) and width == 1 and family == "sigmoid" and not facts["log"]:

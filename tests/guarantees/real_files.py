@@ -28,7 +28,7 @@ VERSIONS = {
     "silero-vad": "6.3",
     "speechmos": "0.0.1.1",
 }
-N_ROWS, BATCH_SIZE = 5, 3
+N_ROWS, BATCH_SIZE = 6, 4
 
 
 def fetch(origin, name):
@@ -71,7 +71,7 @@ class RealFile:
         X = {name: draw(rng) for name, draw in self.X.items()}
         settings = {"rate": 1e-3, "tolerance": 5e-4, "batch_size": BATCH_SIZE} | self.more
         model = fetch(self.origin, self.name)
-        queries = (slice(None), slice(-1, None))
+        queries = (slice(None), slice(-(self.facts.batch or 1), None))
         return Case(model, self.facts, X, self.y(rng), queries=queries, **settings)
 
 
@@ -268,13 +268,15 @@ FILES = {
         ),
         {"float_input": floats(2)},
         integers(below=3),
+        {"refusal": "it has coefficients for four columns, but takes two"},
     ),
+    # Each place in its batch has its own factors.
     "scaling": RealFile(
         "onnxruntime",
         "mul_1.onnx",
         Facts("Y", "values", batch=3),
         {"X": floats(2)},
         floats(2),
-        {"refusal": "it has no layer"},
+        {"batch_size": 3, "whole_batches": True},
     ),
 }
