@@ -1,6 +1,8 @@
 """The devices that graphs run on, and their memory."""
 
 import functools
+import importlib.metadata
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from onnxruntime.capi import _pybind_state as native
 from onnxtrain.errors import DeviceError
 from onnxtrain.graph import Array, Builder, DType, to_model
 from onnxtrain.graph.schemas import type_name
+from onnxtrain.runtime.messages import cause_of
 
 #: A tensor in a device's memory.
 DeviceValue: TypeAlias = ort.OrtValue
@@ -26,11 +29,13 @@ PROVIDERS = {
 }
 _INSTALL = {
     "cuda": "It needs an NVIDIA GPU with its driver, and: "
-    "pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'",
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'",
     "webgpu": "It needs a GPU driver (on Linux also libvulkan1), and: "
     "pip install onnxruntime-ep-webgpu",
 }
 _NVIDIA = 0x10DE
+# For each kind of GPU, the process that started its driver.
+_started_by: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -79,17 +84,29 @@ class Device:
         return PROVIDERS[self.kind]
 
     def unusable(self, reason: object) -> DeviceError:
-        cause = str(reason).rstrip(". \n")
+        cause = cause_of(reason)
+        if self.kind == "cuda" and all(map(_is_installed, ("onnxruntime", "onnxruntime-gpu"))):
+            cause += (
+                ". Both onnxruntime and onnxruntime-gpu are installed, and they overwrite each "
+                "other's files"
+            )
         return DeviceError(f"Device '{self}' cannot be used: {cause}. {_INSTALL[self.kind]}")
 
     def require(self, dtypes: Iterable[DType] = ()) -> None:
         """Raise DeviceError if this device is not installed, or cannot compute in `dtypes`."""
+        if self.kind in _started_by and _started_by[self.kind] != os.getpid():
+            raise DeviceError(
+                f"Device '{self}' cannot be used in a process forked from one that used it. "
+                "Start the process by multiprocessing's 'spawn' method, or use device='cpu'."
+            )
         if self.kind == "cuda":
             if self.provider not in ort.get_available_providers():
                 raise self.unusable("this build of onnxruntime has no CUDA support")
             _preload_cuda()
+            _started_by[self.kind] = os.getpid()
         elif self.kind == "webgpu":
             _webgpu_adapter()
+            _started_by[self.kind] = os.getpid()
             # onnxruntime would run every node on the CPU without a word.
             if any(dtype == np.float64 for dtype in dtypes):
                 raise DeviceError(
@@ -145,6 +162,10 @@ class Device:
 
 
 CPU = Device()
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(True for _ in importlib.metadata.distributions(name=distribution))
 
 
 @functools.cache

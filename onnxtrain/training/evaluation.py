@@ -1,7 +1,6 @@
 """Compute a network's outputs and an objective's losses, without training."""
 
 import math
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,6 +17,7 @@ from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds, size_of
+from onnxtrain.runtime.forks import Lock
 from onnxtrain.runtime.ort.state import as_feeds
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import weight_key
@@ -25,7 +25,7 @@ from onnxtrain.training.step import weight_key
 # The most elements in the largest tensor of a run, and the most rows.
 _RUN_ELEMENTS = 2**21
 _RUN_ROWS = 8192
-_compiling = threading.Lock()
+_compiling = Lock()
 
 
 def _rows_per_run(network: Network, types: Mapping[str, RowType]) -> tuple[int, float]:

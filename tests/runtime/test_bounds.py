@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 
 from onnxtrain import OrtRegressor, SquareLearningLoss
 from onnxtrain.autodiff import OrtGradientForwardBackward
@@ -54,7 +55,6 @@ def network(lookup, kind="int64"):
 
 
 def spoiled(ids, value=6):
-    """One bad id, in a row that opening the model does not try."""
     bad = ids.copy()
     bad[5, 1] = value
     return bad
@@ -66,13 +66,13 @@ def test_fit_validation_and_predict_fail_where_the_file_does(device, case):  # n
     with pytest.raises(NATIVE_ERRORS):
         run(model, bad := spoiled(ids))
     found, expected = (
-        OrtRegressor(model, device=d, **OPTIONS).fit(ids, Y) for d in (device, "cpu")
+        OrtRegressor(model, "*", device=d, **OPTIONS).fit(ids, Y) for d in (device, "cpu")
     )
     assert_allclose(found.predict(ids), run(expected.get_trained_onnx(), ids)[0][:, 0], atol=1e-4)
     for call in (
         lambda: found.predict(bad),
         lambda: found.partial_fit(bad, Y),
-        lambda: OrtRegressor(model, device=device, **OPTIONS).fit(ids, Y, X_val=bad, y_val=Y),
+        lambda: clone(found).fit(ids, Y, X_val=bad, y_val=Y),
     ):
         with pytest.raises(ValueError, match=BEYOND):
             call()
@@ -82,8 +82,10 @@ def test_fit_validation_and_predict_fail_where_the_file_does(device, case):  # n
 def test_the_error_is_that_of_the_cpu(device, kind, value):  # noqa: F811
     model, messages = network("[embed] e = Gather(t, X)", kind), []
     for name in (device, "cpu"):
+        # A first fit would meet the id when it tries the file on the CPU.
+        fitted = OrtRegressor(model, device=name, **OPTIONS).fit(IDS.astype(kind), Y)
         with pytest.raises(ValueError, match=f"embed.*idx={value} .*-6,5") as caught:
-            OrtRegressor(model, device=name, **OPTIONS).fit(spoiled(IDS, value).astype(kind), Y)
+            fitted.partial_fit(spoiled(IDS, value).astype(kind), Y)
         messages.append(str(caught.value))
     assert messages[0] == messages[1]
 
@@ -121,7 +123,7 @@ def test_a_forward_pass_of_the_toolbox(device):  # noqa: F811
 
 def only_the_check(kind, arrays, position, attributes, known):
     """Run what an operator would get as its indices, on the CPU and without the operator."""
-    g = Builder(23)
+    g = Builder(23 if kind == "RotaryEmbedding" else 21)
     feeds = {f"x{i}": array for i, array in enumerate(arrays)}
     inputs = {
         name: g.input(name, x.dtype, x.shape if known else [None] * x.ndim)

@@ -271,6 +271,20 @@ def test_a_gpu_that_is_not_there_is_an_error():
         mlp(Y, device="cuda:99").fit(X, Y)
 
 
+@pytest.mark.parametrize("installed", [["onnxruntime"], ["onnxruntime", "onnxruntime_gpu"]])
+def test_the_advice_for_cuda_removes_both_packages(installed, tmp_path, monkeypatch):
+    for name in installed:
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        patch.setattr(ort, "get_available_providers", lambda: ["CPUExecutionProvider"])
+        with pytest.raises(DeviceError) as caught:
+            Device("cuda").require()
+    message = str(caught.value)
+    assert "pip uninstall -y onnxruntime onnxruntime-gpu && pip install" in message
+    assert ("Both onnxruntime and onnxruntime-gpu are installed" in message) == (len(installed) > 1)
+
+
 def test_a_session_that_fell_back_to_the_cpu_is_an_error(monkeypatch):
     monkeypatch.setattr(Device, "configure", lambda self, options: ["CPUExecutionProvider"])
     model = parse("g (float[1] x) => (float[1] y) { y = Relu(x) }").SerializeToString()

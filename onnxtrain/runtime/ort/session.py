@@ -11,6 +11,8 @@ from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behi
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
+from onnxtrain.runtime.forks import holders, opening
+from onnxtrain.runtime.messages import cause_of
 from onnxtrain.runtime.ort.python_ops import link, raise_held_error
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
 
@@ -52,39 +54,60 @@ class Session:
         plan_memory: bool = True,
     ) -> None:
         self.device = device
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        self._model, self._external = model, external or {}
+        self._threads, self._optimize, self._plan_memory = threads, optimize, plan_memory
+        self._native: ort.InferenceSession | None = None
+        self.output_names: list[str] = [output.name for output in self.native.get_outputs()]
+
+    @property
+    def native(self) -> ort.InferenceSession:
+        """onnxruntime's session. A forked child opens one of its own."""
+        if self._native is None:
+            with opening:
+                self._native = self._native or self._open()
+                holders.add(self)
+        return self._native
+
+    def disown(self) -> object:
+        inherited, self._native = self._native, None
+        return inherited
+
+    def _open(self) -> ort.InferenceSession:
+        model, device, options = self._model, self.device, ort.SessionOptions()
+        options.intra_op_num_threads = self._threads
         options.log_severity_level = 4  # Whatever matters is raised.
         # Idle threads that go on spinning slow down whatever runs between two calls.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_mem_pattern = plan_memory
-        if not optimize:
+        options.enable_mem_pattern = self._plan_memory
+        if not self._optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._external = {name: CPU.upload(array) for name, array in (external or {}).items()}
+        self._uploaded = [CPU.upload(array) for array in self._external.values()]
         if self._external:
-            options.add_external_initializers(list(self._external), list(self._external.values()))
+            options.add_external_initializers(list(self._external), self._uploaded)
         providers = device.configure(options)
         linked = link(model, options)
         try:
-            self.native = ort.InferenceSession(linked, options, providers, enable_fallback=0)
+            session = ort.InferenceSession(linked, options, providers, enable_fallback=0)
         except native.NotImplemented as error:
             hint = (
                 " Try dtype='float32'." if "Could not find an implementation" in str(error) else ""
             )
             raise UnsupportedModelError(
-                f"onnxruntime cannot run the model: {error}.{hint}"
+                f"onnxruntime cannot run the model: {cause_of(error)}.{hint}"
             ) from None
         except NATIVE_ERRORS as error:
             if not device.is_cpu:
                 # This raises if the model is at fault.
-                Session(model, external=external, optimize=False)
+                Session(model, external=self._external, optimize=False)
                 raise device.unusable(error) from error
-            raise UnsupportedModelError(f"onnxruntime cannot load the model: {error}") from None
+            raise UnsupportedModelError(
+                f"onnxruntime cannot load the model: {cause_of(error)}."
+            ) from None
         # Without a usable GPU, onnxruntime only logs a line and runs on the CPU.
-        if device.provider not in self.native.get_providers():
+        if device.provider not in session.get_providers():
             raise device.unusable("onnxruntime could not start it")
-        self.native.disable_fallback()  # Older builds ignore the argument above.
-        self.output_names: list[str] = [output.name for output in self.native.get_outputs()]
+        session.disable_fallback()  # Older builds ignore the argument above.
+        return session
 
     @classmethod
     def compile(
@@ -144,7 +167,7 @@ def bind_inputs(binding: ort.IOBinding, feeds: Mapping[str, Array | DeviceValue]
 
 
 def failed(error: Exception) -> ExecutionError:
-    return ExecutionError(f"The model cannot be run on this data: {error}")
+    return ExecutionError(f"The model cannot be run on this data: {cause_of(error)}.")
 
 
 def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Value]:

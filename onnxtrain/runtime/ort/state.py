@@ -73,7 +73,7 @@ class Stateful:
         #: A set that runs leave alone, so that an earlier state can be kept without a copy.
         self.pinned: Buffers | None = None
         self._sets = [self.current]
-        self._bindings: dict[tuple[Session, Buffers, Buffers], Any] = {}
+        self._bindings: dict[tuple[object, Buffers, Buffers], Any] = {}
 
     def _allocate(self, arrays: dict[str, Array]) -> Buffers:
         values = {name: self.device.upload(array) for name, array in arrays.items()}
@@ -89,7 +89,7 @@ class Stateful:
     def run(self, session: Session, feeds: Mapping[str, Array | DeviceValue]) -> None:
         """Advance the state. If the run fails or is interrupted, the state stays as it was."""
         target = self._spare()
-        key = (session, self.current, target)
+        key = (session.native, self.current, target)
         if key not in self._bindings:
             binding = session.native.io_binding()
             bind_inputs(binding, self.current.values)

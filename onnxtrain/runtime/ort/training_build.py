@@ -9,6 +9,7 @@ import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.runtime.messages import cause_of
 from onnxtrain.runtime.ort.session import NATIVE_ERRORS
 
 
@@ -37,6 +38,6 @@ def add_backward_graph(model: onnx.ModelProto, output: str, wrt: Iterable[str]) 
         return onnx.ModelProto.FromString(builder.get_model())
     except NATIVE_ERRORS as error:
         raise UnsupportedModelError(
-            f"onnxruntime-training cannot differentiate the model: {str(error).strip()} "
+            f"onnxruntime-training cannot differentiate the model: {cause_of(error)}. "
             "Use autodiff='builtin'."
         ) from None
