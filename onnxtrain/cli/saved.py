@@ -121,7 +121,7 @@ class SavedModel:
         labels = np.arange(width) if self.classes is None or coding.indicators else self.classes
         if len(labels) != width:
             raise ValueError(f"The model has {len(labels)} labels but {width} scores for each row.")
-        return replace(coding, labels=labels, clips=self.ending.clips)
+        return replace(coding, labels=labels)
 
     @property
     def _ends_in_separate_chances(self) -> bool:

@@ -3,6 +3,8 @@
 from typing import Any
 
 from onnxtrain.data.inputs import is_pandas
+from onnxtrain.errors import warn
+from onnxtrain.graph.rows import Mixing
 
 
 def is_dask(value: object) -> bool:
@@ -33,3 +35,12 @@ def check_order(collections: dict[str, Any]) -> None:
                 f"{first} is a Dask frame that is sorted by its index, and {name} is not, so their "
                 f"rows may not match. Pass {name}.sort_index(), or {name}.to_numpy() if they do."
             )
+
+
+def check_rows_apart(mixing: Mixing | None) -> None:
+    """Refuse a model or a loss that mixes rows, since blocks and workers cut up its batches."""
+    if mixing is not None:
+        message = f"Dask cuts batches apart, but {mixing}. Call compute() on X and y."
+        if mixing.known:
+            raise ValueError(message)
+        warn(message)

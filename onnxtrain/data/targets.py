@@ -156,6 +156,8 @@ class Coding:
     class_axis: int = -1
     #: Whether the model picks its label after clipping the scores to [-1, 1], which makes ties.
     clips: bool = False
+    #: Whether the model's own probabilities are made to sum to 1. None if it has none.
+    normalizes: bool | None = None
 
     @classmethod
     def for_classifier(
@@ -197,6 +199,12 @@ class Coding:
         """The model's columns in the order of the sorted classes."""
         return np.argsort(self.labels if self.labels is not None else [], kind="stable")
 
+    def width(self, shape: tuple[int, ...]) -> int:
+        """Count the scores behind each label, where a row's scores have this `shape`."""
+        if self.indicators:
+            return 1
+        return math.prod(shape) if self.rank == 1 else (0, *shape)[self.class_axis]
+
     def arrange(self, g: Builder, scores: Value) -> Value:
         """Move the scores' axis of classes to the end."""
         if self.labels is None or (self.indicators and self.rank > 2):
@@ -235,12 +243,19 @@ class Coding:
         return coded if y.ndim > 1 else Table.of(coded.take(slice(None)))
 
     def predict(self, scores: Array, link: Link) -> Array:
+        """Turn scores into labels or values. Integers are the indices that a model has picked."""
         if self.labels is None:
             values = scores.astype(np.float64)
             values = np.exp(values) if link == "exp" else values
             if self.rank < 3:
                 values = values.reshape(len(values), -1)
             return values[:, 0] if self.rank == 1 and values.shape[1] == 1 else values
+        if scores.dtype.kind == "i":
+            if self.rank < 3 and (self.rank == 1 or self.indicators):
+                scores = scores.reshape(len(scores), -1)
+            extra = [axis for axis in range(1, scores.ndim) if scores.shape[axis] == 1]
+            scores = scores.squeeze(tuple(extra[::-1][: scores.ndim - self.rank]))
+            return scores.astype(int) if self.indicators else np.asarray(self.labels[scores])
         if self.indicators:
             chosen = scores == scores.max(-1, keepdims=True) if link == "softmax" else scores > 0
             return np.asarray(chosen, int)
@@ -257,13 +272,17 @@ class Coding:
 
     def probabilities(self, scores: Array, link: Link) -> Array:
         scores = scores.astype(np.float64)
+        rivals = link == "softmax" or not self.indicators
+        normalizes = rivals if self.normalizes is None else self.normalizes
         if link == "softmax" and scores.shape[-1] > 1:
-            chances = np.exp(scores - scores.max(-1, keepdims=True))
+            chances = np.exp(scores - (scores.max(-1, keepdims=True) if normalizes else 0))
         else:
             chances = (np.clip(scores, -1, 1) + 1) / 2 if link == "clipped" else expit(scores)
-        if self.indicators and link != "softmax":
+        if not self.indicators:
+            chances = self._per_class(chances, 1 - chances)
+        if not normalizes:
             return np.asarray(chances)
-        chances = self._per_class(chances, 1 - chances) + np.finfo(np.float64).tiny
+        chances = chances + np.finfo(np.float64).tiny
         return np.asarray(chances / chances.sum(-1, keepdims=True))
 
     def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:

@@ -21,6 +21,7 @@ from sklearn.utils.metaestimators import available_if
 from onnxtrain.atomic import atomic_write
 from onnxtrain.data.dask import check_order, has_dask
 from onnxtrain.data.inputs import InputSchema
+from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fit import fit_model
@@ -120,6 +121,9 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     checkpoint : path or None, default=None
         A folder. `fit` saves its progress there under a fingerprint of its model, data and
         settings, resumes from a matching entry, and removes it on success.
+    constant_inputs : dict or None, default=None
+        Values for an ONNX model's inputs that have no rows, such as ``{"sr": 16000}``. They stay
+        inputs of the saved file.
 
     Attributes
     ----------
@@ -170,6 +174,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         n_threads: int | None = None,
         autodiff: str = "builtin",
         checkpoint: str | os.PathLike[str] | None = None,
+        constant_inputs: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         self.model = model
         self.weights_to_train = weights_to_train
@@ -196,6 +201,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         self.n_threads = n_threads
         self.autodiff = autodiff
         self.checkpoint = checkpoint
+        self.constant_inputs = constant_inputs
 
     # Training
 
@@ -215,6 +221,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         ----------
         X : array of any rank, sparse matrix, frame or dict
             For a model with several inputs, a frame, structured array or dict with their names.
+            The rows come first, whichever axis the model has them on.
             A Dask array or frame is trained on where it is, on the current cluster.
         y : array-like
             Targets, labels, a 0/1 matrix of labels, or a label for each position of a sequence or
@@ -270,7 +277,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     def predict(self, X: Any) -> Array:
         """Predict labels or values with the trained model."""
         model = self._fitted_model
-        return self._apply(partial(model.coding.predict, link=model.link), X)
+        return self._apply(partial(model.coding.predict, link=model.link), X, labels=True)
 
     def _has_probabilities(self) -> bool:
         return self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
@@ -296,24 +303,34 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     def losses(self, X: Any, y: ArrayLike) -> Array:
         """Compute the loss of each row, without weights and without the penalty."""
-        model, scores = self._fitted_model, self._apply(np.asarray, X)
-        if has_dask(scores):
+        model = self._fitted_model
+        if has_dask(X):
+            scores = self._apply(np.asarray, X)
             check_order({"X": X, "y": y})
             return lazy.losses(model, scores, y)
-        return model.losses(scores, y)
+        if model.mixing:
+            return model.losses(self._apply(np.asarray, X), y)
+        rows = model.source.read_features(self._input_schema(), X)
+        check_rows(rows, labels := model.coding.read(y))
+        runs = self._predictor.runs(rows, self._backend())
+        return np.concatenate([model.losses(scores, labels[place]) for place, scores in runs])
 
-    def _apply(self, convert: Callable[[Array], Array], X: Any) -> Array:
+    def _apply(self, convert: Callable[[Array], Array], X: Any, labels: bool = False) -> Array:
         """Apply `convert` to the scores of `X`. For a Dask collection the result is lazy."""
-        backend, schema = Backend(Device.parse(self.device), self.n_threads), self._input_schema()
+        backend, schema = self._backend(), self._input_schema()
+        predictor = self._predictor.for_labels if labels else self._predictor
         if has_dask(X):
-            return lazy.from_scores(self._predictor, schema, backend, X, convert)
-        return convert(self._predictor(self._predictor.source.read_features(schema, X), backend))
+            return lazy.from_scores(predictor, schema, backend, X, convert)
+        return predictor(predictor.source.read_features(schema, X), backend, convert)
+
+    def _backend(self) -> Backend:
+        return Backend(Device.parse(self.device), self.n_threads)
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """Make a new ONNX model with the trained weights.
 
-        An ONNX `model` comes back unchanged but for its weights and any new head. A scikit-learn
-        one is converted by skl2onnx.
+        An ONNX `model` comes back in inference mode, and otherwise unchanged but for its weights
+        and any new head. A scikit-learn one is converted by skl2onnx.
         """
         return self._fitted_model.source.to_onnx(self._fitted_model.state.params)
 

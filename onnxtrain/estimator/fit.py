@@ -53,11 +53,16 @@ def fit_model(
     model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
     same = previous and (model.network, model.row_shapes) == (previous.network, previous.row_shapes)
     trainer = trainer_for(model, settings, data.train, trainer if same else None)
+    features = data.train.dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
     known = saved.found_rate if saved else None
     trainer, start = model.schedule.tune(trainer, model.state, data.train, known)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
-    return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
+    outcome = train_model(settings, model, trainer, data, checkpoint)
+    if not settings.partial:  # Its small steps may yet add up.
+        for note in model.source.review(outcome.model.state.params, features):
+            warn(note)
+    return replace(outcome, trainer=trainer)
 
 
 def train_model(

@@ -13,6 +13,7 @@ from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, Table
 from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
+from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearningLoss
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import SCORES, Network
@@ -31,7 +32,7 @@ from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe
 
 #: The version of what `FittedModel.save` gives. A change needs a migration in `load`.
-FORMAT = 1
+FORMAT = 2
 _SOURCES: dict[str, type[Source]] = {"onnx": OnnxSource, "sklearn": SklearnSource}
 
 
@@ -90,7 +91,13 @@ class FittedModel:
         data = Dataset(Table.of({SCORES: scores}), self.coding.encode(y, self.source.dtype))
         identity = Network(lambda g, outputs, *_: outputs, scores.dtype)
         shape, backend = data.shape(len(data)), Backend(n_threads=1)
-        return Evaluator(identity, self.recipe.objective, shape, backend).losses({}, data)[0]
+        evaluator = Evaluator(identity, self.recipe.objective, shape, backend, len(data))
+        return evaluator.losses({}, data)[0]
+
+    @property
+    def mixing(self) -> Mixing | None:
+        """Where the rows of a batch affect each other, in the model or in the loss."""
+        return self.recipe.objective.mixing(self.network, self.batch_shape("rows"))
 
     def training_step(
         self, settings: Settings, batch_size: int | None, weighted: bool
@@ -101,6 +108,8 @@ class FittedModel:
                 raise ValueError("With train_mode=True, the step needs a fixed batch_size.")
         elif not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(f"batch_size must be a whole number from 1 up, not {batch_size!r}.")
+        if self.network.group > 1:
+            self.network.check_rows(batch_size or 1, "batch_size")
         if settings.class_weight is not None and not weighted:
             raise ValueError(
                 "The step does not apply class_weight. Pass weighted=True, and feed each row's "

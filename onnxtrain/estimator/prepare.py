@@ -53,6 +53,7 @@ def prepare(
         fresh=opened.fresh,
         start_competes=settings.early_stopping and not (opened.fresh or new_head),
     )
+    check_mean(rows.mean_weight)
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
@@ -60,6 +61,7 @@ def prepare(
         schedule.check_first_rows(scale.n_rows)
     elif not settings.partial and settings.batch_size is None:
         size = schedule.batch_size(size, len(rows))
+    size = _in_whole_groups(network, datasets, size, settings.batch_size is None)
     model = FittedModel(
         source,
         opened.schema,
@@ -95,6 +97,15 @@ def _choose_network(
         elif source is previous.source:
             return source, before
     return source, source.network(opened.coding, trained, settings.train_mode)
+
+
+def _in_whole_groups(network: Network, data: Split[Dataset], size: int, automatic: bool) -> int:
+    """Give the batch size. A model that mixes a fixed number of rows cannot be given fewer."""
+    size += -size % network.group if automatic else 0
+    network.check_rows(len(data.train), "the number of rows to train on")
+    network.check_rows(len(data.validation or ()), "the number of rows to validate on")
+    network.check_rows(size, "batch_size")
+    return size
 
 
 def batches_of(data: Split[Dataset], size: int, settings: Settings) -> Split[Batches]:
@@ -136,8 +147,6 @@ def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> 
 
 
 def _measure(settings: Settings, opened: Opened, data: Dataset, batch_size: int) -> DataScale:
-    check_mean(data.mean_weight)
-
     def sample() -> tuple[Array, Array]:
         rows = data.spread(1000)
         return data.features.take(rows)["X"], opened.y[rows]

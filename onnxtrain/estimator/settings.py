@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -56,6 +57,7 @@ class Settings:
     train_mode: bool
     autodiff: str
     checkpoint: str | os.PathLike[str] | None
+    constant_inputs: Mapping[str, Any] | None
 
     @classmethod
     def of(cls, estimator: Any, partial: bool = False) -> Self:
@@ -121,7 +123,9 @@ def _check_parameters(estimator: Any) -> None:
     if not isinstance(estimator.checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be the path of a folder, not {estimator.checkpoint!r}.")
     check_choice(estimator, "head", [None, "replace", "append"])
-    for name in ("head", "output"):
+    if not isinstance(constants := estimator.constant_inputs, Mapping | None):
+        raise TypeError(f"constant_inputs must be a dict, not {type(constants).__name__}.")
+    for name in ("head", "output", "constant_inputs"):
         if getattr(estimator, name) is not None and not is_onnx(model):
             raise ValueError(f"{name} applies to ONNX models only. Leave it at None.")
 

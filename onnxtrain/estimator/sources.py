@@ -21,9 +21,10 @@ from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.metadata import check_feature_order
-from onnxtrain.model.onnx.batch_axis import sample_for
+from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
+from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
@@ -144,7 +145,7 @@ def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps,
 def _open_onnx(
     settings: Settings, data: FitData, classifies: bool | None, rng: np.random.Generator
 ) -> Opened:
-    model = PreparedModel.open(settings.model, settings.dtype)
+    model = PreparedModel.open(settings.model, settings.dtype, settings.constant_inputs)
     output, classes = settings.output, data.classes
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
@@ -157,7 +158,10 @@ def _open_onnx(
         refuse_weightless(model)
     rows = inputs.read_inputs(schema, data.X, model.inputs, model.allows_nan, reset=True)
     sample = sample_for(model, rows)
-    undecided = classifies is None and not model.ending(output, classifies=True).classifies
+    undecided = False
+    if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:
+        # Numbers between 0 and 1 may be probabilities or a bounded prediction, so y must tell.
+        undecided = not ending.wrapped or read_target(data.y, None).dtype.kind == "f"
     classifies = not undecided and classifies is not False
     y = read_target(data.y, None if undecided else classifies)
     check_rows(rows, y)
@@ -168,18 +172,25 @@ def _open_onnx(
         site = Site.find(model, settings.head, output, sample)
         per_position = bool(site.positions) and y.shape[1:] == site.positions
         outputs = outputs_for(y, classifies, classes, per_position)
-        model = PreparedModel(attach(site, outputs, per_position, log, rng), model.requested_dtype)
+        model = model.edited(attach(site, outputs, per_position, log, rng))
         output = None
     ending = model.ending(output, classifies, log)
-    source = OnnxSource.open(model, ending, sample)
-    shape = source.batching.row_shape
     if classifies:
         _check_not_continuous(y)
-        coding = Coding.for_classifier(y, shape, source.classes, classes, source.class_axis)
-        return Opened(source, schema, replace(coding, clips=ending.clips), rows, y)
-    if undecided and looks_like_labels(y, math.prod(shape)):
-        raise _undecided()
-    return Opened(source, schema, Coding(None, y.ndim), rows, read_target(y, False))
+
+        def code(source: OnnxSource) -> Coding:
+            shape = source.batching.row_shape
+            return Coding.for_classifier(y, shape, source.classes, classes, source.class_axis)
+
+        source, coding = OnnxSource.open_classifier(model, ending, sample, code)
+    else:
+        source, coding = OnnxSource.open(model, ending, sample, False), Coding(None, y.ndim)
+        if undecided and looks_like_labels(y, math.prod(source.batching.row_shape)):
+            raise _undecided()
+        y = read_target(y, False)
+    for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
+        warn(note)
+    return Opened(source, schema, coding, rows, y)
 
 
 def vocabularies_of(source: Source) -> Vocabularies:

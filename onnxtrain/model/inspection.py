@@ -2,19 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
+from numpy.typing import ArrayLike
 
-from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
 from onnxtrain.model.onnx.prepared import PreparedModel, weightless_nodes
-from onnxtrain.model.selection import Selection, select_weights, shared_weights
+from onnxtrain.model.onnx.rehearsal import WHOLE_MODEL, rehearse
+from onnxtrain.model.selection import Selection, shared_weights
 
 _MOST_NAMES = 6
 
@@ -44,6 +44,8 @@ class ModelReport:
         The nodes that read each weight that has several. It trains as one.
     untied : dict of str to str
         The weights that start out equal to another but train apart from it, each with the relation.
+    notes : tuple of str
+        How rows are read, if that is unusual, and the warnings that `fit` would give.
     """
 
     inputs: dict[str, str]
@@ -56,6 +58,7 @@ class ModelReport:
     blocking: dict[str, str]
     shared: dict[str, list[str]] = field(default_factory=dict)
     untied: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier releases pickled fewer fields."""
@@ -81,6 +84,7 @@ class ModelReport:
             "Not trained": [f"{_some(names)}: {reason}" for reason, names in by_reason.items()],
             "Shared": [f"{name}: read by {_some(nodes)}" for name, nodes in self.shared.items()],
             "Untied": [f"{name}: {relation}" for name, relation in self.untied.items()],
+            "Notes": list(self.notes),
             "Blocked at": [f"{node}: {reason}" for node, reason in self.blocking.items()],
         }
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
@@ -94,71 +98,65 @@ class ModelReport:
     def _verdict(self) -> str:
         if not self.trained:
             return "The model has no weights that would train."
+        if WHOLE_MODEL in self.blocking:
+            return "The model cannot be trained."
         if self.blocking:
             return "These weights cannot all be trained. Choose those that come after the block."
         return "The model can be trained."
 
 
 def inspect_model(
-    model: ModelLike, weights_to_train: Selection = None, output: str | None = None
+    model: ModelLike,
+    weights_to_train: Selection = None,
+    output: str | None = None,
+    constant_inputs: Mapping[str, ArrayLike] | None = None,
 ) -> ModelReport:
     """Report which weights of an ONNX model would train, why others would not, and what blocks.
+
+    The model is opened as `fit` opens it, on a few made-up rows.
 
     Parameters
     ----------
     model : onnx.ModelProto, bytes or path
-    weights_to_train, output : optional
+    weights_to_train, output, constant_inputs : optional
         As in `OrtGradientForwardBackwardOptimizer`.
 
     Returns
     -------
     ModelReport
     """
-    prepared = PreparedModel.open(model)
-    proto = prepared.original
-    inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in prepared.inputs}
+    prepared = PreparedModel.open(model, constants=constant_inputs)
+    proto, names = prepared.original, {*prepared.inputs, *prepared.constants}
+    inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in names}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     try:
-        if not (ending := prepared.ending(output, classifies=True)).classifies:
+        ending = prepared.ending(output, classifies=True)
+        if not (classifies := ending.classifies or ending.wrapped):
             ending = prepared.ending(output, classifies=False)
-        scores = prepared.name_of(ending.scores)
-        roles = prepared.roles(scores)
+        roles = prepared.roles(prepared.name_of(ending.scores))
     except (UnsupportedModelError, ValueError):
         if output is not None or not (weightless := _weightless_nodes(prepared)):
             raise
         return ModelReport(inputs, outputs, None, False, None, {}, {}, weightless)
-    nothing = weights_to_train is None and all(role.reason for role in roles.values())
-    trained = [] if nothing else select_weights(roles, weights_to_train)
+    trial = rehearse(prepared, ending, classifies, roles, weights_to_train)
     frozen = {
-        n: role.reason or "it is not selected" for n, role in roles.items() if n not in trained
+        name: role.reason or "it is not selected"
+        for name, role in trial.roles.items()
+        if name not in trial.trained
     }
     return ModelReport(
         inputs,
         outputs,
-        scores,
-        ending.classifies,
+        prepared.name_of(ending.scores),
+        classifies,
         None if ending.classes is None else ending.classes.tolist(),
-        {name: prepared.arrays[name].shape for name in trained},
+        {name: prepared.arrays[name].shape for name in trial.trained},
         frozen | _quantized(proto),
-        _blocking(prepared, scores, trained),
+        trial.blocking,
         shared_weights(roles),
         untied_weights(roles, prepared.arrays, prepared.copies),
+        trial.notes,
     )
-
-
-def _blocking(model: PreparedModel, scores: str, trained: Sequence[str]) -> dict[str, str]:
-    g = Builder()
-    weights = {name: g.input(name, model.dtype, model.arrays[name].shape) for name in trained}
-    result = model.trace_declared(g, weights, outputs=[scores])[scores]
-    try:
-        found = gradients(g, [result], [g.like(result)], list(weights.values()))
-    except BlockedError as error:
-        return error.blocking
-    return {
-        f"the weight {name!r}": "it is unused, or acts only through piecewise constant operators"
-        for name, gradient in zip(weights, found, strict=True)
-        if gradient is None
-    }
 
 
 def _weightless_nodes(model: PreparedModel) -> dict[str, str]:

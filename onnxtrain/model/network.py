@@ -1,13 +1,20 @@
 """What training sees of a model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxtrain.data.tables import Computed, Rows, RowType
-from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value, ops_behind
+from onnxtrain.graph.rows import Mixing
+from onnxtrain.graph.values import values_after
 from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Session
+from onnxtrain.runtime.cost import size_of
+
+# The most elements in the largest tensor of a run, and the most rows.
+_RUN_ELEMENTS = 2**21
+_RUN_ROWS = 8192
 
 
 @dataclass
@@ -50,6 +57,19 @@ class Network:
     params: Mapping[str, Parameter] = field(default_factory=dict)
     statistics: Mapping[str, Parameter] = field(default_factory=dict)
     train_mode: bool = False
+    #: Where the rows of a batch affect each other, even outside training mode, if they do.
+    mixing: Mixing | None = None
+    #: If they do so in groups of a fixed size, that size.
+    group: int = 1
+
+    def check_rows(self, n_rows: int, what: str) -> None:
+        """Refuse a number of rows that would leave the last group short."""
+        if n_rows % self.group:
+            raise ValueError(
+                f"The model takes exactly {self.group} rows at a time, and {self.mixing}. So "
+                f"{what} must be a multiple of {self.group}, not {n_rows}. Or export the model "
+                "with a dynamic batch axis."
+            )
 
     @property
     def initial(self) -> dict[str, Array]:
@@ -61,6 +81,12 @@ class Network:
 
     def mode(self) -> TrainMode | None:
         return TrainMode() if self.train_mode else None
+
+
+def rows_per_run(inputs: Tensors, outputs: Iterable[Value], n_rows: int) -> int:
+    """Choose how many rows to compute at once, given a graph that was traced for `n_rows`."""
+    from_data = values_after(inputs.values(), ops_behind(outputs))
+    return max(1, min(_RUN_ROWS, _RUN_ELEMENTS * n_rows // max(1, *map(size_of, from_data))))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs, read
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.graph.rows import Mixing
 from onnxtrain.model.network import SCORES, FrozenPart, Network, Parameter, TrainMode
 from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Backend
@@ -33,6 +34,11 @@ class Source(ABC):
     roles: Mapping[str, Role]
     #: The fitted steps of a pipeline, which X goes through before the network reads it.
     steps: Steps
+    #: As in `Network`.
+    mixing: Mixing | None = None
+    group: int = 1
+    #: Warnings about what was inferred when the model was opened.
+    notes: tuple[str, ...] = ()
 
     @abstractmethod
     def forward(
@@ -85,7 +91,12 @@ class Source(ABC):
                 raise ValueError(f"The model's weight {name!r} holds NaN or infinity.")
         roles = self.roles if train_mode else {}
         running = (n for n, role in roles.items() if role.kind == "statistic" and n not in params)
-        return Network(forward, self.dtype, params, parameters(running), train_mode)
+        statistics = parameters(running)
+        return Network(forward, self.dtype, params, statistics, train_mode, self.mixing, self.group)
+
+    def decisions(self) -> Network | None:
+        """Make a network that gives the index of each label, unless that is the best score's."""
+        return None
 
     def split_frozen(
         self, network: Network, features: Rows, backend: Backend
@@ -110,6 +121,35 @@ class Source(ABC):
     def present(self, params: Arrays) -> dict[str, Array]:
         """Give the weights the shapes that the user knows them by."""
         return dict(params)
+
+    def as_stored(self, params: Arrays) -> dict[str, Array]:
+        """Round the weights as the saved file will. Any that it cannot hold stay as they are."""
+        with np.errstate(over="ignore"):
+            rounded = {n: w.astype(self.arrays[n].dtype, copy=False) for n, w in params.items()}
+        return {
+            name: w
+            if rounded[name] is w or not np.isfinite(rounded[name]).all()
+            else rounded[name].astype(w.dtype)
+            for name, w in params.items()
+        }
+
+    def review(self, params: Arrays, features: Rows) -> list[str]:
+        """List warnings about what saving would do to these trained weights."""
+        coarse = {n: w for n, w in params.items() if self.arrays[n].itemsize < w.itemsize}
+        try:
+            self.changed(coarse)
+        except ValueError as error:
+            return [f"{error} The model cannot be saved."]
+        stored = self.as_stored(coarse)
+        update = sum(np.square(w - self.arrays[n].astype(w.dtype)).sum() for n, w in coarse.items())
+        lost = sum(np.square(w - stored[name]).sum() for name, w in coarse.items())
+        if lost <= update / 4:
+            return []
+        dtype = self.arrays[next(iter(coarse))].dtype
+        return [
+            f"Rounding to the file's {dtype} loses most of what training changed, in predict too. "
+            "Raise learning_rate or max_iter, or train a file with more precise weights."
+        ]
 
     def changed(self, params: Arrays) -> dict[str, Array]:
         """Cast the weights that moved to their stored precision. The rest keep every bit."""

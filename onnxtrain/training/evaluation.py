@@ -1,8 +1,10 @@
 """Compute a network's outputs and an objective's losses, without training."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,78 +12,113 @@ import numpy as np
 from onnxtrain.data.batches import input_key, take_batch
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, assemble, slices
 from onnxtrain.data.targets import Coding
-from onnxtrain.graph import Array, Arrays, Builder, ops_behind
-from onnxtrain.graph.values import values_after
-from onnxtrain.model.network import SCORES, Network
+from onnxtrain.graph import Array, Arrays, Builder
+from onnxtrain.model.network import SCORES, Network, rows_per_run
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.runtime.cache import cached
-from onnxtrain.runtime.cost import estimate_seconds, size_of
+from onnxtrain.runtime.cost import estimate_seconds
 from onnxtrain.runtime.forks import Lock
 from onnxtrain.runtime.ort.state import as_feeds
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import weight_key
 
-# The most elements in the largest tensor of a run, and the most rows.
-_RUN_ELEMENTS = 2**21
-_RUN_ROWS = 8192
 _compiling = Lock()
 
 
-def _rows_per_run(network: Network, types: Mapping[str, RowType]) -> tuple[int, float]:
-    """Choose how many rows to compute at once, and estimate how long that takes."""
+def _size_runs(network: Network, types: Mapping[str, RowType]) -> tuple[int, float]:
+    """Choose how many rows to compute at once, and estimate how long each row takes."""
     g, rows = Builder(), 16
     inputs, _ = BatchShape(rows, types).declare(g)
     outputs = network.forward(g, inputs, network.declare(g), None).values()
-    from_data = values_after(inputs.values(), ops_behind(outputs))
-    count = max(1, min(_RUN_ROWS, _RUN_ELEMENTS * rows // max(1, *map(size_of, from_data))))
-    return count, estimate_seconds(outputs) * count / rows
+    return rows_per_run(inputs, outputs, rows), estimate_seconds(outputs) / rows
 
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """Computes a model's scores for any number of rows, with fixed weights as constants."""
+    """Computes a model's scores for any number of rows, from the weights that would be saved."""
 
     source: Source
     coding: Coding
     #: The weights that differ from those of `source`.
     params: Arrays
-    #: The types of rows such as it will be given, by which it sizes its runs.
+    #: The types of the rows that it was trained on.
     typical: Mapping[str, RowType]
-    _compiled: dict[Backend, tuple[Session, int]] = field(default_factory=dict, init=False)
+    #: Whether it gives the indices of the labels that the model picks, in place of scores.
+    decides: bool = False
+    _compiled: dict[Backend, Session] = field(default_factory=dict, init=False)
+    _sizes: dict[Hashable, tuple[int, float]] = field(default_factory=dict, init=False)
 
-    def __call__(self, features: Rows, backend: Backend) -> Array:
-        if (compiled := self._compiled.get(backend)) is None:
+    @cached_property
+    def network(self) -> Network:
+        return (self.decides and self.source.decisions()) or self.source.network(self.coding)
+
+    @cached_property
+    def for_labels(self) -> "Predictor":
+        """The predictor whose results `Coding.predict` turns into the model's own labels."""
+        return replace(self, decides=True) if self.source.decisions() else self
+
+    def __call__(
+        self, features: Rows, backend: Backend, convert: Callable[[Array], Array] = np.asarray
+    ) -> Array:
+        """Apply `convert` to the scores run by run, so that they are never all in memory."""
+        runs = self.runs(features, backend)
+        place, scores = next(runs)
+        if place.stop == len(features):
+            return convert(scores)
+        parts = ((at, {SCORES: convert(x)}) for at, x in itertools.chain([(place, scores)], runs))
+        return assemble(len(features), parts)[SCORES]
+
+    def runs(self, features: Rows, backend: Backend) -> Iterator[tuple[slice, Array]]:
+        """Yield the scores of some rows at a time. If rows mix, they are all one batch."""
+        network, n_rows = self.network, len(features)
+        network.check_rows(n_rows, "the number of rows")
+        key = tuple(features.types.values())
+        session, sizes = self._compiled.get(backend), self._sizes.get(key)
+        if session is None or (sizes is None and n_rows > 1):
             with _compiling:
-                compiled = cached(self._compiled, backend, lambda: self._compile(backend), 1)
-        (session, size), n_rows = compiled, len(features)
-        if n_rows <= size:
-            return np.asarray(session.run(features.take(slice(None)))[0])
-        runs = ((at, {SCORES: session.run(features.take(at))[0]}) for at in slices(n_rows, size))
-        return assemble(n_rows, runs)[SCORES]
+                sizes = cached(self._sizes, key, partial(_size_runs, network, features.types), 64)
+                build = partial(self._compile, backend, sizes[0] * sizes[1])
+                session = cached(self._compiled, backend, build, 1)
+        for at in slices(n_rows, sizes[0] if sizes and not network.mixing else n_rows):
+            yield at, session.run(features.take(at))[0]
 
-    def _compile(self, backend: Backend) -> tuple[Session, int]:
-        g, network = Builder(), self.source.network(self.coding)
-        inputs, _ = BatchShape("rows", self.source.inputs).declare(g)
-        params = {name: g.constant(array) for name, array in self.params.items()}
-        outputs = {"onnxtrain.scores": network.forward(g, inputs, params, None)[SCORES]}
-        size, seconds = _rows_per_run(network, self.typical)
-        return backend.compile(g, inputs, outputs, seconds), size
+    def _compile(self, backend: Backend, seconds: float) -> Session:
+        inputs, _ = BatchShape("rows", self.source.inputs).declare(g := Builder())
+        params = {name: g.constant(w) for name, w in self.source.as_stored(self.params).items()}
+        outputs = {"onnxtrain.scores": self.network.forward(g, inputs, params, None)[SCORES]}
+        return backend.compile(g, inputs, outputs, seconds)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_compiled": {}}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Predictor, (self.source, self.coding, self.params, self.typical, self.decides)
 
 
 class Evaluator:
-    """Computes an objective for any weights, on datasets of one `shape`."""
+    """Computes an objective for any weights, on datasets of one `shape`.
+
+    If rows mix, it does so in batches of `batch_size`, and else in runs of any size.
+    """
 
     def __init__(
-        self, network: Network, objective: Objective, shape: BatchShape, backend: Backend
+        self,
+        network: Network,
+        objective: Objective,
+        shape: BatchShape,
+        backend: Backend,
+        batch_size: int,
     ) -> None:
-        n_rows, (most, seconds) = int(shape.rows), _rows_per_run(network, shape.inputs)
+        self._network, self._objective, self._backend = network, objective, backend
+        n_rows, (most, self._seconds) = int(shape.rows), _size_runs(network, shape.inputs)
         self._rows = math.ceil(n_rows / math.ceil(n_rows / most))
-        g = Builder()
-        (inputs, targets), params = replace(shape, rows=self._rows).declare(g), network.declare(g)
+        sizes = {self._rows}
+        if objective.mixing(network, shape):
+            self._rows = min(batch_size, n_rows)
+            sizes = {self._rows, n_rows % self._rows} - {0}
+        self._sessions = {size: self._compile(replace(shape, rows=size)) for size in sizes}
+
+    def _compile(self, shape: BatchShape) -> Session:
+        g, network, objective = Builder(), self._network, self._objective
+        (inputs, targets), params = shape.declare(g), network.declare(g)
         g.targets.update(targets.values())
         terms = objective.losses(g, network.forward(g, inputs, params, None), targets)
         first, *rest = (g.sum(losses, range(1, losses.rank)) for losses in terms)
@@ -89,7 +126,7 @@ class Evaluator:
         outputs = {"losses": sum(rest, first), "penalty": penalty}
         feeds = {input_key(name): value for name, value in inputs.items()} | targets
         feeds |= {weight_key(name): value for name, value in params.items()}
-        self._session = backend.compile(g, feeds, outputs, seconds * self._rows / most)
+        return self._backend.compile(g, feeds, outputs, self._seconds * int(shape.rows))
 
     def losses(self, params: Arrays, data: Dataset) -> tuple[Array, float]:
         """Compute each row's loss, and the penalty."""
@@ -97,7 +134,10 @@ class Evaluator:
         order = data.order()
         losses, penalty = np.empty(len(order)), 0.0
         for part in slices(len(order), self._rows):
-            batch = take_batch(data, np.resize(order[part], self._rows))
-            found, penalty = self._session.run(weights | batch)
-            losses[part] = found[: part.stop - part.start]
+            # A short run is filled with repeated rows, unless it has a graph of its own.
+            n_rows = part.stop - part.start
+            size = n_rows if n_rows in self._sessions else self._rows
+            batch = take_batch(data, np.resize(order[part], size))
+            found, penalty = self._sessions[size].run(weights | batch)
+            losses[part] = found[:n_rows]
         return losses, float(penalty)

@@ -1,12 +1,14 @@
 """The objective: ``mean(s·loss) + penalty``."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxtrain.data.tables import BatchShape, RowType
 from onnxtrain.data.targets import UNLABELLED
 from onnxtrain.graph import Builder, DType, Tensors, Value
+from onnxtrain.graph.rows import Mixing, Traced, track_rows
 from onnxtrain.graph.shapes import sizes_differ
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.losses import weighted_losses
@@ -44,6 +46,26 @@ class Objective:
 
     def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> list[Value]:
         return [term.losses(g, outputs, targets) for term in self.terms]
+
+    def mixing(self, network: Network, shape: BatchShape) -> Mixing | None:
+        """Find where a row's loss can depend on other rows, in the network or in a user's loss."""
+        ours = (
+            type(term.loss).loss.__module__ == BaseLearningLoss.__module__ for term in self.terms
+        )
+        if network.mixing or all(ours):
+            return network.mixing
+        inputs, _ = replace(shape, rows=2).declare(g := Builder())
+        outputs = network.forward(g, inputs, network.declare(g), None)
+        types = {name: RowType(y.dtype, y.dims[1:]) for name, y in outputs.items()}
+
+        def trace(n_rows: int) -> Traced:
+            outputs, targets = BatchShape(n_rows, types, shape.targets).declare(g := Builder())
+            losses = self.losses(g, outputs, targets)
+            return dict.fromkeys([*outputs.values(), *targets.values()], 0), losses
+
+        rows = track_rows(trace)
+        found = next(filter(None, map(rows.mixing, rows.outputs)), None)
+        return found and replace(found, node=f"the loss's {found.node}")
 
     def penalty_value(self, g: Builder, network: Network, params: Tensors) -> Value:
         parts = (self.penalty.total(g, params[n]) for n, p in network.params.items() if p.penalized)

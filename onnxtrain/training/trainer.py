@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
@@ -55,7 +55,8 @@ class LocalTrainer:
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
-    _evaluators: dict[BatchShape, Evaluator] = field(default_factory=dict, init=False)
+    _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
+    _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
 
     def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
@@ -94,8 +95,8 @@ class LocalTrainer:
         shape = data.shape(len(data))
         uncut = self.frozen is not None and shape.inputs != self.frozen.types
         network = (uncut and self.whole) or recipe.network
-        build = partial(Evaluator, network, recipe.objective, shape, self.backend)
-        evaluator = cached(self._evaluators, shape, build, _CACHED_SHAPES)
+        build = partial(Evaluator, network, recipe.objective, shape, self.backend, batches.size)
+        evaluator = cached(self._evaluators, (shape, batches.size), build, _CACHED_SHAPES)
         losses, penalty = evaluator.losses(params, data)
         with np.errstate(all="ignore"):
             if data.sample_weight is not None:
@@ -128,8 +129,7 @@ class LocalTrainer:
         It stops early once that is no longer finite.
         """
         network, warmup = self.recipe.network, self.recipe.optimizer.rule.warmup_steps
-        # Rows mix in the batch statistics, so a filling would show there.
-        pad, dtype = not network.statistics, network.dtype
+        pad, dtype = not len(order) % batches.size or self._pads(batches.shape), network.dtype
         stacks = batches.stacks(order, lambda s: self._program(s).steps_per_call, pad, dtype)
         for shape, n_steps, made in stacks:
             program, steps = self._program(shape), range(steps_done, steps_done + n_steps)
@@ -146,6 +146,15 @@ class LocalTrainer:
             if not buffers.advance(program, feeds, steps):
                 break
         return buffers.take_total() / len(order)
+
+    def _pads(self, shape: BatchShape) -> bool:
+        """Tell whether a short batch may be filled with rows that do not count: if no rows mix."""
+        network, objective = self.recipe.network, self.recipe.objective
+
+        def decide() -> bool:
+            return not network.statistics and not objective.mixing(network, shape)
+
+        return cached(self._may_pad, shape, decide, _CACHED_SHAPES)
 
     def _step(self, shape: BatchShape) -> StepGraph:
         step = build_step(self.recipe, shape)

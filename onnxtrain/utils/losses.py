@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
+from onnxtrain.data.targets import Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.graph.importer.model import ImportedModel
@@ -21,6 +22,7 @@ from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogL
 from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model.onnx.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.prepared import refuse_weightless
+from onnxtrain.model.onnx.probabilities import scores_of
 from onnxtrain.utils.opsets import export_at
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]
@@ -99,13 +101,14 @@ def add_loss_output(
     g = Builder(opset)
     classifies = loss.task == "classification"
     if isinstance(loss, NegLogLearningLoss):
-        scores = _logits(imported, outputs, chosen, loss)
+        scores, inverted = _logits(imported, outputs, chosen, loss)
     else:
-        scores = _prediction(model, outputs, chosen)
+        scores, inverted = _prediction(model, outputs, chosen), None
     own = own_names(model.graph)
     read = [_name(scores, tensors, own), *(penalty or ())]
     inputs = {name: _stand_in(g, name, tensors) for name in read}
     label, predicted, expected = _targets(g, label_name, inputs[read[0]], classifies)
+    predicted = scores_of(g, predicted, inverted) if inverted else predicted
     new = {label_name: label}
     if weight_name is not None:
         new[weight_name] = g.input(weight_name, predicted.dtype, [None])
@@ -217,8 +220,8 @@ def _prediction(model: onnx.ModelProto, outputs: Tensors, chosen: Value | None) 
 
 def _logits(
     model: ImportedModel, outputs: Tensors, chosen: Value | None, loss: NegLogLearningLoss
-) -> Value:
-    """The logits. `loss` is set to suit the activation that follows them."""
+) -> tuple[Value, Link | None]:
+    """The logits, or else probabilities and the link to invert. `loss` is set to suit the link."""
     ending = class_scores(outputs, chosen)
     if ending.link == "identity":
         # The output of a forest or the like is no logit, although no activation is in sight.
@@ -227,7 +230,7 @@ def _logits(
         raise UnsupportedModelError("The log loss needs logits, with the classes on the last axis.")
     if ending.link == "logistic" and loss.multi_class == "auto":
         loss.multi_class = "ovr"
-    return ending.scores
+    return ending.scores, ending.link if ending.wrapped else None
 
 
 def _name(value: Value, tensors: Tensors, preferred: set[str]) -> str:

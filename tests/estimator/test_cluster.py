@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -62,6 +62,7 @@ def by_target(y, *others):
     ("estimator", "target"),
     [
         (OrtClassifier(LogisticRegression(C=0.1), class_weight="balanced"), "multiclass"),
+        (OrtClassifier(RidgeClassifier(class_weight="balanced")), "multiclass"),
         (OrtClassifier(class_weight={"no": 3}), "binary"),
         (OrtRegressor(Ridge(alpha=30)), "single"),
     ],

@@ -13,8 +13,8 @@ from sklearn.preprocessing import StandardScaler
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from onnxtrain.data import inputs
+from onnxtrain.model import network
 from onnxtrain.runtime.ort import program
-from onnxtrain.training import evaluation
 from tests.estimator import samples
 from tests.support import normal, parse
 
@@ -28,7 +28,7 @@ QUICK = {"max_iter": 1, "learning_rate": 1e-3, "random_state": 0}
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     """The usual ones are nearly as large as the data here."""
-    monkeypatch.setattr(evaluation, "_RUN_ELEMENTS", 2**16)
+    monkeypatch.setattr(network, "_RUN_ELEMENTS", 2**16)
     monkeypatch.setattr(program, "_CALL_BYTES", 2**18)
     monkeypatch.setattr(inputs, "_PIECE", 2**16)
 

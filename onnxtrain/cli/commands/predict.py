@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import kept, writing
 from onnxtrain.cli.tables.typed import ArrowColumn
 from onnxtrain.data.inputs import as_table
+from onnxtrain.errors import warn
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array, Arrays
-from onnxtrain.model.onnx.batch_axis import sample_for
+from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.runtime import Backend, Device
 from onnxtrain.training.evaluation import Predictor
@@ -67,19 +69,25 @@ def _check_has_probabilities(model: SavedModel) -> None:
 def _predict(model: SavedModel, X: Arrays, arguments: Namespace) -> list[_Result]:
     backend, prepared = Backend(Device.parse(arguments.device), arguments.n_threads), model.prepared
     rows = as_table(X, prepared.inputs, prepared.allows_nan, model.vocabularies)
-    source = OnnxSource.open(prepared, model.ending, sample_for(prepared, rows))
-    coding = model.coding(source)
-    scores = Predictor(source, coding, {}, rows.types)(rows, backend)
-    targets = model.record.targets
+    sample, targets = sample_for(prepared, rows), model.record.targets
+    if model.task == CLASSIFICATION:
+        source, coding = OnnxSource.open_classifier(prepared, model.ending, sample, model.coding)
+    else:
+        coding = model.coding(source := OnnxSource.open(prepared, model.ending, sample, False))
+    for note in source.notes:
+        warn(note)
+    predictor, link = Predictor(source, coding, {}, rows.types), source.link
     if coding.labels is None:
-        values = coding.predict(scores, source.link).astype(source.dtype)
-        return [_Result("prediction", values, targets)]
-    link = model.record.link or ("softmax" if source.link == "identity" else source.link)
-    results = [_Result("prediction", coding.predict(scores, link), targets)]
+        values = predictor(rows, backend, partial(coding.predict, link=link))
+        return [_Result("prediction", values.astype(source.dtype), targets)]
+    if link == "identity":
+        link = model.record.link or "softmax"
+    labels = predictor.for_labels(rows, backend, partial(coding.predict, link=link))
+    results = [_Result("prediction", labels, targets)]
     if arguments.probabilities:
-        chances = coding.probabilities(scores, link).astype(source.dtype)
+        chances = predictor(rows, backend, partial(coding.probabilities, link=link))
         names = targets if coding.indicators else np.sort(coding.labels).tolist()
-        results.append(_Result("probability", chances, names))
+        results.append(_Result("probability", chances.astype(source.dtype), names))
     return results
 
 

@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 from distributed import Client, Future
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.dask import is_dask
+from onnxtrain.data.dask import check_rows_apart, is_dask
 from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, count_held, hold_out
@@ -29,7 +29,7 @@ from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.tasks import guess_classifies, is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.model.sklearn.objectives import DataScale, split_pipeline
+from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, stack_rows, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
@@ -112,6 +112,8 @@ class _Survey:
     labels: Array | None
     #: The sum of the sample weights for each label if rows have one each, or else for all rows.
     totals: Array
+    #: The number of rows behind each of `totals`.
+    counts: Array
 
 
 def _surveys(
@@ -137,7 +139,7 @@ def _survey(classifies: bool, batch_size: int, in_all: int, X: Any, y: Any, w: A
     if classifies:
         labels = labels_in(y := read_target(y, True))
         codes = np.searchsorted(labels, y) if y.ndim == 1 else codes
-    return _Survey(n_rows, sample, labels, np.bincount(codes, weights))
+    return _Survey(n_rows, sample, labels, np.bincount(codes, weights), np.bincount(codes))
 
 
 @dataclass(frozen=True)
@@ -205,12 +207,15 @@ def _open(
         classes = distinct(np.concatenate(found))
     model, _ = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
+    check_rows_apart(model.mixing)
     n_rows = sum(survey.n_rows for survey in surveys)
     totals: Any = np.concatenate([survey.totals for survey in surveys])
     factors = None
     if settings.class_weight is not None:
         targets = model.coding.encode(np.concatenate(found), model.source.dtype)
-        factors = class_weights(settings.class_weight, model.coding, targets, totals)
+        counts = np.concatenate([survey.counts for survey in surveys])
+        counted = counts if balances_by_count(settings.predictor) else totals
+        factors = class_weights(settings.class_weight, model.coding, targets, counted)
         totals = row_weights(targets, totals, factors)
     mean_weight = float(np.sum(totals) / n_rows)
     if holds_out := settings.early_stopping and not has_validation:

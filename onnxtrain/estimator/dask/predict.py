@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from onnxtrain.data.dask import by_rows, is_dask
+from onnxtrain.data.dask import by_rows, check_rows_apart, is_dask
 from onnxtrain.data.inputs import InputSchema, column_names, row_shape
 from onnxtrain.data.tables import RowType, Table
 from onnxtrain.data.targets import Coding
@@ -33,6 +33,7 @@ def from_scores(
         raise TypeError(
             "X cannot be a dict of Dask collections. Pass one Dask frame or structured array."
         )
+    check_rows_apart(predictor.network.mixing)
     if isinstance(X := by_rows(X), da.Array):
         blocks, lengths = X.to_delayed().ravel(), X.chunks[0]
     else:

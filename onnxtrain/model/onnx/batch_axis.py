@@ -1,27 +1,30 @@
-"""Make a model take any number of rows, and check that it then computes what the file does."""
+"""Make a model take batches with their rows first, and check that it computes as the file does."""
 
-from collections.abc import Iterator
+import contextlib
+import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
-from onnxtrain.data.tables import BatchShape, Rows, spread, types_of
+from onnxtrain.data.tables import BatchShape, types_of
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, control
-from onnxtrain.graph.importer.trace import Hook
+from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, RowMap, Traced, track_rows
 from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.network import TrainMode
+from onnxtrain.model.onnx.original import Observed, Original, count_rows
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.reshapes import free_reshapes
 from onnxtrain.model.onnx.train_mode import MODAL
-from onnxtrain.runtime import ExecutionError, Session
+from onnxtrain.runtime import Session
+
+Method: TypeAlias = Literal["plain", "reshaped", "chunked"]
 
 
 @dataclass(frozen=True)
 class Batching:
-    """Computes a model's tensor `scores` for a batch of any size.
+    """Computes a model's tensor `scores` for a batch of any size, with the rows first throughout.
 
     "plain" runs the graph as it is. "reshaped" first replaces the batch size `size` that was
     baked into its Reshape nodes. "chunked" runs it on `size` rows at a time, and suits any graph.
@@ -29,12 +32,36 @@ class Batching:
 
     model: PreparedModel
     scores: str
-    method: Literal["plain", "reshaped", "chunked"]
+    method: Method
     size: int
     #: The shape of one row's scores, for the rows that it was tried on.
-    row_shape: tuple[int, ...]
-    #: Whether the model joins the rows and the next axis into one.
+    row_shape: tuple[int, ...] = ()
+    #: Whether the model joins the rows and a neighbouring axis into one.
     flattened: bool = False
+    #: How many axes of `row_shape` lie ahead of the rows in the file.
+    axis: int = 0
+    #: Where the file lets the rows of a batch affect each other, if it does.
+    mixing: Mixing | None = None
+    #: Whether the file gives one result for several rows, and so is run on one at a time.
+    pools: bool = False
+
+    @property
+    def group(self) -> int:
+        """The number of which a batch's size must be a multiple."""
+        fixed = self.method == "chunked" and self.mixing is not None and self.mixing.known
+        return self.size if fixed else 1
+
+    def axis_of(self, axis: int) -> int | None:
+        """Find where an axis of the file's scores goes. Return None if it holds the rows."""
+        if self.flattened and len(self.row_shape) == 1:
+            return None if self.method == "plain" else -1
+        rank = len(self.model.tensor(self.scores).shape or ()) or len(self.row_shape) + 1
+        rows = max(self.axis - self.flattened, 0)
+        if (place := axis % rank) == rows:
+            return None
+        if place < rows:
+            return place + 1
+        return place - rank if self.flattened or len(self.row_shape) == 1 else axis
 
     def forward(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
@@ -47,17 +74,23 @@ class Batching:
     def tensors(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> dict[str, Value]:
-        """Build all tensors on the way to the scores, unless the method is "chunked"."""
-        hook = (
-            _free_reshapes(g, self.model, self.size, inputs) if self.method == "reshaped" else None
-        )
-        return self.model.trace(g, {**inputs, **params}, mode, hook, outputs=[self.scores])
+        """Build the file's tensors on the way to the scores. If "chunked", for one chunk."""
+        model, hook = self.model, None
+        if self.method == "reshaped":
+            hook = free_reshapes(g, model.model.graph, inputs, self.size, _count_rows(g, inputs))
+        moved = {n: control.move_axis(g, x, 0, model.layout.axes[n]) for n, x in inputs.items()}
+        return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores])
 
     def _rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
+        dims: list[Any] = list(self.row_shape)
         if self.flattened:
-            scores = g.reshape(scores, [rows, -1, *self.row_shape[1:]])
-        unknown = scores.shape is None or (isinstance(rows, int) and scores.static_shape is None)
-        return g.reshape(scores, [rows, *self.row_shape]) if unknown or scores.rank < 2 else scores
+            dims[max(self.axis - 1, 0)] = -1
+        dims.insert(self.axis, rows)
+        if self.flattened or scores.shape is None or scores.rank < 2:
+            scores = g.reshape(scores, dims)
+        scores = control.move_axis(g, scores, self.axis, 0)
+        unknown = isinstance(rows, int) and scores.static_shape is None
+        return g.reshape(scores, [rows, *self.row_shape]) if unknown else scores
 
     def _chunked(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
@@ -65,7 +98,7 @@ class Batching:
         if mode is not None and self.model.op_types & MODAL:
             raise UnsupportedModelError(
                 f"train_mode=True needs whole batches, but the model takes only {self.size} rows "
-                "at a time. Export it with a dynamic first axis."
+                "at a time. Export it with a dynamic batch axis."
             )
         rows = g.sizes([_count_rows(g, inputs)])
         n_chunks = (rows + (self.size - 1)) / self.size
@@ -74,105 +107,95 @@ class Batching:
         chunks = [g.Gather(x, g.reshape(index, [n_chunks, self.size])) for x in inputs.values()]
 
         def one_chunk(*parts: Value) -> list[Value]:
-            given = {**dict(zip(inputs, parts, strict=True)), **params}
-            scores = self.model.trace(g, given, outputs=[self.scores])[self.scores]
-            return [self._rows_first(g, scores, self.size)]
+            tensors = self.tensors(g, dict(zip(inputs, parts, strict=True)), params, None)
+            return [self._rows_first(g, tensors[self.scores], self.size)]
 
         (stacked,) = control.scan(g, [], chunks, one_chunk)
         trailing = [g.dim(stacked, axis) for axis in range(2, stacked.rank)]
         return g.Slice(g.reshape(stacked, [n_chunks * self.size, *trailing]), [0], rows, [0])
+
+    def laid_out(self, shape: tuple[int, ...], n_rows: int, rows: RowAxis | None) -> Self:
+        """Describe scores that the file gives this `shape` for `n_rows`, with them on `rows`."""
+        shape = shape or (1,)
+        if rows is None or rows.axis >= len(shape) or shape[rows.axis] % (n_rows * rows.outer):
+            # The operators do not tell, so the sizes must.
+            exact = [axis for axis, size in enumerate(shape[:2]) if size == n_rows]
+            rows = RowAxis(exact[0] if exact and (n_rows > 1 or len(shape) > 2) else 0)
+        if shape[rows.axis] % n_rows:
+            raise UnsupportedModelError(
+                f"For {n_rows} rows, {self.scores!r} has shape {list(shape)}: no axis holds the "
+                "rows. Name a tensor that has them with output=."
+            )
+        inner = shape[rows.axis] // (n_rows * rows.outer)
+        ahead = [*shape[: rows.axis], *[rows.outer] * (rows.outer > 1)]
+        behind = [*[inner] * (inner > 1), *shape[rows.axis + 1 :]]
+        if flattened := shape[rows.axis] != n_rows:
+            behind = behind[:-1] if shape[rows.axis + 1 :] == (1,) else behind
+        row_shape = (*ahead, *behind) or (1,)
+        return replace(self, row_shape=row_shape, flattened=flattened, axis=len(ahead))
+
+    def by_row(self, result: Array) -> Array:
+        """Give a matrix with a row for each row, from the file's tensor for some rows."""
+        ahead, behind = map(math.prod, np.split(self.row_shape, [self.axis]))
+        rows = result.reshape(ahead, -1, behind).swapaxes(0, 1)
+        return rows.reshape(len(rows), -1)
+
+    def save(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "model"}
+        return fields | {"mixing": self.mixing and vars(self.mixing)}
+
+    @classmethod
+    def load(cls, model: PreparedModel, saved: dict[str, Any]) -> Self:
+        mixing = saved.get("mixing")
+        return cls(model, **{**saved, "mixing": mixing and Mixing(**mixing)})
 
 
 def _count_rows(g: Builder, inputs: Tensors) -> int | Value:
     return g.dim(next(iter(inputs.values())), 0)
 
 
-def _free_reshapes(g: Builder, model: PreparedModel, size: int, inputs: Tensors) -> Hook:
-    """Guess which of a Reshape's sizes is the batch. `find_batching` checks the guess."""
-    rows = _count_rows(g, inputs)
-    from_data = set(model.inputs)
-    for node in model.model.graph:
-        if any(value and value.name in from_data for value in node.inputs):
-            from_data.update(value.name or "" for value in node.outputs)
+def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Batching, Array]:
+    """Find the simplest `Batching` that computes what the file does, and its result on `sample`.
 
-    def hook(node: ir.Node, values: list[Value], attributes: dict[str, Any]) -> list[Value] | None:
-        if node.op_type != "Reshape" or (request := values[1].constant) is None or not request.size:
-            return None
-        if getattr(node.inputs[0], "name", None) not in from_data or values[0].constant is not None:
-            return None
-        dims: list[Any] = request.tolist()
-        if size in dims and (-1 not in dims or dims[0] == size):
-            dims[dims.index(size)] = rows
-        elif -1 not in dims:
-            dims[0] = -1
-        return [g.reshape(values[0], dims)]
-
-    return hook
-
-
-def run_original(model: PreparedModel, tensor: str, sample: Arrays) -> tuple[list[Array], int]:
-    """Compute a tensor of the file on chunks of `sample`. Also return the size that it takes."""
-    # Protobuf merges concatenated messages, so this adds an output without copying the model.
-    extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=tensor)]))
-    listed = any(output.name == tensor for output in model.original.graph.output)
-    content = model.original.SerializeToString() + (b"" if listed else extra.SerializeToString())
-    session = Session(content, optimize=False)
-    n_rows = len(next(iter(sample.values())))
-    typed, errors = {k: x.astype(model.declared[k].dtype) for k, x in sample.items()}, []
-    for size in _batch_sizes(model, n_rows):
-        chunks = np.resize(np.arange(n_rows), (-(-n_rows // size), size))
-        try:
-            feeds = ({name: x[rows] for name, x in typed.items()} for rows in chunks)
-            return [session.run(each, [tensor])[0] for each in feeds], size
-        except ExecutionError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _batch_sizes(model: PreparedModel, n_rows: int) -> Iterator[int]:
-    if model.declared_batch:
-        yield model.declared_batch
-        return
-    if "DynamicQuantizeLinear" in model.op_types:  # Its scale depends on the whole batch.
-        yield n_rows
-    yield 1
-    reshapes = (value.made_by("Reshape") for value in model.tensors.values())
-    requests = (op.inputs[1].constant for op in reshapes if op)
-    yield from sorted(
-        {int(r[0]) for r in requests if r is not None and r.size and 1 < r[0] <= 4096}
-    )
-
-
-def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> Batching:
-    """Find the simplest `Batching` that gives, on `sample`, what the file gives row by row."""
-    n_rows = len(next(iter(sample.values())))
+    The operators must show that it does, and the values on `sample` must agree.
+    """
     witness = _witness(model, scores)
-    chunks, size = run_original(model, witness, sample)
-    shape = np.shape(chunks[0])
-    if size > 1 and (not shape or shape[0] % size):
-        raise UnsupportedModelError(
-            f"For {size} rows, {witness!r} has shape {list(shape)}: its first axis is not the rows."
-        )
-    expected = np.concatenate([np.reshape(chunk, (size, -1)) for chunk in chunks])[:n_rows]
-    leading, *rest = shape or (size,)
-    if flattened := leading != size:
-        rest = [leading // size, *([] if rest == [1] else rest)]
-    candidate = Batching(model, witness, "plain", size, tuple(rest) or (1,), flattened)
-    for method in ("plain", "reshaped", "chunked"):
-        candidate = replace(candidate, method=method)
+    seen = Original(model, witness).observe(sample)
+    known_axis, problem = None, ""
+    methods: list[Method] = ["plain", "reshaped", "chunked"] if seen.size else ["plain"]
+    for method in methods:
         try:
-            actual = _run_prepared(candidate, sample)
-            if _agree(model, actual.reshape(expected.shape), expected):
-                break
-            problem = f"it gives other values for {witness!r} than the file does"
+            trial = _Trial(Batching(model, witness, method, seen.size or 1), sample, seen)
+            known_axis = known_axis or trial.axis
+            if trial.mixing and seen.size and method != "chunked":
+                continue  # With more rows in a batch than the file takes, it is another function.
+            candidate, values = trial.check(trial.axis or known_axis)
+            break
         except (ValueError, UnsupportedModelError) as error:
-            problem = str(error)
+            problem = str(error).rstrip(".")
     else:
         raise UnsupportedModelError(f"The model could not be prepared for training: {problem}.")
-    if witness == scores:
-        return candidate
-    width = model.tensor(scores).dims[-1]
-    return Batching(model, scores, candidate.method, size, (int(width),))
+    if candidate.mixing and (name := model.fixed_beside_free()):
+        raise UnsupportedModelError(
+            f"The model's input {name!r} has no axis for the rows that the others have. Give its "
+            f"value with constant_inputs={{{name!r}: ...}}."
+        )
+    if witness != scores:
+        width = int(model.tensor(scores).dims[-1])
+        candidate = replace(candidate, scores=scores, row_shape=(width,), flattened=False, axis=0)
+    return candidate, values
+
+
+def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
+    """Find only the shape of a tensor's rows, and the axis that holds them."""
+    seen, rows = Original(model, tensor).observe(sample), None
+    batching = Batching(model, tensor, "reshaped" if seen.size else "plain", seen.size or 1)
+    if seen.axis is not None:
+        rows = RowAxis(seen.axis)
+    elif any(model.layout.axes.values()):
+        with contextlib.suppress(ValueError):
+            rows = _Trial(batching, sample, seen).axis
+    return batching.laid_out(seen.results[0].shape, seen.size or count_rows(sample), rows)
 
 
 def _witness(model: PreparedModel, scores: str) -> str:
@@ -185,48 +208,70 @@ def _witness(model: PreparedModel, scores: str) -> str:
     return str(changed[-1].output[-1])
 
 
-def _run_prepared(batching: Batching, sample: Arrays) -> Array:
-    g = Builder()
-    inputs, _ = BatchShape(len(next(iter(sample.values()))), types_of(sample)).declare(g)
-    scores = batching.forward(g, inputs, {}, None)
-    if scores.dims[0] != len(next(iter(sample.values()))):
-        raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
-    session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
-    return np.asarray(session.run(sample)[0])
+class _Trial:
+    """One way to run a model on batches, as its operators and a sample show it."""
+
+    def __init__(self, batching: Batching, sample: Arrays, seen: Observed) -> None:
+        self._batching, self._sample, self._seen = batching, sample, seen
+        self._traces: dict[int, tuple[Builder, Tensors, Value]] = {}
+        self.axis, self.mixing = None, None
+        if batching.method != "chunked" or batching.size > 1:
+            rows = self._track()
+            self.axis, self.mixing = rows.axis(*rows.outputs), rows.mixing(*rows.outputs)
+
+    def _trace(self, n_rows: int) -> tuple[Builder, Tensors, Value]:
+        if n_rows not in self._traces:
+            inputs, _ = BatchShape(n_rows, types_of(self._sample)).declare(g := Builder())
+            tensors = self._batching.tensors(g, inputs, {}, None)
+            self._traces[n_rows] = g, inputs, tensors[self._batching.scores]
+        return self._traces[n_rows]
+
+    def _track(self) -> RowMap:
+        def trace(n_rows: int) -> Traced:
+            _, inputs, scores = self._trace(n_rows)
+            return dict.fromkeys(inputs.values(), 0), [scores]
+
+        batching = self._batching
+        if batching.method == "chunked":
+            return track_rows(trace, [batching.size])
+        simple = not self._seen.size and not batching.model.reads_shapes
+        return track_rows(trace, [count_rows(self._sample)] if simple else COUNTS)
+
+    def check(self, axis: RowAxis | None) -> tuple[Batching, Array]:
+        """Complete the batching, and run it. Raise ValueError if it differs from the file."""
+        seen, model, n_rows = self._seen, self._batching.model, count_rows(self._sample)
+        if seen.axis is not None and (axis is None or axis.axis != seen.axis):
+            axis = RowAxis(seen.axis)
+        batching = self._batching.laid_out(seen.results[0].shape, seen.size or n_rows, axis)
+        expected = np.concatenate([batching.by_row(result) for result in seen.results])
+        mixing, pair = self.mixing, expected[n_rows:]
+        if not (seen.size or mixing or model.is_quantized or _agree(model, pair, expected[:2])):
+            mixing = Mixing(f"a node ahead of {batching.scores!r}")
+
+        if batching.method == "chunked":
+            inputs, _ = BatchShape(n_rows, types_of(self._sample)).declare(g := Builder())
+            scores = batching.forward(g, inputs, {}, None)
+        else:
+            g, inputs, scores = self._trace(n_rows)  # type: ignore[assignment]
+            scores = batching._rows_first(g, scores, n_rows)
+        if scores.dims[0] != n_rows:
+            raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
+        session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
+        actual = np.asarray(session.run(self._sample)[0])
+        if not _agree(model, actual.reshape(expected[:n_rows].shape), expected[:n_rows]):
+            raise ValueError(f"it gives other values for {batching.scores!r} than the file does")
+        return replace(batching, mixing=mixing, pools=seen.pools), actual
 
 
 def _agree(model: PreparedModel, actual: Array, expected: Array) -> bool:
-    if _is_stochastic(model):
+    if model.op_types & (RANDOM - {"Dropout"}):
         return True
-    coarse = any(array.dtype.itemsize == 2 for array in model.arrays.values()) or any(
-        "Quantize" in op_type for op_type in model.op_types
-    )
     known = np.isfinite(expected)
     expected = np.where(known, expected, 0).astype(np.float64)
     error = np.abs(np.where(known, actual, 0) - expected).max()
     scale = np.abs(expected).max()
-    if coarse:
+    if model.is_quantized or model.has_halves:
         return bool(error <= 0.05 * scale)
     # An untrained model's rows differ so little that mixing them up would pass a plain tolerance.
     spread = np.ptp(expected, axis=0).max()
     return bool(error <= min(1e-3 * scale, 0.01 * spread) + 2e-5 * scale + 1e-7)
-
-
-def _is_stochastic(model: PreparedModel) -> bool:
-    """Tell whether the file draws random numbers, or was exported in training mode."""
-
-    def is_training(node: ir.Node) -> bool:
-        if node.op_type == "Dropout":
-            flag = node.inputs[2] if len(node.inputs) > 2 else None
-            tensor = ir.convenience.get_const_tensor(flag) if flag else None
-            return tensor is not None and bool(tensor.numpy())
-        return node.op_type in RANDOM or (
-            node.op_type == "BatchNormalization" and len(node.outputs) > 1
-        )
-
-    return any(is_training(node) for node in model.model.graph.all_nodes())
-
-
-def sample_for(model: PreparedModel, rows: Rows) -> dict[str, Array]:
-    """Pick five rows to try a model on, or seven if five is its own batch size."""
-    return rows.take(np.resize(spread(len(rows), 5), 5 if model.declared_batch != 5 else 7))

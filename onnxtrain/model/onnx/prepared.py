@@ -1,8 +1,10 @@
 """Read an ONNX model as training sees it."""
 
+import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,19 +13,23 @@ import onnx_ir as ir
 
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, DType, Tensors, Value
+from onnxtrain.graph import Builder, Dim, DType, Tensors, Value
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
+from onnxtrain.graph.rows import Traced, track_rows
 from onnxtrain.graph.schemas import to_dtype
-from onnxtrain.graph.values import UNKNOWN, is_float
+from onnxtrain.graph.values import UNKNOWN, is_float, new_symbol
 from onnxtrain.model.network import TrainMode
+from onnxtrain.model.onnx.constants import read_constants
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
+from onnxtrain.model.onnx.reshapes import free_reshapes
+from onnxtrain.model.onnx.row_axes import Layout, find_layout
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
@@ -35,14 +41,28 @@ _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 class PreparedModel(ImportedModel):
     """An imported model that takes rows, computes in one precision, and knows its tensors' roles.
 
-    `dtype` is the precision to compute in, or None for the file's.
+    Parameters
+    ----------
+    dtype : dtype or None
+        The precision to compute in, or None for the file's.
+    constants : mapping or None
+        The values of the inputs that have no rows.
     """
 
-    def __init__(self, original: onnx.ModelProto, dtype: DType | None = None) -> None:
+    def __init__(
+        self,
+        original: onnx.ModelProto,
+        dtype: DType | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> None:
         super().__init__(original)
-        self.op_types = {node.op_type for node in self.model.graph.all_nodes()}
+        bodies = (self.model.graph, *self.model.functions.values())
+        self.op_types = {node.op_type for body in bodies for node in body.all_nodes()}
         self.allows_nan = bool(self.op_types & {"Imputer"})
-        self.declared = declared_inputs(Builder(), self.model)
+        declared = declared_inputs(Builder(), self.model)
+        self.constants = read_constants(constants or {}, declared)
+        #: The other inputs, as the file declares them.
+        self.declared = {name: x for name, x in declared.items() if name not in self.constants}
         self.requested_dtype = dtype
         #: The original of each tensor that `open` untied.
         self.copies: dict[str, str] = {}
@@ -53,37 +73,118 @@ class PreparedModel(ImportedModel):
         if not self.declared:
             raise UnsupportedModelError("The model has no inputs, so it cannot be given data.")
         for name, value in self.declared.items():
-            if value.dtype == UNKNOWN or value.shape == ():
-                raise UnsupportedModelError(
-                    f"The model's input {name!r} is not a tensor with the rows on its first axis."
-                )
-        if (rows := self.declared_batch or 0) > MAX_DECLARED_ROWS:
-            raise UnsupportedModelError(
-                f"The model is declared to take {rows:,} rows at a time, and the limit is "
-                f"{MAX_DECLARED_ROWS:,}. Export it with a dynamic first axis."
-            )
+            if value.dtype == UNKNOWN:
+                raise UnsupportedModelError(f"The model's input {name!r} is not a tensor.")
 
     @classmethod
-    def open(cls, model: ModelLike, dtype: DType | None = None) -> Self:
+    def open(
+        cls,
+        model: ModelLike,
+        dtype: DType | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> Self:
         """Load a private copy of the user's model, and untie what its exporter merged."""
         proto = load_model(model)
         copies = untie(proto)
-        prepared = cls(proto, dtype)
+        prepared = cls(proto, dtype, constants)
         prepared.copies = copies
         return prepared
 
+    def edited(self, proto: onnx.ModelProto) -> Self:
+        """Prepare a model with the same inputs as this one, in the same way."""
+        prepared = type(self)(proto, self.requested_dtype, self.constants)
+        prepared.layout = self.layout
+        return prepared
+
+    @property
+    def reads_shapes(self) -> bool:
+        return bool(self.op_types & {"Shape", "Size"})
+
+    @property
+    def is_quantized(self) -> bool:
+        return any("Quantize" in op_type for op_type in self.op_types)
+
+    @property
+    def has_halves(self) -> bool:
+        tensors = (*self.arrays.values(), *self.declared.values())
+        return any(tensor.dtype in _HALVES for tensor in tensors)
+
     @cached_property
-    def inputs(self) -> dict[str, RowType]:
-        return {
-            name: RowType(self.precision.get(x.dtype, x.dtype), x.shape and x.shape[1:])
-            for name, x in self.declared.items()
+    def layout(self) -> Layout:
+        """The axis on which each input has its rows."""
+        shapes = {
+            name: x.shape or [new_symbol()] for name, x in self.declared.items() if x.shape != ()
         }
+        return find_layout(shapes, self._count_mixed) if shapes else Layout({})
+
+    def _count_mixed(self, layout: Layout) -> float:
+        """Count the outputs in which rows would mix, if the inputs had them on these axes."""
+        names = [output.name for output in self.original.graph.output]
+
+        def trace_on(length: int, n_rows: int) -> Traced:
+            inputs = self._declare(g := Builder(), layout, n_rows, length)
+            size = self._fixed_size(layout)
+            hook = free_reshapes(g, self.model.graph, inputs, size, n_rows) if size else None
+            tensors = self.trace(g, inputs, hook=hook)
+            return {inputs[n]: axis for n, axis in layout.axes.items()}, [tensors[n] for n in names]
+
+        for length in (64, 512):
+            with contextlib.suppress(ValueError, UnsupportedModelError):
+                rows = track_rows(partial(trace_on, length))
+                return sum(bool(rows.mixing(y) or not rows.axis(y)) for y in rows.outputs)
+        return math.inf
+
+    def _declare(
+        self, g: Builder, layout: Layout, rows: Dim, length: int | None = None
+    ) -> dict[str, Value]:
+        """Make the file's inputs for some rows. A `length` replaces every other free size."""
+        inputs = {}
+        for name, x in self.declared.items():
+            dims = [length or n if isinstance(n, str) else n for n in x.shape or ()]
+            if dims:
+                dims[layout.axes[name]] = rows
+            dtype = self.precision.get(x.dtype, x.dtype)
+            inputs[name] = g.input(name, dtype, None if x.shape is None else dims)
+        return inputs
+
+    def _row_sizes(self, layout: Layout) -> dict[str, Dim]:
+        shapes = {name: self.declared[name].shape for name in layout.axes}
+        return {name: shape[layout.axes[name]] for name, shape in shapes.items() if shape}
+
+    def _fixed_size(self, layout: Layout) -> int | None:
+        sizes = self._row_sizes(layout).values()
+        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+    def fixed_beside_free(self) -> str | None:
+        """Name an input with a fixed number of rows, if another takes any number."""
+        sizes = self._row_sizes(self.layout)
+        fixed = [name for name, size in sizes.items() if isinstance(size, int)]
+        return fixed[0] if 0 < len(fixed) < len(sizes) else None
 
     @property
     def declared_batch(self) -> int | None:
         """The number of rows that the inputs are declared with, if it is fixed."""
-        sizes = (value.shape[0] for value in self.declared.values() if value.shape)
-        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+        if (rows := self._fixed_size(self.layout)) and rows > MAX_DECLARED_ROWS:
+            raise UnsupportedModelError(
+                f"The model is declared to take {rows:,} rows at a time, and the limit is "
+                f"{MAX_DECLARED_ROWS:,}. Export it with a dynamic batch axis."
+            )
+        return rows
+
+    @cached_property
+    def inputs(self) -> dict[str, RowType]:
+        """The type of a row of each input, without the axis that holds the rows."""
+        types = {}
+        for name, x in self.declared.items():
+            if x.shape == ():
+                raise UnsupportedModelError(
+                    f"The model's input {name!r} is a single {x.dtype}, so it has no rows. "
+                    f"Give its value with constant_inputs={{{name!r}: ...}}."
+                )
+            axis = self.layout.axes[name]
+            shape = x.shape and (*x.shape[:axis], *x.shape[axis + 1 :])
+            types[name] = RowType(self.precision.get(x.dtype, x.dtype), shape)
+        return types
 
     def trace(
         self,
@@ -104,11 +205,12 @@ class PreparedModel(ImportedModel):
         # A weight trains in one precision, but is read in whichever its part of the model uses.
         stored = {name: self.arrays[name].dtype for name in given if name in self.arrays}
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
-        return super().trace(g, {**given, **cast}, hook=build, precision=self.precision, **options)
+        fixed = {n: g.constant(x, self.precision.get(x.dtype)) for n, x in self.constants.items()}
+        given = {**fixed, **given, **cast}
+        return super().trace(g, given, hook=build, precision=self.precision, **options)
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
-        rows = self.declared_batch or "rows"
-        inputs = {name: spec.value(g, name, rows) for name, spec in self.inputs.items()}
+        inputs = self._declare(g, self.layout, self.declared_batch or "rows")
         return super().trace_declared(g, {**inputs, **given}, **options)
 
     @cached_property

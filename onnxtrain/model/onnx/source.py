@@ -1,6 +1,7 @@
 """Turn an ONNX model into a network, and write trained weights back into a copy of it."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,15 +11,19 @@ import onnx
 
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.data.tables import Rows
-from onnxtrain.data.targets import Link
+from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
-from onnxtrain.model.network import FrozenPart, Network, TrainMode
+from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_axis import Batching, find_batching
+from onnxtrain.model.onnx.doubts import review_model, review_result
 from onnxtrain.model.onnx.edits.pipeline import prepend
+from onnxtrain.model.onnx.endings import Ending
 from onnxtrain.model.onnx.frozen import split_frozen
-from onnxtrain.model.onnx.outputs import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.probabilities import scores_of, squashing
+from onnxtrain.model.onnx.row_axes import Layout
+from onnxtrain.model.onnx.train_mode import leave_training_mode
 from onnxtrain.model.roles import Role
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
@@ -32,45 +37,119 @@ class OnnxSource(Source):
     link: Link
     classes: Array | None
     class_axis: int | None
+    #: Whether `batching` gives probabilities, from which the scores are recovered.
+    wrapped: bool = False
+    #: Computes the index of the file's label, if that is not simply the best score's.
+    decision: Batching | None = None
+    notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self.model = model = self.batching.model
         self.inputs, self.dtype, self.steps = model.inputs, model.dtype, []
         self.arrays, self.allows_nan = model.arrays, model.allows_nan
+        self.mixing, self.group = self.batching.mixing, self.batching.group
 
     @classmethod
-    def open(cls, model: PreparedModel, ending: Ending, sample: Arrays) -> Self:
+    def open(cls, model: PreparedModel, ending: Ending, sample: Arrays, classifies: bool) -> Self:
         """Check the prepared model against the file on `sample`, a few rows of each input."""
         scores = model.name_of(ending.scores, last=True)
         roles = model.roles(scores)
-        batching = find_batching(model, scores, sample)
-        axis = ending.class_axis
-        if axis is not None and (batching.flattened or len(batching.row_shape) == 1):
-            axis = -1
-        source = cls(batching, ending.link, ending.classes, axis)
-        vars(source)["roles"] = roles
+        batching, values = find_batching(model, scores, sample)
+        link, wrapped = ending.link, ending.wrapped
+        axis = None if ending.class_axis is None else batching.axis_of(ending.class_axis)
+        if classifies and link == "identity" and squashing(ending.scores):
+            # The operators do not bound it, as in a mixture of experts. Its sums leave no doubt.
+            axis = _axis_of_distributions(values) or axis
+            link, wrapped = ("softmax", True) if _axis_of_distributions(values) else (link, False)
+        source = cls(batching, link, ending.classes, axis, wrapped)
+        source.notes = review_model(batching, ending, classifies and link == "identity", classifies)
+        vars(source)["roles"] = source._without_the_ending(roles)
         return source
+
+    @classmethod
+    def open_classifier(
+        cls, model: PreparedModel, ending: Ending, sample: Arrays, code: Callable[[Self], Coding]
+    ) -> tuple[Self, Coding]:
+        """Open a classifier. `code` matches the labels to a source's scores."""
+        source = cls.open(model, ending, sample, classifies=True)
+        try:
+            fits = source._sums_over_classes(ending, coding := code(source))
+        except ValueError:
+            # The file may give its probabilities another shape than the scores have.
+            if ending.probabilities is None or ending.probabilities.shape == ending.scores.shape:
+                raise
+            fits = False
+        if not fits:
+            ending = ending.taken_as_given()
+            coding = code(source := cls.open(model, ending, sample, classifies=True))
+        if ending.decision is not None and not ending.picks_the_best:
+            decision, _ = find_batching(model, model.name_of(ending.decision), sample)
+            n_scores = math.prod(shape := source.batching.row_shape)
+            if math.prod(decision.row_shape) * coding.width(shape) in (n_scores, 0):
+                source.decision = decision
+        normalizes = False if source.wrapped and not ending.wrapped else ending.normalizes
+        return source, replace(coding, clips=ending.clips, normalizes=normalizes)
+
+    def _sums_over_classes(self, ending: Ending, coding: Coding) -> bool:
+        """Tell whether the file normalizes its probabilities over the classes, if at all."""
+        if ending.class_axis is None or not (ending.normalizes or self.link == "softmax"):
+            return True
+        if self.class_axis is None:
+            return False  # It does so over the rows.
+        shape = (0, *self.batching.row_shape)
+        # Before opset 13 a Softmax flattens its input, so its axis may be longer than this one.
+        traced = ending.scores.shape[ending.class_axis] if ending.scores.shape else ""
+        summed = traced if isinstance(traced, int) else shape[self.class_axis]
+        if coding.rank == 1 or (coding.indicators and coding.rank == 2):
+            return summed == math.prod(shape[1:]) and (summed > 1 or self.link != "softmax")
+        axis = -1 if coding.indicators else coding.class_axis
+        return summed == shape[axis] and (axis - self.class_axis) % len(shape) == 0
 
     @cached_property
     def roles(self) -> Mapping[str, Role]:  # type: ignore[override]
-        return self.model.roles(self.batching.scores)
+        return self._without_the_ending(self.model.roles(self.batching.scores))
+
+    def _without_the_ending(self, roles: dict[str, Role]) -> dict[str, Role]:
+        """Freeze what acts on probabilities: trained, it could take them beyond 0 and 1."""
+        for name, role in roles.items() if self.wrapped else ():
+            if role.loose and not role.reason and role.op and squashing(role.op.output):
+                roles[name] = replace(role, reason="it acts on the probabilities")
+        return roles
 
     def forward(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
-        return self.batching.forward(g, inputs, params, mode)
+        result = self.batching.forward(g, inputs, params, mode)
+        return scores_of(g, result, self.link) if self.wrapped else result
+
+    def decisions(self) -> Network | None:
+        if (decision := self.decision) is None:
+            return None
+
+        def forward(g: Builder, x: Tensors, params: Tensors, mode: TrainMode | None) -> Tensors:
+            return {SCORES: g.cast(decision.forward(g, x, params, mode), np.int64)}
+
+        return Network(forward, self.dtype, mixing=decision.mixing, group=decision.group)
 
     def split_frozen(
         self, network: Network, features: Rows, backend: Backend
     ) -> tuple[FrozenPart | None, Network]:
         return split_frozen(self.batching, network, features, backend)
 
+    def review(self, params: Arrays, features: Rows) -> list[str]:
+        notes = super().review(params, features)
+        if self.model.has_halves and not notes:
+            notes += review_result(self.with_params(params).batching, features)
+        return notes
+
     def with_params(self, params: Arrays) -> Self:
-        model = PreparedModel(self.to_onnx(params), self.model.requested_dtype)
-        return replace(self, batching=replace(self.batching, model=model))
+        model = self.model.edited(self.model.with_tensors(self.changed(params)))
+        decision = self.decision and replace(self.decision, model=model)
+        return replace(self, batching=replace(self.batching, model=model), decision=decision)
 
     def to_onnx(self, params: Arrays) -> onnx.ModelProto:
-        return self.model.with_tensors(self.changed(params))
+        leave_training_mode(proto := self.model.with_tensors(self.changed(params)))
+        return proto
 
     def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
         if len(self.inputs) > 1:
@@ -79,7 +158,12 @@ class OnnxSource(Source):
         return model
 
     def content(self) -> list[Any]:
-        return [self.model.original.SerializeToString(deterministic=True), self.batching.scores]
+        model = self.model
+        content = [model.original.SerializeToString(deterministic=True), self.batching.scores]
+        # Only a fit that release 0.1.0 would have made in the same way may find its checkpoints.
+        news = [model.constants, any(model.layout.axes.values()), self.wrapped, self.batching.axis]
+        news.append(self.mixing is not None and self.mixing.known)
+        return [*content, *news] if any(news) else content
 
     def save(self) -> dict[str, Any]:
         dtype = self.model.requested_dtype
@@ -87,15 +171,27 @@ class OnnxSource(Source):
             "kind": "onnx",
             "model": self.model.original.SerializeToString(),
             "dtype": dtype and dtype.name,
-            "batching": {k: v for k, v in vars(self.batching).items() if k != "model"},
-            "link": self.link,
-            "classes": self.classes,
-            "class_axis": self.class_axis,
+            "constants": self.model.constants,
+            "row_axes": dict(self.model.layout.axes),
+            "batching": self.batching.save(),
+            "decision": self.decision and self.decision.save(),
+            **{name: getattr(self, name) for name in ("link", "classes", "class_axis", "wrapped")},
         }
 
     @classmethod
     def load(cls, state: Mapping[str, Any]) -> Self:
-        dtype = state["dtype"] and np.dtype(state["dtype"])
-        model = PreparedModel(onnx.ModelProto.FromString(state["model"]), dtype)
-        batching = Batching(model, **state["batching"])
-        return cls(batching, state["link"], state["classes"], state["class_axis"])
+        proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
+        model = PreparedModel(proto, dtype and np.dtype(dtype), state.get("constants"))
+        model.layout = Layout(state.get("row_axes") or dict.fromkeys(model.declared, 0))
+        return cls(
+            Batching.load(model, state["batching"]),
+            *(state[name] for name in ("link", "classes", "class_axis")),
+            state.get("wrapped", False),
+            state.get("decision") and Batching.load(model, state["decision"]),
+        )
+
+
+def _axis_of_distributions(values: Array) -> int | None:
+    """Find an axis along which `values` are not negative and sum to 1."""
+    axes = (a for a in range(values.ndim - 1, 0, -1) if values.shape[a] > 1 and values.min() >= 0)
+    return next((axis for axis in axes if np.allclose(values.sum(axis), 1, atol=1e-4)), None)

@@ -5,14 +5,17 @@ the next, and its training BatchNormalization overwrites its inputs.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from onnx import numpy_helper
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import ABSENT, Builder, Value
+from onnxtrain.graph.io.protos import NodeHolder, graphs_in, roots
 from onnxtrain.model.network import TrainMode
 
 #: The operators that `build_in_mode` writes.
@@ -47,6 +50,41 @@ def build_in_mode(
         mean, variance = inputs[3:]
         return g.BatchNormalization(*inputs, epsilon=attributes.get("epsilon")), mean, variance
     return _batch_normalization(g, inputs, attributes, mode)
+
+
+def training_nodes(proto: onnx.ModelProto) -> Iterator[tuple[NodeHolder, onnx.NodeProto]]:
+    """Yield the nodes that the file may run in training mode, each with its graph."""
+    bodies = [body for root in roots(proto) for body, _ in graphs_in(root)]
+    nodes = [(body, node) for body in bodies for node in body.node if not node.domain]
+    if not (modal := [(body, node) for body, node in nodes if node.op_type in MODAL]):
+        return
+    stored = {t.name: t for body in bodies for t in getattr(body, "initializer", ())}
+    stored |= {n.output[0]: n.attribute[0].t for _, n in nodes if n.op_type == "Constant"}
+    for body, node in modal:
+        if node.op_type == "BatchNormalization":
+            flagged = any(a.name == "training_mode" and a.i for a in node.attribute)
+            training = flagged or any(node.output[1:])
+        elif training := any(node.input[2:]):
+            flag = stored.get(node.input[2], onnx.TensorProto())
+            training = not flag.data_type or bool(numpy_helper.to_array(flag).any())
+        if training:
+            yield body, node
+
+
+def leave_training_mode(proto: onnx.ModelProto) -> None:
+    """Put every node in inference mode, in place, so that the file computes what `predict` does."""
+    for body, node in list(training_nodes(proto)):
+        if node.op_type == "Dropout":
+            del node.input[2:]
+            continue
+        for attribute in (a for a in node.attribute if a.name == "training_mode"):
+            attribute.i = 0
+        # Its other outputs are statistics, which something may read.
+        place = list(body.node).index(node) + 1
+        for statistic, output in zip(node.input[3:] * 2, node.output[1:], strict=False):
+            if output:
+                body.node.insert(place, onnx.helper.make_node("Identity", [statistic], [output]))
+        del node.output[1:]
 
 
 def _dropout(g: Builder, x: Value, ratio: Value, mode: TrainMode) -> Sequence[Value]:

@@ -29,6 +29,9 @@ def attach(
     dtype = np.dtype(np.float64 if wide and not site.model.requested_dtype else np.float32)
     x = _replace_convolution(site, edit, outputs.width, rng) if site.replaced else site.features
     x = edit.op("Cast", x, to=to_element_type(dtype))
+    if site.axis:
+        others = [axis for axis in range(len(site.shape) + 1) if axis != site.axis]
+        x = edit.op("Transpose", x, perm=[site.axis, *others])
     x = to_last_axis(site, edit, x) if per_position else pool(site, edit, x, dtype)
     if not site.replaced:
         n_features = math.prod(site.shape) // math.prod(site.positions)

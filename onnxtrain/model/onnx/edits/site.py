@@ -8,7 +8,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
-from onnxtrain.model.onnx.batch_axis import run_original
+from onnxtrain.model.onnx.batch_axis import measure
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -32,6 +32,8 @@ class Site:
     sample: Arrays
     #: A convolution to replace where it stands, then what leads from it to the features.
     replaced: Sequence[Op] = ()
+    #: The axis of the features that holds the rows. A head gives its results with them first.
+    axis: int = 0
 
     @classmethod
     def find(cls, model: PreparedModel, kind: str, output: str | None, sample: Arrays) -> Self:
@@ -46,20 +48,21 @@ class Site:
                 replaced = _with_followers(layer, ops)
             features = look_past(replaced[-1].output if replaced else layer.input, *_REQUANTIZE)
         name = model.name_of(features)
-        chunks, size = run_original(model, name, sample)
-        if kind == "replace" and len(chunks[0]) != size and (op := features.made_by("Reshape")):
+        found = measure(model, name, sample)
+        if kind == "replace" and found.flattened and (op := features.made_by("Reshape")):
             # TensorFlow joins the rows and the positions into one axis ahead of a dense layer.
-            apart, _ = run_original(model, model.name_of(op.input), sample)
-            if apart[0].shape[-1:] == chunks[0].shape[-1:]:
-                name, chunks = model.name_of(op.input), apart
-        if chunks[0].ndim < 2 or len(chunks[0]) != size:
+            apart = measure(model, model.name_of(op.input), sample)
+            found = apart if apart.row_shape[-1] == found.row_shape[-1] else found
+        if found.flattened or len(model.tensor(found.scores).shape or ()) == 1:
             raise UnsupportedModelError(
-                f"A head cannot read {name!r}: {size} rows give it shape {list(chunks[0].shape)}."
-                " Name a tensor with the rows on its first axis with output=, and head='append'."
+                f"A head cannot read {name!r}, which has no axis for the rows alone. Name a tensor "
+                "that has one with output=, and head='append'."
             )
-        if channels_first is None:
-            channels_first = chunks[0].ndim > 3
-        return cls(model, name, chunks[0].shape[1:], channels_first, sample, replaced)
+        if channels_first is None or found.axis:
+            channels_first = len(found.row_shape) > 2 and not found.axis
+        return cls(
+            model, found.scores, found.row_shape, channels_first, sample, replaced, found.axis
+        )
 
     @property
     def positions(self) -> tuple[int, ...]:

@@ -1,0 +1,135 @@
+"""Run the user's file on plain onnxruntime, to see what it computes."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from onnxtrain.data.tables import Rows, spread
+from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph.io.protos import copy_model
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.train_mode import leave_training_mode, training_nodes
+from onnxtrain.runtime import ExecutionError, Session
+
+# The sizes that are tried for the free axes of a row, and the most elements in such a row.
+_LENGTHS, _LARGEST_ROW = (8, 32, 64, 224, 256, 512, 1024, 16000), 2**22
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A tensor of the file, for a sample of rows."""
+
+    #: The number of rows that the file takes at a time, or None if it takes any.
+    size: int | None
+    #: The tensor for each group of `size` rows. Else for all rows, and then for the first two.
+    results: list[Array]
+    #: If the file takes any number of rows, the axis that grows with it.
+    axis: int | None = None
+    #: Whether the file takes several rows, and gives one result for all of them.
+    pools: bool = False
+
+
+class Original:
+    """Computes one tensor of the file, in inference mode."""
+
+    def __init__(self, model: PreparedModel, tensor: str) -> None:
+        self._model, self._tensor, proto = model, tensor, model.original
+        if any(training_nodes(proto)):
+            leave_training_mode(proto := copy_model(proto))
+        # Protobuf merges concatenated messages, so this adds an output without copying the model.
+        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=tensor)]))
+        listed = any(output.name == tensor for output in proto.graph.output)
+        content = proto.SerializeToString() + (b"" if listed else extra.SerializeToString())
+        self._session = Session(content, optimize=False)
+
+    def run(self, sample: Arrays, rows: Array | slice) -> Array:
+        model = self._model
+        feeds = {
+            name: np.moveaxis(x[rows], 0, model.layout.axes[name]).astype(
+                model.declared[name].dtype, "C"
+            )
+            for name, x in sample.items()
+        }
+        return np.asarray(self._session.run(feeds | model.constants, [self._tensor])[0])
+
+    def observe(self, sample: Arrays) -> Observed:
+        """Run on all rows at once if the file can, and else on as many as it takes."""
+        n_rows, errors, pools = count_rows(sample), [], False
+        if not self._model.declared_batch:
+            try:
+                results = [self.run(sample, slice(count)) for count in (n_rows, 2)]
+                if (axis := _growing_axis(*results, n_rows)) is not None:
+                    return Observed(None, results, axis)
+                pools = True
+            except ExecutionError:
+                pass  # A size may be baked in.
+        for size in self._batch_sizes():
+            try:
+                groups = np.resize(np.arange(n_rows), (math.ceil(n_rows / size), size))
+                return Observed(size, [self.run(sample, rows) for rows in groups], pools=pools)
+            except ExecutionError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _batch_sizes(self) -> Iterator[int]:
+        yield self._model.declared_batch or 1
+        if not self._model.declared_batch:
+            reshapes = (value.made_by("Reshape") for value in self._model.tensors.values())
+            requests = (op.inputs[1].constant for op in reshapes if op)
+            leading = (r[:2] for r in requests if r is not None)
+            depth = 1 + any(self._model.layout.axes.values())
+            yield from sorted({int(n) for r in leading for n in r[:depth] if 1 < n <= 4096})
+
+
+def _growing_axis(whole: Array, pair: Array, n_rows: int) -> int | None:
+    if whole.ndim != pair.ndim:
+        return None
+    axes = [axis for axis in range(whole.ndim) if whole.shape[axis] != pair.shape[axis]]
+    in_step = [axis for axis in axes if whole.shape[axis] * 2 == pair.shape[axis] * n_rows]
+    return axes[0] if len(axes) == 1 and in_step else None
+
+
+def count_rows(sample: Arrays) -> int:
+    return len(next(iter(sample.values())))
+
+
+def _sample_size(model: PreparedModel) -> int:
+    return 5 if model.declared_batch != 5 else 7
+
+
+def sample_for(model: PreparedModel, rows: Rows, count: int = 5) -> dict[str, Array]:
+    """Pick some rows to try a model on: five, or seven if five is its own batch size."""
+    return rows.take(np.resize(spread(len(rows), count), max(count, _sample_size(model))))
+
+
+def made_up_sample(model: PreparedModel) -> dict[str, Array] | None:
+    """Make up rows that the file accepts. Return None if no usual size and value will do."""
+    if any(x.op and not x.builder.schema(x.op.kind) for x in model.tensors.values()):
+        return None  # Operators that ONNX does not define may crash on what they do not expect.
+    original, rng = Original(model, model.original.graph.output[0].name), np.random.default_rng(0)
+    free = any(isinstance(n, str) for spec in model.inputs.values() for n in spec.shape or "?")
+    widths = sorted({size for array in model.arrays.values() for size in array.shape[:2]})
+    for length in dict.fromkeys([*_LENGTHS, *widths[:16]] if free else [0]):
+        shapes = {
+            name: [
+                length if isinstance(n, str) else n for n in ("?" if x.shape is None else x.shape)
+            ]
+            for name, x in model.inputs.items()
+        }
+        if free and max(map(math.prod, shapes.values())) > _LARGEST_ROW:
+            continue
+        for integer in (1, 0):
+            sample = {}
+            for name, spec in model.inputs.items():
+                shape = (_sample_size(model), *shapes[name])
+                fill = {"f": rng.random(shape), "O": "a"}.get(spec.dtype.kind, integer)
+                sample[name] = np.full(shape, fill, spec.dtype)
+            try:
+                original.observe(sample)
+                return sample
+            except ExecutionError:
+                continue
+    return None

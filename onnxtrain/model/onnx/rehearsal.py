@@ -1,0 +1,110 @@
+"""Open a model as `fit` does and build its gradient, without the user's data."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxtrain.backward.sweep import BlockedError, gradients
+from onnxtrain.data.tables import BatchShape, types_of
+from onnxtrain.data.targets import Coding
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Arrays, Builder, Tensors, Value
+from onnxtrain.model.network import SCORES
+from onnxtrain.model.onnx.doubts import mode_notes
+from onnxtrain.model.onnx.endings import Ending
+from onnxtrain.model.onnx.original import count_rows, made_up_sample
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.roles import Role
+from onnxtrain.model.selection import Selection, select_weights, selection_notes
+from onnxtrain.runtime import Session
+
+#: What blocks, if it is no one node or weight.
+WHOLE_MODEL = "the model"
+_NOT_RUN = "The file was not run on made-up rows. Only fit can check it against onnxruntime."
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What a fit would train, what would stop it, and what it would warn of."""
+
+    roles: Mapping[str, Role]
+    trained: Sequence[str]
+    blocking: dict[str, str]
+    notes: tuple[str, ...]
+
+
+def rehearse(
+    model: PreparedModel,
+    ending: Ending,
+    classifies: bool,
+    roles: Mapping[str, Role],
+    selection: Selection,
+) -> Rehearsal:
+    """`roles` stand in for those of the opened model, if it cannot be opened."""
+    source, blocking, notes = None, {}, [_NOT_RUN]
+    try:
+        if (sample := made_up_sample(model)) is not None:
+            source = OnnxSource.open(model, ending, sample, classifies)
+            roles, notes = source.roles, [*_describe_rows(source), *source.notes]
+    except (UnsupportedModelError, ValueError) as error:
+        sample, blocking, notes = None, {WHOLE_MODEL: str(error)}, []
+    if selection is None and all(role.reason for role in roles.values()):
+        return Rehearsal(roles, [], blocking, tuple(notes))
+    trained = select_weights(roles, selection)
+    try:
+        if source is None or sample is None:
+            blocking |= _blocking_as_declared(model, model.name_of(ending.scores), trained)
+        else:
+            blocking |= _blocking_on(source, trained, sample)
+    except BlockedError as error:
+        blocking |= error.blocking
+    except (UnsupportedModelError, ValueError) as error:
+        blocking.setdefault(WHOLE_MODEL, str(error))
+    notes += [*mode_notes(model), *selection_notes(roles, selection)]
+    return Rehearsal(roles, trained, blocking, tuple(notes))
+
+
+def _describe_rows(source: OnnxSource) -> Iterator[str]:
+    for name, axis in source.model.layout.axes.items():
+        if axis:
+            yield f"The file has the rows of {name!r} on axis {axis}. X has them first."
+    if (group := source.group) > 1:
+        yield f"Rows must come in multiples of {group}: {source.mixing}."
+    elif source.mixing:
+        yield f"predict runs its rows as one batch: {source.mixing}."
+
+
+def _blocking_on(source: OnnxSource, trained: Sequence[str], sample: Arrays) -> dict[str, str]:
+    """Build the gradient for a batch like `sample`, and see that onnxruntime has its kernels."""
+    g, network = Builder(), source.network(Coding(None, 1), trained)
+    (inputs, _), params = (
+        BatchShape(count_rows(sample), types_of(sample)).declare(g),
+        network.declare(g),
+    )
+    scores = network.forward(g, inputs, params, None)[SCORES]
+    seed = g.like(scores)
+    found = _gradients(g, scores, seed, params)
+    if outputs := {
+        f"gradient.{i}": grad for i, grad in enumerate(found.values()) if grad is not None
+    }:
+        feeds = {f"input.{i}": x for i, x in enumerate([*inputs.values(), *params.values(), seed])}
+        Session.compile(g, feeds, outputs, optimize=False)
+    return _unreached(found)
+
+
+def _blocking_as_declared(
+    model: PreparedModel, scores: str, trained: Sequence[str]
+) -> dict[str, str]:
+    g = Builder()
+    params = {name: g.input(name, model.dtype, model.arrays[name].shape) for name in trained}
+    result = model.trace_declared(g, params, outputs=[scores])[scores]
+    return _unreached(_gradients(g, result, g.like(result), params))
+
+
+def _gradients(g: Builder, scores: Value, seed: Value, params: Tensors) -> dict[str, Value | None]:
+    return dict(zip(params, gradients(g, [scores], [seed], list(params.values())), strict=True))
+
+
+def _unreached(found: Mapping[str, Value | None]) -> dict[str, str]:
+    reason = "it is unused, or acts only through piecewise constant operators"
+    return {f"the weight {name!r}": reason for name, grad in found.items() if grad is None}
