@@ -13,14 +13,14 @@ from collections import Counter
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from tests.guarantees.checking import check
-from tests.guarantees.random_models import Draft, random_case
+from tests.guarantees.random_models import random_model
 
 
 def count(seeds):
     """Print each failure as it comes, and then the counts. Return the number of failures."""
     outcomes, warned, started = Counter(), Counter(), time.process_time()
     for seed in seeds:
-        case = random_case(seed)
+        _, case = random_model(seed)
         try:
             verdict = check(case)
         except Exception as error:
@@ -46,8 +46,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.show is None:
         raise SystemExit(count(range(arguments.first, arguments.first + arguments.examples)) > 0)
-    draft = Draft(arguments.show)
-    case = draft.case()
+    draft, case = random_model(arguments.show)
     shapes = {name: x.shape for name, x in (case.X | {"y": case.y}).items()}
     print(draft.description, case.facts, f"{shapes} in batches of {case.batch_size}", sep="\n")
     print(check(case))

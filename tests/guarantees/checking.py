@@ -22,6 +22,7 @@ from tests.guarantees.oracle import Facts, File, graphs, take, tensors, widened,
 REFUSALS = (ValueError, UnsupportedModelError)
 #: The cause of a refusal that lies in the data, which `inspect_model` cannot see.
 UNEVEN_ROWS = "the rows do not fill the fixed batches"
+DOUBTED = "refused: the file does not tell its row axis, and X does not fit the first"
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Case:
     rate: float = 0.05
     #: Why the model must be refused. Without a reason it must train.
     refusal: str | None = None
-    #: Whether the file leaves room for another row axis, so that a warning is answer enough.
+    #: Whether neither names nor operators tell the row axis, so that X may be refused.
     doubtful: bool = False
     #: Whether `predict` must refuse rows that do not fill the fixed batches.
     whole_batches: bool = False
@@ -55,7 +56,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Verdict:
-    #: "trained", "doubted", or "refused: " and the cause.
+    #: "trained", or "refused: " and the cause.
     outcome: str
     warnings: tuple[str, ...]
 
@@ -76,15 +77,7 @@ def check(case):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", ConvergenceWarning)
-        try:
-            outcome = _check(case)
-        except (AssertionError, *REFUSALS) as error:
-            messages = [str(w.message) for w in caught]
-            messages += [str(error)] if isinstance(error, REFUSALS) else []
-            doubts = (text for text in messages if re.search(r"\brows\b", text) and "axis" in text)
-            if not (case.doubtful and any(names_a_cause(text, case.model) for text in doubts)):
-                raise
-            outcome = "doubted"
+        outcome = _check(case)
     return Verdict(outcome, tuple(str(warning.message) for warning in caught))
 
 
@@ -105,6 +98,8 @@ def _check(case):
     try:
         estimator.fit(_given(case.X), case.y)
     except REFUSALS as error:
+        if case.doubtful and re.search(r"\bX\b", str(error)):
+            return DOUBTED
         if case.refusal is None:
             raise
         _check_refusal(case, error, report)

@@ -95,7 +95,8 @@ MIXING = {
     "softmax over rows": "$p = Softmax<axis=0>($x) $y = Add($x, $p)",
     "sum of earlier rows": "$s = CumSum($x, int[0]) $y = Tanh($s)",
     "first row": "$f = Gather($x, ints[0]) $y = Add($x, $f)",
-    "reversed rows": "$r = Slice($x, ints[-1], ints[-99], ints[0], ints[-1]) $y = Add($x, $r)",
+    "reversed rows": """$r = Slice($x, ints[-1], ints[-2147483648], ints[0], ints[-1])
+        $y = Add($x, $r)""",
     "attention among rows": """$f = Flatten($x) $s = Gemm<transB=1>($f, $f) $p = Softmax($s)
         $o = MatMul($p, $f) $d = Shape($x) $y = Reshape($o, $d)""",
     "scrambled": "$t = Transpose($x) $d = Shape($x) $y = Reshape($t, $d)",

@@ -14,15 +14,28 @@ _TYPES = {"float16": "float16", "float32": "float", "float64": "double"}
 _NAMED = ["N", "B", "batch", "batch_size"]
 
 
-def random_case(seed):
-    return Draft(seed).case()
+def random_model(seed):
+    """Return the draft of a model, and its case."""
+    rng = np.random.default_rng(seed)
+    while True:
+        draft = Draft(rng)
+        case = draft.case()
+        if not (case.doubtful and _fits_with_rows_first(case)):
+            return draft, case
+
+
+def _fits_with_rows_first(case):
+    """Such a model, if also doubtful, cannot be told from one that does have its rows first."""
+    declared = {x.name: x.type.tensor_type.shape.dim[1:] for x in case.model.graph.input}
+    pairs = (pair for k, x in case.X.items() for pair in zip(declared[k], x.shape[1:], strict=True))
+    return all(dim.dim_value in (0, size) for dim, size in pairs)
 
 
 class Draft:
     """A model in the making. Its sizes are small, so that they often equal one another."""
 
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, rng):
+        self.rng = rng
         self.dtype = np.dtype(self.pick(["float16", "float32", "float32", "float32", "float64"]))
         self.C, self.T = self.pick([2, 3, 4]), self.pick([2, 3, 4])
         self.batch = self.pick([None, None, None, None, None, 1, 2, 3, 4])
@@ -331,7 +344,7 @@ class Draft:
         unit = self.batch if whole else 1
         n_rows = unit * self.pick([2, 3] if whole else [5, 6, 7, 8])
         batch_size = unit * self.pick([1, 2] if whole else [2, 3, 4, 5])
-        if whole and certain and not self.refusal and self.chance(0.2):
+        if whole and certain and not self.refusal and self.chance(0.2) and not doubtful:
             n_rows, self.refusal = n_rows + 1, UNEVEN_ROWS
         X = {}
         for name, (kind, axes) in self.inputs.items():

@@ -7,9 +7,9 @@ import pytest
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from tests.guarantees import pieces
-from tests.guarantees.checking import Case, LastStepOnly, check, names_a_cause
+from tests.guarantees.checking import DOUBTED, Case, LastStepOnly, check, names_a_cause
 from tests.guarantees.oracle import Facts
-from tests.guarantees.random_models import Draft, random_case
+from tests.guarantees.random_models import random_model
 from tests.support import normal, parse
 
 QUICK, SLOW = 100, 600
@@ -19,16 +19,14 @@ SEEDS = [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_model_is_refused_by_name_or_trains_and_predicts_as_its_file(seed):
     """``python -m tests.guarantees --show SEED`` prints the model."""
-    case = random_case(seed)
-    expected = f"refused: {case.refusal}" if case.refusal else "trained"
-    assert check(case).outcome in ({expected, "doubted"} if case.doubtful else {expected})
+    _, case = random_model(seed)
+    expected = {f"refused: {case.refusal}" if case.refusal else "trained"}
+    assert check(case).outcome in expected | ({DOUBTED} if case.doubtful else set())
 
 
 @pytest.mark.slow
 def test_the_seeds_use_every_piece():
-    drafts = [Draft(seed) for seed in range(SLOW)]
-    for draft in drafts:
-        draft.case()
+    drafts = [random_model(seed)[0] for seed in range(SLOW)]
     tables = (table for table in vars(pieces).items() if table[0].isupper())
     names = {name for _, table in tables if isinstance(table, dict) for name in table}
     assert names <= {name for draft in drafts for name in draft.used}
