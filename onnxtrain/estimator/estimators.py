@@ -19,7 +19,7 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.metaestimators import available_if
 
 from onnxtrain.atomic import atomic_write
-from onnxtrain.data.dask import check_order, has_dask
+from onnxtrain.data.dask import check_order, has_dask, in_step
 from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator import tasks
@@ -295,6 +295,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
 
     def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """Compute a classifier's accuracy, over any labelled positions, or a regressor's R²."""
+        X, y, sample_weight = in_step(X, y, sample_weight)
         arguments = self.predict(X), y, sample_weight
         if has_dask(*arguments):
             check_order({"X": X, "y": y, "sample_weight": sample_weight})
@@ -305,6 +306,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         """Compute the loss of each row, without weights and without the penalty."""
         model = self._fitted_model
         if has_dask(X):
+            X, y = in_step(X, y)
             scores = self._apply(np.asarray, X)
             check_order({"X": X, "y": y})
             return lazy.losses(model, scores, y)

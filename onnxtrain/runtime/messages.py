@@ -5,7 +5,7 @@ import re
 from onnxtrain.errors import shortened
 
 _NOISE = {
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : ": "",
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: ": "",
     r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' Status Message: ": (
         r"\1 node '\2': "
     ),

@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+from sklearn.metrics import r2_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -18,6 +19,7 @@ from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, netw
 from tests.support import normal, parse
 
 distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 
 #: With all rows in each step, the average of the workers' steps is the step of one machine.
@@ -155,6 +157,65 @@ def test_targets_are_not_paired_with_a_frame_that_dask_has_sorted(client):
     for method in (trainer.score, trainer.losses):
         with pytest.raises(ValueError, match="sort_index"):
             method(dd.from_pandas(frame, npartitions=2), y)
+
+
+def merged(shuffle):
+    """A frame that Dask must shuffle to merge, with columns to prune, and pandas' own result."""
+    pd, dd = pytest.importorskip("pandas"), pytest.importorskip("dask.dataframe")
+    keys = np.random.default_rng(0).permutation(400)
+    left = pd.DataFrame({"key": np.arange(400), "a": normal(400), "unused": 0.0})
+    right = pd.DataFrame({"key": keys, "b": normal(400, seed=1), "noise": normal(400, seed=2)})
+    parts = dd.from_pandas(left, npartitions=4), dd.from_pandas(right, npartitions=3)
+    lazy = dd.merge(*parts, on="key", shuffle_method=shuffle, broadcast=False)
+    return (
+        frame.assign(y=frame.a + 2 * frame.b + frame.noise / 9, w=abs(frame.a))
+        for frame in (lazy, left.merge(right, on="key"))
+    )
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid", "error:.*separate shuffles")
+@pytest.mark.parametrize(
+    ("shuffle", "arrays", "scheduler"),
+    [
+        (None, "", "cluster"),
+        ("disk", "", "threads"),
+        pytest.param("disk", "", "cluster", marks=pytest.mark.slow),
+        *(pytest.param("p2p", x, "cluster", marks=pytest.mark.slow) for x in ("", "X", "y", "Xyw")),
+    ],
+)
+def test_the_rows_of_a_merged_frame_keep_their_targets(client, shuffle, arrays, scheduler):
+    lazy, frame = merged(shuffle)
+    columns = {"X": ["a", "b"], "y": "y", "w": "w"}
+    X, y, w = (frame[name] for name in columns.values())
+    given = [lazy[c].to_dask_array() if k in arrays else lazy[c] for k, c in columns.items()]
+    here = OrtRegressor(Ridge(), **EXACT).fit(X, y, w)
+    predicted = here.get_trained_sklearn().predict(X)
+    with dask.config.set(scheduler=client if scheduler == "cluster" else scheduler):
+        assert here.score(*given) == pytest.approx(r2_score(y, predicted, sample_weight=w), 1e-4)
+        losses = np.sort(here.losses(*given[:2]).compute())
+    np.testing.assert_allclose(losses, np.sort((predicted - y) ** 2 / 2), atol=1e-4)
+    if shuffle and scheduler == "cluster":
+        assert_same_weights(clone(here).fit(*given), here, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error:.*separate shuffles")
+def test_arrays_from_separate_shuffles_on_disk_give_a_warning():
+    lazy, frame = merged("disk")
+    fitted = OrtRegressor(**EXACT).fit(frame[["a", "b"]].to_numpy(), frame.y)
+    with pytest.warns(UserWarning, match="X and y come from separate shuffles"):
+        fitted.losses(lazy[["a", "b"]].to_dask_array(), lazy.y)
+    whole = lazy[["a", "b", "y"]].to_dask_array()
+    with dask.config.set(scheduler="threads"):
+        found = fitted.score(whole[:, :2], whole[:, 2])
+    assert found == pytest.approx(r2_score(frame.y, fitted.predict(frame[["a", "b"]].values)), 1e-4)
+
+
+def test_an_array_between_two_frames_is_not_mistaken_for_one_of_them(client):
+    pd, dd = pytest.importorskip("pandas"), pytest.importorskip("dask.dataframe")
+    frame, y = pd.DataFrame(X, columns=list("abcd")).assign(w=WEIGHTS), abs(TARGETS["single"])
+    lazy, here = dd.from_pandas(frame, npartitions=2), OrtRegressor(Ridge(), **EXACT)
+    there = clone(here).fit(lazy[list("abcd")], da.from_array(y, 45), lazy.w)
+    assert_same_weights(there, here.fit(frame[list("abcd")], y, WEIGHTS), atol=1e-5)
 
 
 def test_no_row_comes_to_the_client(client, place, monkeypatch):

@@ -14,7 +14,7 @@ from dask.sizeof import sizeof
 from distributed import Client, Future
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.dask import check_rows_apart, is_dask
+from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, count_held, hold_out
@@ -31,7 +31,7 @@ from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
-from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, stack_rows, take_rows
+from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
 from onnxtrain.training.trainer import LocalTrainer
 

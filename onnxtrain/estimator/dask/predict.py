@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from onnxtrain.data.dask import by_rows, check_rows_apart, is_dask
+from onnxtrain.data.dask import by_rows, check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.inputs import InputSchema, column_names, row_shape
 from onnxtrain.data.tables import RowType, Table
 from onnxtrain.data.targets import Coding
@@ -35,7 +35,7 @@ def from_scores(
         )
     check_rows_apart(predictor.network.mixing)
     if isinstance(X := by_rows(X), da.Array):
-        blocks, lengths = X.to_delayed().ravel(), X.chunks[0]
+        blocks, lengths = X.to_delayed(optimize_graph=False).ravel(), X.chunks[0]
     else:
         blocks, lengths = X.to_delayed(), [math.nan] * X.npartitions
     empty = convert(_blank_scores(predictor, X))[:0]
@@ -72,12 +72,22 @@ def score(coding: Coding, predicted: Any, y: Any, sample_weight: Any) -> float:
     """Compute the score in one task, which gets all the predictions and targets, but none of X."""
     from dask import delayed
 
-    return float(delayed(coding.score)(predicted, y, sample_weight).compute())
+    return float(delayed(coding.score)(*map(_whole, (predicted, y, sample_weight))).compute())
 
 
 def losses(model: FittedModel, scores: Any, y: Any) -> Array:
     import dask.array as da
     from dask import delayed
 
-    task = delayed(model.losses)(scores, y)
+    task = delayed(model.losses)(_whole(scores), _whole(y))
     return cast(Array, da.from_delayed(task, scores.shape[:1], np.float64))
+
+
+def _whole(value: Any) -> Any:
+    """Join a collection's blocks in a task. Given one whole, Dask would compute it anew."""
+    from dask import delayed
+
+    if not is_dask(value):
+        return value
+    blocks = by_rows(value).to_delayed(optimize_graph=False)
+    return delayed(stack_rows)(blocks if isinstance(blocks, list) else list(blocks.ravel()))

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask
-import narwhals.stable.v2 as nw
 import numpy as np
 from dask.core import flatten
 from distributed import Client, Future, get_client, get_worker, worker_client
-from scipy.sparse import issparse, vstack
+from scipy.sparse import issparse
 
-from onnxtrain.data.dask import by_rows, check_order, is_dask
+from onnxtrain.data.dask import by_rows, check_order, is_dask, is_frame, stack_rows
 from onnxtrain.data.inputs import is_pandas
 from onnxtrain.data.tables import Index
 
@@ -57,15 +56,6 @@ def take_rows(part: Any, index: Index) -> Any:
     return part.iloc[index] if is_pandas(part) else part[index]
 
 
-def stack_rows(parts: Sequence[Any]) -> Any:
-    """Join several arrays, sparse matrices or frames into one."""
-    if len(parts) == 1:
-        return parts[0]
-    if is_pandas(parts[0]):
-        return nw.get_native_namespace(parts[0]).concat(parts)
-    return vstack(parts, format="csr") if issparse(parts[0]) else np.concatenate(parts)
-
-
 def find_blocks(client: Client, collections: dict[str, Any]) -> list[Block]:
     """Keep the collections in the workers' memory, all cut into blocks like the first.
 
@@ -74,7 +64,11 @@ def find_blocks(client: Client, collections: dict[str, Any]) -> list[Block]:
     check_order(collections)
     lazy = {name: by_rows(value) for name, value in collections.items() if is_dask(value)}
     # Together, so that what they have in common is computed once and their rows stay in step.
-    persisted = dict(zip(lazy, dask.persist(*lazy.values(), scheduler=client), strict=True))
+    # Given frames and arrays in one call, Dask can return each one's data under another's name.
+    persisted: dict[str, Any] = {}
+    for frames in (True, False):
+        alike = {name: value for name, value in lazy.items() if is_frame(value) == frames}
+        persisted |= dask.persist(alike, scheduler=client)[0]
     futures = {
         name: _futures(client, persisted[name]) if name in lazy else [_send(client, value)]
         for name, value in collections.items()
