@@ -121,6 +121,7 @@ class BaseLearningLoss(LearningComponent, ABC):
         predicted = x["predicted"]
         predicted = g.reshape(predicted, [-1, 1]) if predicted.rank == 1 else predicted
         expected = g.reshape_like(x["expected"], predicted)
+        predicted = g.distinct(predicted)  # No mere stand-in: what is fed may hold a mask.
         return weighted_losses(g, self, predicted, expected, x.get("weight"))
 
     @staticmethod
@@ -245,10 +246,11 @@ class EpsilonInsensitiveLearningLoss(BaseLearningLoss):
 
 def _times(g: Builder, expected: Value, factor: Value, predicted: Value) -> Value:
     """``expected·factor``, with 0·∞ as 0 if the model may mask some of its scores to −∞."""
-    # A mask may also be fed with the rows, or come ready-made from the frozen layers.
+    # A mask may also come in with the rows, as it does from frozen layers. A mere stand-in for the
+    # scores keeps the plain formula, which old opsets can hold and checkpoints are found by.
     fed = (x for x in near_sources(predicted) if x.op is None and x.constant is None)
-    with_rows = (x for x in fed if x is not predicted and len(x.shape or ()) > 1)
-    if may_be_nonfinite(predicted) or any(x.dims[:1] == predicted.dims[:1] for x in with_rows):
+    rows = [x.dims[:1] for x in fed if x is not predicted and len(x.shape or ()) > 1]
+    if may_be_nonfinite(predicted) or (predicted.shape or ())[:1] in rows:
         factor = g.Where(g.Equal(expected, 0), 0, factor)
     return expected * factor
 

@@ -94,9 +94,9 @@ class _Probe:
             inner = next(fragile_ops(each for body in op.bodies for each in body.ops), None)
             return f"{op!r} (which holds {inner!r})" if inner else repr(op)
         if op in self.forward:
-            return f"a {op.kind} node of the loss or the penalty"
+            return f"{op.kind} in the loss or the penalty"
         if op not in self.backward:
-            return f"a {op.kind} node of the update rule"
+            return f"{op.kind} in the update rule"
         # A gradient is built from the input or the output of the node that it goes through.
         behind = reversed(ops_behind(op.outputs, {y for f in self.forward for y in f.outputs}))
         for x in (x for each in behind for x in each.operands if x.constant is None):

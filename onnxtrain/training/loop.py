@@ -104,8 +104,7 @@ def _blaming_the_start(trainer: Trainer[Any], start: TrainState, batches: Any) -
             raise
         raise ConvergenceError(
             f"Training cannot start: on some rows, {finding}. The step size is not the cause. "
-            "Check that the features are in the range that the model needs (see StandardScaler), "
-            "and that y uses no class that it masks."
+            "Check that X and y lie in the range that the model can take (see StandardScaler)."
         ) from None
 
 

@@ -27,6 +27,8 @@ class Term:
     def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> Value:
         """Build the loss of each row, or of each of its outputs."""
         scores, target = outputs[self.output], targets[self.target]
+        if scores.op is None and scores.name:
+            scores = g.distinct(scores)  # No mere stand-in: what is fed may hold a mask.
         expected = _expected(g, scores, target)
         if self.classifies and self.loss.task == "regression":
             expected = 2 * expected - 1

@@ -129,6 +129,18 @@ def test_a_masked_class_that_y_never_uses_takes_no_part(nodes):
     np.testing.assert_allclose(estimator.train_losses_, -np.log(p[range(12), LABELS]).mean(), 1e-5)
     expected = W - 0.5 * X.T @ (p - np.eye(3)[LABELS]) / 12
     np.testing.assert_allclose(estimator.trained_coef_["W"], expected, atol=1e-6)
+    after = softmax(X @ expected + MASK, axis=1)[range(12), LABELS]
+    np.testing.assert_allclose(estimator.losses(X, LABELS), -np.log(after), 1e-4)
+
+
+def test_a_mask_that_frozen_layers_compute_takes_no_part():
+    text = """g (float[N,3] x) => (float[N,3] p) { a = MatMul(x, A) t = Tanh(a) h = MatMul(t, W)
+        seen = Greater(x, bound) m = Where(seen, zero, low) z = Add(h, m) p = Softmax(z) }"""
+    constants = {"bound": np.float32([-9, -9, 0]), "zero": MASK[0], "low": MASK[2]}
+    model = parse(text, A=normal(3, 80), W=normal(80, 3) / 9, **constants)
+    estimator = sgd(model, 0.1, OrtClassifier, weights_to_train=["W"]).fit(X, LABELS)
+    expected = -np.log(run(model, X)[0][range(12), LABELS]).mean()
+    np.testing.assert_allclose(estimator.train_losses_, expected, 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:The model makes its probabilities")
@@ -151,7 +163,7 @@ def test_a_nan_in_a_loss_of_ones_own_is_named():
         def loss(self, g, predicted, expected):
             return g.Sqrt(predicted - expected)
 
-    with pytest.raises(ConvergenceError, match="a Sqrt node of the loss or the penalty gives NaN"):
+    with pytest.raises(ConvergenceError, match="Sqrt in the loss or the penalty gives NaN"):
         sgd(after_product("y = Identity(h)"), 0.1, learning_loss=RootLoss()).fit(ONE, [2])
 
 

@@ -201,3 +201,10 @@ def test_labels_are_not_taken_for_one_hot_classes(name, labels):
 def test_an_unknown_parameter_is_answered_with_the_known_ones():
     with pytest.raises(TypeError, match=r"'huber' takes \['delta'\], not \['epsilon'\]"):
         BaseLearningLoss.select("huber", epsilon=1)
+
+
+def test_a_masked_class_takes_no_part_in_the_log_loss():
+    scores, hot = np.float32([[0, 0, -np.inf]]), np.float32([[1, 0, 0]])
+    total, gradient = NegLogLearningLoss().loss_gradient("cpu", hot, scores)
+    assert total.numpy() == pytest.approx(np.log(2))
+    np.testing.assert_array_equal(gradient.numpy(), [[-0.5, 0.5, 0]])

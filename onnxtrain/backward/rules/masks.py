@@ -35,7 +35,11 @@ def guarded(g: Builder, dy: Value, gradient: Value, source: Value) -> Value:
     if not may_be_nonfinite(source):
         return gradient
     # Testing `dy` alone would cut the second derivative off wherever it happens to be zero.
-    return g.Where(g.And(g.Equal(dy, 0), g.IsNaN(gradient)), 0, gradient)
+    spoiled = g.And(g.Equal(dy, 0), g.IsNaN(gradient))
+    if (product := gradient.made_by("Mul")) and product.input is dy:
+        # With `dy` outermost, the back end can still factor it out of a sum.
+        return dy * g.Where(spoiled, 0, product.inputs[1])
+    return g.Where(spoiled, 0, gradient)
 
 
 def masked(g: Builder, dy: Value, gradient: Value, source: Value) -> Value:

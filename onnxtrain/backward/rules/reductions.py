@@ -66,8 +66,7 @@ def _reduce_log_sum_exp(g: Builder, op: Op, dy: Value) -> Gradients:
         shares = g.Softmax(x, axis=axes.constant.item())
     else:
         shares = g.Exp(x - _kept(g, op, op.output))
-    # With `dy` outermost, the back end can factor it out of the log loss's gradient.
-    return dy * guarded(g, dy, shares, x)
+    return guarded(g, dy, dy * shares, x)
 
 
 @rule("ReduceMax", "ReduceMin")
