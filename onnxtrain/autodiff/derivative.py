@@ -6,6 +6,7 @@ import os
 import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
+from onnxtrain.errors import listed
 from onnxtrain.graph import Value
 from onnxtrain.graph.importer.domains.microsoft import YIELD
 from onnxtrain.graph.io.export import save_model
@@ -101,7 +102,9 @@ def onnx_derivative(
         finals = [loss or "loss"]
         kept[finals[0]] = model.tensor(finals[0])
     elif not (finals := [name for name in model.outputs if model.is_float(name)]):
-        raise ValueError(f"None of the model's outputs, {list(model.outputs)}, is a float tensor.")
+        raise ValueError(
+            f"None of the model's outputs, {listed(model.outputs)}, is a float tensor."
+        )
     seeds = _seeds(model, finals, options)
     grads = model.differentiate(seeds, wrt, set(optional) - {*named_inputs, *named_weights})
 
@@ -129,7 +132,9 @@ def _checked(options: DerivativeOptions, loss: str | None) -> DerivativeOptions:
 def _float_inputs(model: Retraced, label: Names | None) -> list[str]:
     labels = [] if label is None else as_names(label, "label")
     if unknown := [name for name in labels if name not in model.inputs]:
-        raise ValueError(f"label has {unknown}, but the model's inputs are {list(model.inputs)}.")
+        raise ValueError(
+            f"label has {listed(unknown)}, but the model's inputs are {listed(model.inputs)}."
+        )
     return [name for name in model.inputs if name not in labels and model.is_float(name)]
 
 

@@ -8,7 +8,7 @@ import onnx
 
 from onnxtrain.backward import gradients
 from onnxtrain.data.batches import input_key
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.rewrite import rewrite
@@ -156,8 +156,8 @@ class OrtGradientForwardBackward:
     def _checked_weights(self) -> dict[str, Tensor]:
         if others := sorted(self.weights.keys() ^ self._initial.keys()):
             raise ValueError(
-                f"weights must keep its names, but {others} were added or removed. Choose the "
-                "weights with weights_to_train."
+                f"weights must keep its names, but {listed(others)} were added or removed. "
+                "Choose the weights with weights_to_train."
             )
         weights = {}
         for name, initial in self._initial.items():
@@ -202,9 +202,13 @@ def _output_names(model: PreparedModel, chosen: str | Sequence[str] | None) -> l
     else:
         names = [chosen] if isinstance(chosen, str) else list(chosen)
         if others := [name for name in names if not is_float(model.tensor(name).dtype)]:
-            raise ValueError(f"The outputs {others} are not float tensors, so have no gradient.")
+            raise ValueError(
+                f"The outputs {listed(others)} are not float tensors, so have no gradient."
+            )
     if not names or len(set(names)) < len(names):
-        raise ValueError(f"Name one or more distinct float tensors with outputs=, not {names}.")
+        raise ValueError(
+            f"Name one or more distinct float tensors with outputs=, not {listed(names)}."
+        )
     return names
 
 
@@ -224,7 +228,8 @@ def _gradients(
     found = gradients(g, outputs, seeds, list(weights.values()))
     if flat := [name for name, grad in zip(weights, found, strict=True) if grad is None]:
         raise UnsupportedModelError(
-            f"The outputs do not vary smoothly with {flat}. Leave them out of weights_to_train."
+            f"The outputs do not vary smoothly with {listed(flat)}. "
+            "Leave them out of weights_to_train."
         )
     return [grad for grad in found if grad is not None]
 
@@ -238,7 +243,7 @@ def _activations(outputs: Sequence[Value], grads: Sequence[Value]) -> list[Value
 
 def _check_count(what: str, names: Sequence[str], given: Sequence[Tensor]) -> None:
     if len(given) != len(names):
-        raise ValueError(f"Expected {what} for each of {list(names)}, but got {len(given)}.")
+        raise ValueError(f"Expected {what} for each of {listed(names)}, but got {len(given)}.")
 
 
 def _check_shape(label: str, tensor: Tensor, expected: Sequence[int | str]) -> None:

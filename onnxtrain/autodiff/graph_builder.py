@@ -5,6 +5,7 @@ import os
 import onnx
 
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
+from onnxtrain.errors import listed
 from onnxtrain.graph import ops_behind
 from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike, load_model
@@ -37,7 +38,9 @@ class GradientGraphBuilder:
         if not self._y_names or not self._x_names:
             raise ValueError("y_names and x_names must each name at least one tensor.")
         if loss_name and loss_name not in self._y_names:
-            raise ValueError(f"loss_name={loss_name!r} is not among y_names={self._y_names}.")
+            raise ValueError(
+                f"loss_name={loss_name!r} is not among y_names={listed(self._y_names)}."
+            )
         self._loss_name = loss_name
         self._built: onnx.ModelProto | None = None
 

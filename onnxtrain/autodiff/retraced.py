@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxtrain.backward import gradients
 from onnxtrain.backward.activity import may_be_float
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph import Builder, Tensors, Value, ops_behind, to_model
 from onnxtrain.graph.importer.domains.microsoft import YIELD
 from onnxtrain.graph.importer.model import ImportedModel
@@ -38,7 +38,9 @@ def as_names(names: Names, parameter: str) -> list[str]:
     """One name or several as a list. A set is sorted, so that results are reproducible."""
     found = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in found):
-        raise TypeError(f"{parameter} must be a name or several names, not {names!r}.")
+        raise TypeError(
+            f"{parameter} must be a name or several names, not {shortened(repr(names), 100)}."
+        )
     return sorted(found) if isinstance(names, set | frozenset) else found
 
 
@@ -137,8 +139,8 @@ class Retraced:
         flat = [name for name in wrt if name not in found and (name not in optional or not found)]
         if flat:
             raise ValueError(
-                f"{list(seeds)} do not vary smoothly with {flat}, which are unused or reach them "
-                "only through piecewise constant operators."
+                f"{listed(seeds)} do not vary smoothly with {listed(flat)}, which are unused or "
+                "reach them only through piecewise constant operators."
             )
         return found
 

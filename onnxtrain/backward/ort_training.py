@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from onnxtrain.backward.activity import varying
 from onnxtrain.backward.registry import DECOMPOSITIONS, Decomposition, NoGradientError
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import ABSENT, Builder, Op, Value, ops_behind, to_model, trace
 from onnxtrain.graph.importer.trace import expand_function, read_model
 from onnxtrain.graph.schemas import type_proto
@@ -108,9 +108,10 @@ def _decompose_unsupported(g: Builder, output: Value, wrt: Sequence[Value]) -> N
             return
         parts = {op: _decomposed(g, op) for op in pending}
         if blocking := [op for op in pending if not parts[op]]:
-            lines = "".join(f"\n  - {op!r}" for op in blocking)
+            kinds = listed(dict.fromkeys(op.kind for op in blocking))
             raise UnsupportedModelError(
-                f"onnxruntime-training has no usable gradient for:{lines}\nUse autodiff='builtin'."
+                f"onnxruntime-training has no usable gradient for the operators {kinds}, first at "
+                f"{blocking[0]!r}. Use autodiff='builtin'."
             )
         for op in pending:
             for old, new in zip(op.outputs, parts[op], strict=False):

@@ -1,6 +1,6 @@
 """The reverse sweep. It prunes, accumulates and undoes broadcasting; rules do only calculus."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from onnxtrain.backward.activity import may_be_float, varying
 from onnxtrain.backward.broadcasting import unbroadcast
@@ -13,10 +13,27 @@ from onnxtrain.backward.registry import (
     NoGradientError,
     Zero,
 )
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph import Builder, Op, Value, ops_behind
 from onnxtrain.graph.importer.trace import expand_function
 from onnxtrain.graph.values import UNKNOWN, UnknownShapeError
+
+_MOST_OPERATORS = 4
+
+
+def by_operator(blocking: Mapping[str, str]) -> list[str]:
+    """Sum up nodes, named as an `Op` prints, and their reasons: a line for each operator."""
+    groups: dict[str, list[str]] = {}
+    for node in blocking:
+        kind, is_node, _ = node.partition(" node")
+        groups.setdefault(kind if is_node else blocking[node], []).append(node)
+    lines = []
+    for first, *others in list(groups.values())[:_MOST_OPERATORS]:
+        more = f" and {len(others):,} more" if others else ""
+        lines.append(f"{shortened(first, 100)}{more}: {shortened(blocking[first], 200)}")
+    if rest := list(groups)[_MOST_OPERATORS:]:
+        lines.append(f"nodes of {listed(rest)}")
+    return lines
 
 
 class BlockedError(UnsupportedModelError):
@@ -27,7 +44,7 @@ class BlockedError(UnsupportedModelError):
         self.blocking = blocking
 
     def __str__(self) -> str:
-        lines = "".join(f"\n  - {node}: {reason}" for node, reason in self.blocking.items())
+        lines = "".join(f"\n  - {line}" for line in by_operator(self.blocking))
         return (
             f"The gradient cannot pass through:{lines}\n"
             "Either freeze the weights that lie before these nodes, by leaving them out of "
@@ -46,10 +63,12 @@ def gradients(
     Raises
     ------
     UnsupportedModelError
-        Lists every operator on the way that has no gradient.
+        Its `blocking` has every operator on the way that has no gradient.
     """
     if not g.depth and (merged := [x for x in wrt if x.op and x.op.kind != "Identity"]):
-        raise ValueError(f"Simplification may have bypassed {merged}: wrap them in g.distinct.")
+        raise ValueError(
+            f"Simplification may have bypassed {listed(merged)}: wrap them in g.distinct."
+        )
     ops, active = _expanded_path(g, outputs, wrt)
     blocking: dict[str, str] = {}
     totals: dict[Value, Value] = {}
@@ -142,7 +161,7 @@ def _apply_rule(
     except (ValueError, TypeError) as error:
         if untyped := [x for x in sources.values() if x.dtype == UNKNOWN]:
             raise NoGradientError(f"the model does not tell the type of {untyped[0]!r}") from error
-        raise ValueError(f"The gradient rule failed on {op!r}: {error}") from error
+        raise ValueError(f"The gradient rule failed on {op!r}: {shortened(error)}") from error
     finally:
         g.in_range = outer
     return found

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_array
 from onnxtrain.data.conversion import plain_integers, refuse_masked
 from onnxtrain.data.inputs import check_values, pieces
 from onnxtrain.data.tables import Index, RowType, Table
-from onnxtrain.errors import warn
+from onnxtrain.errors import listed, shortened, warn
 from onnxtrain.graph import Array, Builder, DType, Value
 
 #: The name of the column that holds the encoded y.
@@ -58,7 +58,9 @@ def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
         if not _is_finite_array(y):
             y = check_array(y.toarray() if issparse(y) else y, dtype=None, **options)
     except TypeError as error:  # pandas' NA cannot even be compared.
-        raise ValueError(f"{name} has missing or unusable values: {error}") from None
+        raise ValueError(f"{name} has missing or unusable values: {shortened(error)}") from None
+    except ValueError as error:  # scikit-learn prints the whole array.
+        raise ValueError(shortened(error)) from None
     if classifies is False and y.dtype.kind in "OUS":
         if isinstance(y.flat[0], str | bytes):
             raise ValueError(f"{name} holds text, but this is a regressor. Use OrtClassifier.")
@@ -233,8 +235,8 @@ class Coding:
         present = distinct(y)
         if unknown := [label for label in present.tolist() if label not in codes]:
             raise ValueError(
-                f"y has labels that the model does not know: {unknown[:10]}. Its classes are "
-                f"{self.labels.tolist()[:20]}."
+                f"y has labels that the model does not know: {listed(unknown)}. Its classes are "
+                f"{listed(self.labels)}."
             )
         table = np.array([codes[label] for label in present.tolist()], np.int32)
         types = {TARGET: RowType(table.dtype, (*y.shape[1:], 1))}
@@ -313,7 +315,7 @@ def _labels_for(found: Array, count: int) -> Array:
         return np.arange(count).astype(found.dtype if found.dtype.kind in "bf" else int)
     raise ValueError(
         f"The model has scores for {count} classes, but y has the {len(found)} labels "
-        f"{found.tolist()[:10]}. Give column numbers from 0 to {count - 1} as labels, or pass "
+        f"{listed(found)}. Give column numbers from 0 to {count - 1} as labels, or pass "
         "head='replace' for a new last layer."
     )
 

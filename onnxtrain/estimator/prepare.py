@@ -10,7 +10,7 @@ from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset, Table
 from onnxtrain.data.targets import TARGET, Coding, check_rows
-from onnxtrain.errors import warn
+from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import resolve_loss, resolve_penalty, warn_of_a_strong_penalty
 from onnxtrain.estimator.settings import Settings
@@ -117,7 +117,10 @@ def _check_classes(classes: Any, coding: Coding) -> None:
     if classes is None or coding.labels is None or coding.indicators:
         return
     if not set(np.ravel(classes).tolist()) <= set(known := coding.labels.tolist()):
-        raise ValueError(f"classes={classes} is not the same as the model's classes, {known}.")
+        raise ValueError(
+            f"classes={listed(np.ravel(classes))} is not the same as the model's classes, "
+            f"{listed(known)}."
+        )
 
 
 def encode_targets(source: Source, coding: Coding, y: Array) -> Table:

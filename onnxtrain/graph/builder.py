@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
+from onnxtrain.errors import listed, shortened
 from onnxtrain.graph import schemas
 from onnxtrain.graph.folding import fold
 from onnxtrain.graph.identities import IDENTITIES
@@ -103,7 +104,9 @@ class Builder:
         try:
             outputs = self._build(op, n_outputs)
         except (ValueError, IndexError, KeyError) as error:
-            raise ValueError(f"{op!r} cannot take {list(op.inputs)}: {error}") from error
+            raise ValueError(
+                f"{op!r} cannot take {listed(op.inputs)}: {shortened(error)}"
+            ) from error
         # An operator that ONNX does not define may be random too.
         if kind not in schemas.RANDOM and self.schema(kind):
             self._scopes[-1][key] = outputs

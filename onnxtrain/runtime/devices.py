@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
-from onnxtrain.errors import DeviceError
+from onnxtrain.errors import DeviceError, shortened
 from onnxtrain.graph import Array, Builder, DType, to_model
 from onnxtrain.graph.schemas import type_name
 from onnxtrain.runtime.messages import cause_of
@@ -54,7 +54,8 @@ class Device:
             return CPU
         match = re.fullmatch(r"(webgpu)|(cuda)(?::(\d+))?", text)
         if match is None:
-            raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'webgpu', not {name!r}.")
+            given = shortened(repr(name), 100)
+            raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'webgpu', not {given}.")
         return cls(match[1] or match[2], int(match[3] or 0))
 
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 from onnxtrain.backward import gradients
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import Network
@@ -107,8 +107,8 @@ def _gradients(
     grads = {name: grad for name, grad in zip(trained, found, strict=True) if grad is not None}
     if flat := [name for name in trained if name not in grads]:
         raise UnsupportedModelError(
-            f"The loss does not vary smoothly with {flat}: they are unused, or reach it only "
-            "through piecewise constant operators. Leave them out of weights_to_train."
+            f"The loss does not vary smoothly with {listed(flat)}: they are unused, or reach it "
+            "only through piecewise constant operators. Leave them out of weights_to_train."
         )
     for name in (name for name, parameter in trained.items() if parameter.penalized):
         term = recipe.objective.penalty.penalty(g, params[name])

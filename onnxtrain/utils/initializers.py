@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import numpy_helper
 
+from onnxtrain.errors import listed
 from onnxtrain.graph import Array, DType
 from onnxtrain.graph.io.editor import Editor, rename, set_tensor
 from onnxtrain.graph.io.protos import check_model_type, copy_model, tensor_names
@@ -66,8 +67,8 @@ def replace_initializers_into_onnx(
     tensors = {tensor.name: tensor for tensor in result.graph.initializer}
     if unknown := [name for name in results if name not in tensors]:
         raise ValueError(
-            f"The model has no initializers {unknown}. Its {len(tensors)} initializers include "
-            f"{list(tensors)[:10]}."
+            f"The model has no initializers {listed(unknown)}. Its {len(tensors)} initializers "
+            f"include {listed(tensors)}."
         )
     for name, value in results.items():
         tensor, array = tensors[name], _to_array(value)

@@ -8,7 +8,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from onnxtrain.data.targets import Link
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Builder, Tensors, Value
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
@@ -203,14 +203,16 @@ def _chosen(outputs: Tensors, index: int | str | None) -> Value | None:
     names = list(outputs)
     name = names[index] if isinstance(index, int) and -len(names) <= index < len(names) else index
     if name not in names:
-        raise ValueError(f"output_index={index!r} is not among the model's outputs, {names}.")
+        raise ValueError(
+            f"output_index={index!r} is not among the model's outputs, {listed(names)}."
+        )
     return outputs[str(name)]
 
 
 def _prediction(model: onnx.ModelProto, outputs: Tensors, chosen: Value | None) -> Value:
     if chosen is None and sum(is_float(value.dtype) for value in outputs.values()) > 1:
         raise ValueError(
-            f"The model has the outputs {list(outputs)}. Choose one with output_index."
+            f"The model has the outputs {listed(outputs)}. Choose one with output_index."
         )
     scores = regression_output(outputs if chosen is None else {"": chosen}, None, log=False).scores
     # skl2onnx flattens the columns of a regressor with several targets into one.
@@ -244,7 +246,7 @@ def _stand_in(g: Builder, name: str, tensors: Tensors) -> Value:
     if name not in tensors or not is_float(tensors[name].dtype):
         stored = [k for k, x in tensors.items() if x.constant is not None and is_float(x.dtype)]
         raise ValueError(
-            f"The model has no float tensor {name!r}. Its weights include {stored[:10]}."
+            f"The model has no float tensor {name!r}. Its weights include {listed(stored)}."
         )
     return g.input(name, tensors[name].dtype, tensors[name].shape)
 

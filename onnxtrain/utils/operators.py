@@ -6,6 +6,7 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
+from onnxtrain.errors import listed
 from onnxtrain.graph.io import protos
 from onnxtrain.graph.io.editor import Editor, claim
 from onnxtrain.utils.opsets import restate
@@ -89,7 +90,7 @@ def _expand(edit: Editor, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
         inputs.pop()
     if (len(inputs), len(outputs)) != (len(formal), len(body.output)):
         raise ValueError(
-            f"The {node.op_type} node that computes {outputs} has {len(inputs)} inputs and "
+            f"The {node.op_type} node that computes {listed(outputs)} has {len(inputs)} inputs and "
             f"{len(outputs)} outputs, but sub_onx has {len(formal)} and {len(body.output)}."
         )
     copy = onnx.GraphProto()
@@ -98,7 +99,8 @@ def _expand(edit: Editor, node: onnx.NodeProto, body: onnx.GraphProto) -> None:
     read = {name for graph in protos.all_graphs(body) for each in graph.node for name in each.input}
     if absent := [name for name in formal if name in read and not public[name]]:
         raise ValueError(
-            f"sub_onx reads {absent}, which the {node.op_type} node that computes {outputs} omits."
+            f"sub_onx reads {listed(absent)}, which the {node.op_type} node that computes "
+            f"{listed(outputs)} omits."
         )
     for info, output in zip(body.output, outputs, strict=True):
         name = info.name

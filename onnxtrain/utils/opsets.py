@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
+from onnxtrain.errors import shortened
 from onnxtrain.graph import Builder, Op, Tensors, Value, to_model
 from onnxtrain.graph.importer.opsets import OLDEST_OPSET
 from onnxtrain.graph.io.protos import all_graphs, check_model_type, opsets_of, set_opsets
@@ -61,7 +62,7 @@ def export_at(
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except onnx.shape_inference.InferenceError as error:
         raise ValueError(
-            f"The graph {name!r} cannot be written at opset {opset}: {error}"
+            f"The graph {name!r} cannot be written at opset {opset}: {shortened(error)}"
         ) from None
     return model
 

@@ -20,6 +20,7 @@ from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target, require_target
+from onnxtrain.errors import listed
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import resolve_penalty
@@ -70,8 +71,8 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
         steps, _, predictor = split_pipeline(settings.model)
         if (names := steps_to_fit(steps)) and not is_fitted(predictor):
             raise ValueError(
-                f"The pipeline's steps {names} cannot be fitted on a cluster. Fit them first and "
-                "wrap each in sklearn.frozen.FrozenEstimator, or transform X with Dask."
+                f"The pipeline's steps {listed(names)} cannot be fitted on a cluster. Fit them "
+                "first and wrap each in sklearn.frozen.FrozenEstimator, or transform X with Dask."
             )
 
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, shortened
 from onnxtrain.graph.io.ordering import sort_nodes
 from onnxtrain.graph.io.protos import copy_model, stored_tensors
 from onnxtrain.graph.io.validate import check_model, check_model_size, stored_bytes
@@ -60,7 +60,8 @@ def _parse(source: bytes | str | os.PathLike[str], label: str) -> onnx.ModelProt
         raise ValueError(f"{label} is damaged: a name in it is not UTF-8 text.") from None
     except DecodeError as error:
         raise ValueError(
-            f"{label} is not an ONNX model, or is truncated or nested too deeply: {error}"
+            f"{label} is not an ONNX model, or is truncated or nested too deeply: "
+            f"{shortened(error)}"
         ) from None
 
 
@@ -76,7 +77,7 @@ def _read_external_data(proto: onnx.ModelProto, path: Path | None) -> None:
             tensor.raw_data = _read_tensor(tensor, path)
         except (OSError, ValueError) as error:
             raise UnsupportedModelError(
-                f"the external data of tensor {tensor.name!r} is unusable: {error}."
+                f"the external data of tensor {tensor.name!r} is unusable: {shortened(error)}."
             ) from None
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")

@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph.io.protos import NodeHolder, roots, subgraphs
 
 
@@ -16,7 +16,7 @@ def sort_nodes(model: onnx.ModelProto) -> None:
     """
     for body in roots(model):
         if missing := _sort(body):
-            raise UnsupportedModelError(f"nothing computes the tensors {sorted(missing)[:5]}.")
+            raise UnsupportedModelError(f"nothing computes the tensors {listed(sorted(missing))}.")
 
 
 def _sort(body: NodeHolder) -> set[str]:
@@ -51,6 +51,8 @@ def _places(
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
-        names = [max(nodes[index].output) for index in error.args[1][1:6]]
-        raise UnsupportedModelError(f"its graph has a cycle through the tensors {names}.") from None
+        names = [max(nodes[index].output) for index in error.args[1][1:]]
+        raise UnsupportedModelError(
+            f"its graph has a cycle through the tensors {listed(names)}."
+        ) from None
     return {tuple(nodes[index].output): place for place, index in enumerate(order)}

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import onnx
 import onnx_ir as ir
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, shortened
 
 NodeHolder: TypeAlias = onnx.GraphProto | onnx.FunctionProto
 
@@ -62,7 +62,7 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
         reason: BaseException = error
         while reason.__cause__ is not None:
             reason = reason.__cause__
-        raise UnsupportedModelError(f"The model is not valid: {reason}") from None
+        raise UnsupportedModelError(f"The model is not valid: {shortened(reason)}") from None
 
 
 def declarations(proto: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import onnx
 from onnx import AttributeProto, TensorProto, helper
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph import limits, schemas
 from onnxtrain.graph.io.protos import NodeHolder, graphs_in, roots, stored_tensors
 
@@ -250,10 +250,10 @@ def _node_problems(node: onnx.NodeProto, schema: schemas.Schema | None) -> Itera
         if attribute.type != expected:
             yield f"must have {attribute.name!r} as {AttributeProto.AttributeType.Name(expected)}"
         if attribute.name == "equation" and not _EQUATION.fullmatch(attribute.s.replace(b" ", b"")):
-            yield f"has the malformed equation {attribute.s!r}"
+            yield f"has the malformed equation {shortened(repr(attribute.s), 100)}"
         if attribute.name == "to" and attribute.i and attribute.i not in _ELEMENT_TYPES:
             yield f"casts to the unknown type {attribute.i}"
         if attribute.name in _POSITIVE and not attribute.ref_attr_name:
             values = [attribute.i] if expected == AttributeProto.INT else list(attribute.ints)
             if min(values, default=1) < 1:
-                yield f"has {attribute.name}={values}, which must be positive"
+                yield f"has {attribute.name}={listed(values)}, which must be positive"
