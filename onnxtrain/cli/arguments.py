@@ -4,6 +4,7 @@ A flag that sets a parameter of the estimator has that parameter's name, and no 
 """
 
 import ast
+import json
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -121,7 +122,7 @@ def _score(parser: ArgumentParser) -> None:
 
 def _inspect(parser: ArgumentParser) -> None:
     _add_weights(parser)
-    _add_output_tensor(parser)
+    _add_tensors(parser)
 
 
 def _export_step(parser: ArgumentParser) -> None:
@@ -193,12 +194,22 @@ def _add_task(group: Any) -> None:
         default=None,
         help="needed only if neither the model nor the target tells",
     )
-    _add_output_tensor(group)
+    _add_tensors(group)
 
 
-def _add_output_tensor(group: Any) -> None:
+def _add_tensors(group: Any) -> None:
     group.add_argument(
         "--output-tensor", metavar="NAME", default=None, help="the tensor that the loss reads"
+    )
+    group.add_argument(
+        "--constant",
+        "--constant-inputs",
+        dest="constant_inputs",
+        metavar="NAME=VALUE",
+        type=_constant,
+        action="append",
+        default=[],
+        help="the value of an input that has no rows, such as sr=16000; repeat it for more",
     )
 
 
@@ -229,6 +240,19 @@ def _literal(text: str) -> Any:
         return ast.literal_eval(text.strip().capitalize())
     except (ValueError, SyntaxError):
         return text.strip()
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    """Parse a name and its value, which is JSON or else plain text."""
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not name or not equals:
+        raise ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        if value.startswith("["):
+            raise ArgumentTypeError(f"expected a list such as [1,2.5], not {value!r}") from None
+        return name, value
 
 
 def _fraction(text: str) -> float:

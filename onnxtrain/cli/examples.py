@@ -73,7 +73,8 @@ def choose_features(
     elif _has_recorded_features(table, model):
         features = [table.column(n, "a feature of the model") for n in model.record.features]
     elif len(inputs) > 1:
-        features = [table.column(name, "the model's input of that name") for name in inputs]
+        purpose = "the model's input of that name, which needs --constant if it has no rows"
+        features = [table.column(name, purpose) for name in inputs]
     elif (whole := table.find(next(iter(inputs)))) in free and whole and whole.shape:
         features = [whole]
     else:

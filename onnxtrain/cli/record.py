@@ -1,5 +1,6 @@
 """What `fit` notes in a model's metadata, so that the other commands use it as it was trained."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ class Record:
     output: str | None = None
     weights_to_train: list[str] | int | None = None
     learning_loss: tuple[str, dict[str, Any]] | None = None
+    constant_inputs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def loss(self) -> BaseLearningLoss | str:
@@ -51,6 +53,14 @@ class Record:
                 f"entry {KEY!r}."
             )
         return cls(**{item.name: saved[item.name] for item in fields(cls) if item.name in saved})
+
+    def constants_for(
+        self, model: onnx.ModelProto, given: Iterable[tuple[str, Any]]
+    ) -> dict[str, Any]:
+        """Let the flags overrule the recorded values, and drop those of inputs that are gone."""
+        inputs = {info.name for info in model.graph.input}
+        recorded = {name: value for name, value in self.constant_inputs.items() if name in inputs}
+        return recorded | dict(given)
 
     def write(self, model: onnx.ModelProto) -> None:
         write_entry(model, asdict(self))

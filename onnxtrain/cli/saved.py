@@ -38,13 +38,15 @@ class SavedModel:
         """Open the command's model. `task` is the one that a loss implies."""
         proto = load_model(arguments.model)
         record = Record.read(proto, arguments.model)
+        constants = record.constants_for(proto, arguments.constant_inputs)
         task = arguments.task or task or record.task
         output = arguments.output_tensor or record.output
         new_head, dtype = "head" in arguments, getattr(arguments, "dtype", None)
         if new_head or (task, output) != (record.task, record.output):
             labels = record.labels if task == record.task and not new_head else None
             record = Record(task, record.features, record.targets, labels, output=output)
-        return cls(PreparedModel(proto, dtype and np.dtype(dtype)), record, new_head)
+        prepared = PreparedModel(proto, dtype and np.dtype(dtype), constants)
+        return cls(prepared, replace(record, constant_inputs=constants), new_head)
 
     @cached_property
     def task(self) -> str | None:
@@ -132,4 +134,5 @@ class SavedModel:
     def settings(self, **parameters: Any) -> Settings:
         """Check the estimator's `parameters` for this model, and fill in the defaults."""
         kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
-        return Settings.of(kind(self.prepared.original, output=self.record.output, **parameters))
+        parameters |= {"output": self.record.output, "constant_inputs": self.record.constant_inputs}
+        return Settings.of(kind(self.prepared.original, **parameters))

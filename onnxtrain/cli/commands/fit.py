@@ -182,4 +182,5 @@ def _record(
         output=None if model.new_head else model.record.output,
         weights_to_train=chosen if isinstance(chosen, list) else None,
         learning_loss=(type(fitted.loss).__name__, fitted.loss.get_params()),
+        constant_inputs=model.record.constant_inputs,
     )

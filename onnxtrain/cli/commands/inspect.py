@@ -1,5 +1,6 @@
 """``onnxtrain inspect``."""
 
+import json
 from argparse import Namespace
 
 from onnxtrain.cli.arguments import selection
@@ -13,10 +14,14 @@ def run(arguments: Namespace) -> None:
     model = load_model(arguments.model)
     record = Record.read(model, arguments.model)
     output = arguments.output_tensor or record.output
-    print(inspect_model(model, selection(arguments.weights_to_train), output))
+    constants = record.constants_for(model, arguments.constant_inputs)
+    print(inspect_model(model, selection(arguments.weights_to_train), output, constants))
     if record.task is not None or record.features:
         print(f"\nFitted for {record.task}" if record.task else "\nFitted on")
         recorded = {"features": record.features, "target": record.targets, "labels": record.labels}
+        recorded["constant"] = [
+            f"{k}={json.dumps(v)[:40]}" for k, v in record.constant_inputs.items()
+        ]
         for name, values in recorded.items():
             if values:
                 print(f"  {name:8}  {listed(values)}")
