@@ -5,7 +5,9 @@ from typing import Any
 import onnx
 
 from onnxtrain.data.inputs import Columns, check_names
+from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer
+from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 
 
@@ -35,4 +37,11 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
         return estimator.get_trained_onnx()
     model, columns = estimator._fitted_model, Columns.of(X)
     check_names(steps[0][1], columns.names)
-    return model.source.to_onnx_after(steps, columns, model.state.params)
+    if isinstance(source := model.source, OnnxSource) and (
+        source.model.constants or any(source.model.layout.axes.values())
+    ):
+        raise UnsupportedModelError(
+            "A pipeline cannot be joined to a model that has constant_inputs, or its rows on "
+            "another axis than the first. Save the model alone, with get_trained_onnx."
+        )
+    return source.to_onnx_after(steps, columns, model.state.params)

@@ -15,6 +15,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder, StandardScaler,
 from onnxtrain import OrtClassifier, OrtRegressor, UnsupportedModelError, to_onnx
 from tests.cli import samples
 from tests.cli.samples import X, columns_of, metrics_of
+from tests.support import normal, parse
 
 pytest.importorskip("pyarrow")
 pd = pytest.importorskip("pandas")
@@ -155,6 +156,18 @@ def test_categories_are_matched_as_they_are_written(succeed):
     assert "has 'Green', which the model takes for an unknown category" in outcome.err
     with pytest.warns(UserWarning, match="'Green'.*knows 'green'"):
         OrtClassifier("model.onnx", **STILL).fit(data, CLASSES.astype(int))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "first", "constants"),
+    [("float[N,3] X, float k", "Mul(X, k)", {"k": 2}), ("float[3,N] X", "Transpose(X)", None)],
+)
+def test_a_pipeline_is_not_joined_to_a_model_that_it_cannot_feed(inputs, first, constants):
+    text = f"g ({inputs}) => (float[N,1] Y) {{ x = {first} Y = MatMul(x, W) }}"
+    estimator = OrtRegressor(parse(text, W=normal(3, 1)), constant_inputs=constants, **STILL)
+    pipeline = make_pipeline(StandardScaler(), estimator).fit(X, TARGET)
+    with pytest.raises(UnsupportedModelError, match="Save the model alone"):
+        to_onnx(pipeline, X)
 
 
 def exports():
