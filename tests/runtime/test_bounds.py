@@ -96,7 +96,8 @@ def test_a_sequence_longer_than_the_table_of_positions(device):  # noqa: F811
         p = Gather(t, i) h = Mul(X, p) y = ReduceSum(h, axis) }"""
     model = parse(text, t=normal(6), zero=np.array(0), one=np.array(1), axis=np.array([1]))
     fitted = OrtRegressor(model, device=device, **OPTIONS).fit(normal(12, 6), Y)
-    with pytest.raises(ValueError, match=BEYOND):
+    # A graph that is traced for this length already fails when it folds the positions.
+    with pytest.raises(ValueError, match=r"Gather.*6 .*bounds|bounds, idx=6"):
         fitted.predict(normal(12, 7))
     with pytest.raises(ValueError, match=BEYOND):
         OrtRegressor(model, device=device, **OPTIONS).fit(

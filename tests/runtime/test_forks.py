@@ -1,13 +1,16 @@
 """A forked child fits, predicts and exits, whatever its parent's threads were doing."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
+from onnxtrain import OrtRegressor
 from tests.runtime.test_devices import need
+from tests.support import normal
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -48,6 +51,21 @@ def succeeds(code):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_child_fits_again_after_a_fit_with_two_threads():
+    X, y = normal(32, 4), normal(32)
+    estimator = OrtRegressor(learning_rate=0.1, max_iter=1, n_threads=2, random_state=0)
+    expected = estimator.fit(X, y).predict(X)
+    if not (child := os.fork()):
+        try:
+            signal.alarm(60)
+            os._exit(int((estimator.fit(X, y).predict(X) != expected).any()))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.slow
 def test_a_child_goes_on_with_the_estimators_of_a_parent_with_threads():
     succeeds("""
         first, second, untouched = fit(), fit(), fit()
