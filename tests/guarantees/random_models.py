@@ -27,8 +27,11 @@ def random_model(seed):
 def _fits_with_rows_first(case):
     """Such a model, if also doubtful, cannot be told from one that does have its rows first."""
     declared = {x.name: x.type.tensor_type.shape.dim[1:] for x in case.model.graph.input}
-    pairs = (pair for k, x in case.X.items() for pair in zip(declared[k], x.shape[1:], strict=True))
-    return all(dim.dim_value in (0, size) for dim, size in pairs)
+    return any(
+        all(dim.dim_value in (0, size) for dim, size in zip(declared[k], x.shape[1:], strict=True))
+        for k, x in case.X.items()
+        if case.facts.row_axes[k]
+    )
 
 
 class Draft:
