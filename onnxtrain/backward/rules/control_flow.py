@@ -15,7 +15,7 @@ from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.graph import ABSENT, Body, Builder, Op, Value, control
 from onnxtrain.graph.rewrite import call
 from onnxtrain.graph.schemas import is_random, to_element_type
-from onnxtrain.graph.values import new_symbol
+from onnxtrain.graph.values import new_symbol, values_after
 
 
 def _reverse(g: Builder, body: Body, seeded: Sequence[int], wrt: Sequence[Value]) -> Body:
@@ -100,7 +100,15 @@ class _Iteration:
         self.items = [i for i in scanned if body.inputs[i] in used]
         self.captures = [x for x in body.captures if x in used]
         wrt = [*(body.inputs[i] for i in (*self.states, *self.items)), *self.captures]
-        self.reverse = _reverse(g, body, [*carried, *results], wrt)
+        whole = _reverse(g, body, [*carried, *results], wrt)
+        # A capture that acts only through piecewise constant operators has no gradient, not zeros.
+        n_own, given = len(wrt) - len(self.captures), whole.inputs[len(body.inputs) :]
+        seeded = values_after(given, whole.ops)
+        pairs = zip(self.captures, whole.outputs[n_own:], strict=True)
+        of_captures = {x: d for x, d in pairs if d in seeded}
+        self.captures = list(of_captures)
+        outputs = (*whole.outputs[:n_own], *of_captures.values())
+        self.reverse = Body(whole.inputs, outputs, whole.depth)
         self.d_final = [
             seeds[o] if o in seeds else g.full_like(op.outputs[o - skipped], 0) for o in carried
         ]
