@@ -1,6 +1,6 @@
 """What is public must keep working in later releases, so public_api.txt may only grow.
 
-After adding to the API, run `python -m tests.test_public_api > tests/public_api.txt`.
+After adding to the API, run `python -m tests.test_public_api >> tests/public_api.txt`.
 """
 
 import argparse
@@ -20,6 +20,8 @@ OFFERED = {
     "Value": {"dims", "rank", "static_shape"},
     "Op": {"input", "output", "optional", "get"},
 }  # fmt: skip
+
+PINNED = (Path(__file__).parent / "public_api.txt").read_text().splitlines()
 
 
 def call(name, function):
@@ -57,8 +59,19 @@ def public_api():
 
 
 def test_the_public_api_is_pinned():
-    pinned = (Path(__file__).parent / "public_api.txt").read_text().splitlines()
-    assert list(public_api()) == pinned
+    assert [line for line in public_api() if line not in PINNED] == []
+
+
+def test_what_was_pinned_is_still_there():
+    """A signature may gain parameters at its end, if they have defaults."""
+
+    def covers(now, then):
+        added = now.removeprefix(then.removesuffix(")") + ", ")
+        return added != now and all("=" in each or each == "*" for each in added.split(", "))
+
+    current = set(public_api())
+    changed = [line for line in PINNED if line not in current]
+    assert [then for then in changed if not any(covers(now, then) for now in current)] == []
 
 
 def test_every_public_name_is_documented():
@@ -67,4 +80,4 @@ def test_every_public_name_is_documented():
 
 
 if __name__ == "__main__":
-    print(*public_api(), sep="\n")
+    print("".join(f"{line}\n" for line in public_api() if line not in PINNED), end="")
