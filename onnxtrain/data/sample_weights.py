@@ -6,14 +6,17 @@ import numpy as np
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_array
 
+from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.tables import Table
 from onnxtrain.data.targets import TARGET, Coding
+from onnxtrain.errors import shortened
 from onnxtrain.graph import Array
 
 
 def read_sample_weight(sample_weight: Any, n_rows: int) -> Array | None:
     if sample_weight is None:
         return None
+    refuse_masked("sample_weight", sample_weight)
     if np.ndim(np.asarray(sample_weight)) == 0:
         sample_weight = np.full(n_rows, sample_weight)
     array = check_array(
@@ -40,10 +43,13 @@ def class_weights(
         # Unlike scikit-learn's, this copes with classes of the model that y does not have.
         mean = totals.sum() / np.count_nonzero(totals)
         return np.asarray(mean / np.where(totals, totals, np.inf))
-    factors = compute_class_weight(class_weight, classes=coding.labels, y=coding.labels)
+    try:
+        factors = compute_class_weight(class_weight, classes=coding.labels, y=coding.labels)
+    except ValueError as error:
+        raise ValueError(shortened(error)) from None
     if not np.isfinite(factors).all() or factors.min() < 0:
         raise ValueError(
-            f"class_weight must hold finite, non-negative numbers, not {class_weight}."
+            f"class_weight must hold finite, non-negative numbers, not {shortened(class_weight)}."
         )
     return np.asarray(factors)
 

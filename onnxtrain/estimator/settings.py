@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
+from onnxtrain.errors import shortened
 from onnxtrain.estimator.tasks import is_auto, is_onnx
 from onnxtrain.graph import DType
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
@@ -115,13 +116,13 @@ def _check_parameters(estimator: Any) -> None:
         check_number(estimator, "n_threads", 1, integer=True)
     check_number(estimator, "validation_fraction", 0, 1, above=True)
     for name in ("shuffle", "early_stopping", "warm_start", "reinitialize", "train_mode"):
-        if not isinstance(getattr(estimator, name), bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, not {getattr(estimator, name)!r}.")
+        if not isinstance(flag := getattr(estimator, name), bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {shortened(repr(flag))}.")
     if not isinstance(estimator.class_weight, dict):
         check_choice(estimator, "class_weight", [None, "balanced"])
     check_choice(estimator, "autodiff", ["builtin", "onnxruntime-training"])
-    if not isinstance(estimator.checkpoint, str | os.PathLike | None):
-        raise TypeError(f"checkpoint must be the path of a folder, not {estimator.checkpoint!r}.")
+    if not isinstance(folder := estimator.checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a folder, not {shortened(repr(folder))}.")
     check_choice(estimator, "head", [None, "replace", "append"])
     if not isinstance(constants := estimator.constant_inputs, Mapping | None):
         raise TypeError(f"constant_inputs must be a dict, not {type(constants).__name__}.")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from sklearn.base import BaseEstimator
 
 from onnxtrain.backward import gradients
+from onnxtrain.errors import shortened
 from onnxtrain.graph import Builder, Value
 from onnxtrain.learning.manual_loop import Workspace
 from onnxtrain.runtime import Device
@@ -60,7 +61,8 @@ def select(
         return name
     if not isinstance(name, str):
         hint = f" Pass {name.__name__}(), not the class." if isinstance(name, type) else ""
-        raise TypeError(f"Expected a name or a {base.__name__}, not {name!r}.{hint}")
+        given = shortened(repr(name), 100)
+        raise TypeError(f"Expected a name or a {base.__name__}, not {given}.{hint}")
     classes: dict[str, Callable[..., _T]] = {
         make.__name__: make for make in known.values() if isinstance(make, type)
     }
@@ -85,7 +87,7 @@ def check_number(
     """Check that an attribute lies in ``[low, high)``, or in ``(low, high)`` with `above`."""
     value = getattr(owner, name)
     expected = f"{'an integer' if integer else 'a number'} in {'(' if above else '['}{low}, {high})"
-    message = f"{name} of {type(owner).__name__} must be {expected}, not {value!r}."
+    message = f"{name} of {type(owner).__name__} must be {expected}, not {shortened(repr(value))}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(message)
     if integer and not isinstance(value, numbers.Integral):
@@ -100,7 +102,8 @@ def check_choice(owner: object, name: str, choices: Collection[object]) -> None:
         value is choice or (isinstance(value, str) and value == choice) for choice in choices
     ):
         raise ValueError(
-            f"{name} of {type(owner).__name__} must be one of {list(choices)}, not {value!r}."
+            f"{name} of {type(owner).__name__} must be one of {list(choices)}, "
+            f"not {shortened(repr(value))}."
         )
 
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from onnxtrain.errors import listed
 from onnxtrain.graph import Builder, Value
 from onnxtrain.learning.base import LearningComponent, check_choice, check_number, select
 from onnxtrain.learning.manual_loop import take_step
@@ -179,7 +180,7 @@ class BaseLearningRate(LearningComponent, ABC):
         """
         if not weights or weights.keys() != gradients.keys():
             raise ValueError(
-                f"Expected a gradient for each of {list(weights)}, but got {list(gradients)}."
+                f"Expected a gradient for each of {listed(weights)}, but got {listed(gradients)}."
             )
         workspace, size = self._workspace(), self.step_size(epoch, n_epochs)
         pairs = {workspace.number(name): (w, gradients[name]) for name, w in weights.items()}

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, shortened
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.roles import Role
 
@@ -33,7 +33,9 @@ def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]
         return trainable if selection is None else _last_layers(roles, trainable, int(selection))
     patterns = [selection] if isinstance(selection, str) else selection
     if not isinstance(patterns, Iterable) or not all(isinstance(p, str) for p in patterns):
-        raise TypeError(f"weights_to_train must be names, patterns or an int, not {selection!r}.")
+        raise TypeError(
+            f"weights_to_train must be names, patterns or an int, not {shortened(repr(selection))}."
+        )
     chosen = {name for pattern in patterns for name in _matching(roles, trainable, pattern)}
     if not chosen:
         raise ValueError("weights_to_train is empty, so there is nothing to train.")

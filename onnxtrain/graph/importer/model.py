@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.importer.domains.ml import ML, lower_linear_models
 from onnxtrain.graph.importer.scopes import separate_names
@@ -50,7 +50,7 @@ class ImportedModel:
         try:
             return self.trace(g, given, **options)
         except ValueError as error:
-            raise UnsupportedModelError(f"The model is not valid: {error}") from error
+            raise UnsupportedModelError(f"The model is not valid: {shortened(error)}") from error
 
     def find(self, tensors: Tensors, name: str) -> Value:
         """Look up a name that the user gave among the traced `tensors`."""
@@ -58,7 +58,9 @@ class ImportedModel:
             outputs = [output.name for output in self.original.graph.output]
             close = difflib.get_close_matches(str(name), tensors, 3)
             hint = f", and similar names are {close}" if close else ""
-            raise ValueError(f"The model has no tensor {name!r}. Its outputs are {outputs}{hint}.")
+            raise ValueError(
+                f"The model has no tensor {name!r}. Its outputs are {listed(outputs)}{hint}."
+            )
         return tensors[name]
 
     def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxtrain.errors import listed
 from onnxtrain.graph import Array, Tensors, Value
 
 
@@ -12,7 +13,7 @@ def read_constants(given: Mapping[str, Any], declared: Tensors) -> dict[str, Arr
     """Copy ``constant_inputs``, with the types and shapes that the file declares."""
     if unknown := [name for name in given if name not in declared]:
         raise ValueError(
-            f"constant_inputs has {unknown[0]!r}, but the model's inputs are {list(declared)[:20]}."
+            f"constant_inputs has {unknown[0]!r}, but the model's inputs are {listed(declared)}."
         )
     return {name: _read(name, given[name], x) for name, x in declared.items() if name in given}
 

@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
 
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.data.text import is_missing
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, shortened
 from onnxtrain.graph import Array, DType
 from onnxtrain.graph.io.protos import set_opsets
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
@@ -118,7 +118,9 @@ def run_skl2onnx(
             target_opset={"": opset, "ai.onnx.ml": 3},
         )
     except (RuntimeError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise UnsupportedModelError(f"skl2onnx cannot convert the model: {error}") from error
+        raise UnsupportedModelError(
+            f"skl2onnx cannot convert the model: {shortened(error)}"
+        ) from error
     if any(node.op_type == "DictVectorizer" for node in proto.graph.node):
         raise UnsupportedModelError("A pipeline that takes dicts cannot be exported. Use a frame.")
     # It lists some domains twice.
