@@ -5,7 +5,7 @@ along that axis, so that one entry's result can depend on another entry or on it
 """
 
 from collections.abc import Callable, Collection, Iterable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -16,12 +16,13 @@ from onnxtrain.graph.values import Op, Value
 #: The result is the axis of every output, or a tuple with one for each.
 AxisRule: TypeAlias = Callable[[Op, int, int], int | tuple[int, ...] | None]
 AXIS_RULES: dict[str, AxisRule] = {}
+_Rule = TypeVar("_Rule", bound=AxisRule)
 
 
-def _rule(standard: str, ml: str = "", microsoft: str = "") -> Callable[[AxisRule], AxisRule]:
+def _rule(standard: str, ml: str = "", microsoft: str = "") -> Callable[[_Rule], _Rule]:
     """Register a rule for the operators that are listed, by domain, with spaces between them."""
 
-    def register(rule: AxisRule) -> AxisRule:
+    def register(rule: _Rule) -> _Rule:
         for prefix, names in (("", standard), ("ai.onnx.ml::", ml), ("com.microsoft::", microsoft)):
             AXIS_RULES.update({prefix + name: rule for name in names.split()})
         return rule
@@ -231,7 +232,7 @@ def _einsum(op: Op, index: int, axis: int) -> int | None:
 
 @_rule("Gather", microsoft="GatherBlockQuantized")
 def _gather(op: Op, index: int, axis: int) -> int | None:
-    along = op.get("axis", 0) % _rank(op.input)
+    along: int = op.get("axis", 0) % _rank(op.input)
     if index:
         return along + axis
     return None if axis == along else axis + (axis > along) * (_rank(op.inputs[1]) - 1)
