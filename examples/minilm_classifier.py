@@ -54,7 +54,7 @@ def main():
 
     # Integer weights cannot train, so this fits the head alone. The body sees each text once.
     quantized = hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx")
-    trainer = OrtClassifier(quantized, head="append", early_stopping=True, random_state=0)
+    trainer = OrtClassifier(quantized, "head.*", head="append", early_stopping=True, random_state=0)
     trainer.fit(X_train, y_train)
     print(f"A head on the quantized model: {trainer.score(X_test, y_test):.1%}")
 

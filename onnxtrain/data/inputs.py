@@ -20,6 +20,7 @@ from onnxtrain.data.conversion import exact_integers, refuse_masked
 from onnxtrain.data.conversion import is_pandas as is_pandas
 from onnxtrain.data.tables import CACHE_BUDGET, Index, Rows, RowType, Table, row_bytes, slices
 from onnxtrain.data.text import Vocabularies, is_missing, spelled
+from onnxtrain.errors import listed, shortened
 from onnxtrain.graph import Array, DType
 
 #: A pipeline's steps, each with its name.
@@ -29,6 +30,10 @@ Steps: TypeAlias = list[tuple[str, Any]]
 _NUMERIC: dict[str, Any] = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": False}
 # Checks go through an array about this many elements at a time.
 _PIECE = 2**18
+
+
+class RowShapeError(ValueError):
+    """The rows of X have another shape than the model takes."""
 
 
 @dataclass
@@ -63,7 +68,11 @@ class InputSchema:
     def _validate(self, X: Any, **options: Any) -> Any:
         stand_in = _estimator_class(self.owner)()
         stand_in.__dict__ = self.attributes
-        return validate_data(stand_in, X, **options)
+        try:
+            return validate_data(stand_in, X, **options)
+        except ValueError as error:  # scikit-learn prints the whole array.
+            error.args = (re.sub(r"(?s)\[.{200,}\]", "[...]", str(error)),)
+            raise
 
 
 @functools.cache
@@ -118,13 +127,16 @@ def read_inputs(
         return as_table({name: matrix}, inputs, allows_nan, schema.vocabularies)
     if fields is None:
         raise ValueError(
-            f"The model has several inputs, {list(inputs)}. Pass X as a dict, a frame or a "
-            "structured array with those names."
+            f"The model has several inputs, {listed(inputs)}. Pass X as a dict, a frame or a "
+            "structured array with those names. Any that have no rows go in constant_inputs."
         )
     columns = {name: _column(X, _match(name, fields), spec) for name, spec in inputs.items()}
     if len(lengths := {column.shape[0] for column in columns.values()}) > 1 or 0 in lengths:
-        found = {name: column.shape[0] for name, column in columns.items()}
-        raise ValueError(f"The inputs must have the same, positive number of rows, not {found}.")
+        found = shortened({name: column.shape[0] for name, column in columns.items()})
+        raise ValueError(
+            f"The inputs must have the same, positive number of rows, not {found}. Any that have "
+            "no rows go in constant_inputs."
+        )
     if reset:
         names = np.array(fields, object)
         schema.attributes.update(n_features_in_=len(names), feature_names_in_=names)
@@ -160,7 +172,10 @@ def _match(name: str, fields: list[str]) -> str:
     spellings = (name, name.removeprefix("_"))
     similar = [each for each in fields if re.sub(r"\W", "_", str(each)) in spellings]
     if len(similar) != 1:
-        raise ValueError(f"X has nothing for the model's input {name!r}. It has {fields}.")
+        raise ValueError(
+            f"X has nothing for the model's input {name!r}. It has {listed(fields)}. An input "
+            "without rows goes in constant_inputs."
+        )
     return similar[0]
 
 
@@ -213,9 +228,11 @@ def row_shape(label: str, given: tuple[int, ...], spec: RowType) -> tuple[int, .
     if same_size and (len(given) < 2 or squeezed[0] == squeezed[1]):
         return fixed
     if len(given) == 1 == len(wanted):
-        raise ValueError(f"{label} has {given[0]} features, but the model expects {wanted[0]}.")
+        raise RowShapeError(f"{label} has {given[0]} features, but the model expects {wanted[0]}.")
     shown = [size if isinstance(size, int) else "any" for size in wanted]
-    raise ValueError(f"Each row of {label} has shape {list(given)}, but the model expects {shown}.")
+    raise RowShapeError(
+        f"Each row of {label} has shape {list(given)}, but the model expects {shown}."
+    )
 
 
 def pieces(array: Array) -> Iterator[tuple[slice, Array]]:
@@ -324,4 +341,6 @@ def check_names(fitted: Any, names: list[str] | None) -> None:
     """Refuse columns that are not, in order, those that a scikit-learn model was fitted on."""
     known = getattr(fitted, "feature_names_in_", None)
     if known is not None and names is not None and list(known) != names:
-        raise ValueError(f"The model was fitted on the columns {list(known)}, but X has {names}.")
+        raise ValueError(
+            f"The model was fitted on the columns {listed(known)}, but X has {listed(names)}."
+        )

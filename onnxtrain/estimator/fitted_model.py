@@ -11,12 +11,14 @@ from onnxtrain import learning
 from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, Table
 from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
+from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearningLoss
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import SCORES, Network
+from onnxtrain.model.onnx.doubts import review_format_1
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
@@ -149,7 +151,7 @@ class FittedModel:
             )
         source = _SOURCES[saved["source"]["kind"]].load(saved["source"])
         coding = Coding(**saved["coding"])
-        return cls(
+        model = cls(
             source,
             schema,
             coding,
@@ -161,6 +163,11 @@ class FittedModel:
             **{name: saved[name] for name in ("identity", "row_shapes", "target_shape")},
             **{name: _rebuild(saved[name]) for name in ("loss", "penalty")},
         )
+        if saved["format"] == 1 and isinstance(source, OnnxSource):
+            as_scores = coding.labels is not None and source.link == "identity"
+            for note in review_format_1(source.batching, model.batch_shape(1).inputs, as_scores):
+                warn(note)
+        return model
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model for Dask's workers, with the schedule that `save` leaves out."""

@@ -9,6 +9,7 @@ from typing import Any
 import onnx
 from numpy.typing import ArrayLike
 
+from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
@@ -85,7 +86,7 @@ class ModelReport:
             "Shared": [f"{name}: read by {_some(nodes)}" for name, nodes in self.shared.items()],
             "Untied": [f"{name}: {relation}" for name, relation in self.untied.items()],
             "Notes": list(self.notes),
-            "Blocked at": [f"{node}: {reason}" for node, reason in self.blocking.items()],
+            "Blocked at": by_operator(self.blocking),
         }
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
         return "\n\n".join([*blocks, self._verdict()])

@@ -209,7 +209,7 @@ class _Graph(Flow):
         other = op.inputs[1 - index]
         before = producer(other)
         after_product = before and before.kind in _PRODUCTS and self.is_layer(before)
-        added = before and after_product and op.kind in ("Add", "Sum")
+        added = after_product and op.kind in ("Add", "Sum") and not _is_mask(array, "bias")
         if before and added and (array.size > 1 or self.is_lone_bias(before, other, array)):
             return Role("bias", op=before)
         factors = before.inputs if before and before.kind == "Mul" else ()

@@ -63,7 +63,7 @@ class AutoRate(Schedule):
     ) -> tuple[LocalTrainer, TrainState]:
         if not self.needs_tuning(state):
             return trainer, state
-        found, params = condition(trainer.recipe, state.params, batches.dataset, self.fresh)
+        found, params = condition(trainer.recipe, state.params, batches, self.fresh)
         trainer, state = trainer.with_optimizer(conditioning=found), replace(state, params=params)
         rate = known or self._find_rate(trainer, state, batches)
         return trainer, replace(state, found_rate=rate)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxtrain.data.tables import Dataset, row_bytes
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.tables import row_bytes
 from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.learning import PoissonLearningLoss
@@ -34,14 +35,16 @@ class _Dense:
 
 
 def condition(
-    recipe: Recipe, params: Arrays, data: Dataset, fresh: bool
+    recipe: Recipe, params: Arrays, batches: Batches, fresh: bool
 ) -> tuple[Conditioning, dict[str, Array]]:
-    """Find how to train on `data`, and the weights to start from.
+    """Find how to train on `batches`, and the weights to start from.
 
-    Weights that are `fresh` were drawn for standardized data, and are rescaled to suit `data`.
+    Weights that are `fresh` were drawn for standardized data, and are rescaled to suit these.
     """
     network, term = recipe.network, recipe.objective.terms[0]
-    rows = data.spread(max(32, min(2000, 2**24 // max(row_bytes(data.features.types), 1))))
+    data = batches.dataset
+    count = max(32, min(2000, 2**24 // max(row_bytes(data.features.types), 1)))
+    rows = data.spread(batches.size if network.mixing else count)
     if data.sample_weight is not None and data.sample_weight[rows].any():
         rows = rows[data.sample_weight[rows] > 0]
     g = Builder()

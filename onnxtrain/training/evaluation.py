@@ -28,7 +28,7 @@ _compiling = Lock()
 
 def _size_runs(network: Network, types: Mapping[str, RowType]) -> tuple[int, float]:
     """Choose how many rows to compute at once, and estimate how long each row takes."""
-    g, rows = Builder(), 16
+    g, rows = Builder(), 2 if network.mixing else 16  # Such a model may not take many.
     inputs, _ = BatchShape(rows, types).declare(g)
     outputs = network.forward(g, inputs, network.declare(g), None).values()
     return rows_per_run(inputs, outputs, rows), estimate_seconds(outputs) / rows

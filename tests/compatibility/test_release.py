@@ -113,3 +113,13 @@ def test_a_new_export_reaches_the_same_state_under_the_same_names(tmp_path):
     scenarios.step_owner().export_training_step(tmp_path / "step.onnx")
     state = scenarios.state_after_five_steps(onnx.load(tmp_path / "step.onnx"))
     assert_same(state, recorded("step/expected.npz", "state"))
+
+
+def test_a_fit_of_a_file_that_the_release_misread_opens_with_warnings():
+    """Its file is Clip(Sigmoid(z - mean(z))), which the release ran on one row at a time."""
+    with pytest.warns(UserWarning, match="fitted by onnxtrain 0.1.0") as caught:
+        trainer = pickle.loads((FOLDER / "misread.pickle").read_bytes())
+    mixing, squashing = (str(each.message) for each in caught)
+    assert "affect each other at ReduceMean" in mixing
+    assert "took the probabilities in 'y' for scores" in squashing
+    np.testing.assert_allclose(trainer.predict_proba([[1.0, 2.0]])[0, 1], 1 / (1 + np.exp(-0.5)))

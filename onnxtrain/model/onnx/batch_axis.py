@@ -2,15 +2,16 @@
 
 import contextlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from onnxtrain.data.tables import BatchShape, types_of
+from onnxtrain.data.tables import BatchShape, RowType, types_of
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, control
-from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, RowMap, Traced, track_rows
+from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
 from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.original import Observed, Original, count_rows
@@ -186,6 +187,26 @@ def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Ba
     return candidate, values
 
 
+def trace_mixing(batching: Batching, types: Mapping[str, RowType]) -> Mixing | None:
+    """Find where the file itself mixes rows, from its operators alone."""
+    if batching.model.declared_batch or batching.size > 1:
+        counts = [batching.size] if batching.method == "chunked" else COUNTS
+    else:
+        batching, counts = replace(batching, method="plain"), COUNTS
+
+    def trace(n_rows: int) -> Traced:
+        inputs, _ = BatchShape(n_rows, types).declare(g := Builder())
+        return dict.fromkeys(inputs.values(), 0), [
+            batching.tensors(g, inputs, {}, None)[batching.scores]
+        ]
+
+    with contextlib.suppress(ValueError):
+        if counts != [1]:
+            rows = track_rows(trace, counts)
+            return rows.mixing(*rows.outputs)
+    return None
+
+
 def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
     """Find only the shape of a tensor's rows, and the axis that holds them."""
     seen, rows = Original(model, tensor).observe(sample), None
@@ -216,8 +237,7 @@ class _Trial:
         self._traces: dict[int, tuple[Builder, Tensors, Value]] = {}
         self.axis, self.mixing = None, None
         if batching.method != "chunked" or batching.size > 1:
-            rows = self._track()
-            self.axis, self.mixing = rows.axis(*rows.outputs), rows.mixing(*rows.outputs)
+            self.axis, self.mixing = self._track()
 
     def _trace(self, n_rows: int) -> tuple[Builder, Tensors, Value]:
         if n_rows not in self._traces:
@@ -226,16 +246,23 @@ class _Trial:
             self._traces[n_rows] = g, inputs, tensors[self._batching.scores]
         return self._traces[n_rows]
 
-    def _track(self) -> RowMap:
+    def _track(self) -> tuple[RowAxis | None, Mixing | None]:
         def trace(n_rows: int) -> Traced:
             _, inputs, scores = self._trace(n_rows)
             return dict.fromkeys(inputs.values(), 0), [scores]
 
-        batching = self._batching
-        if batching.method == "chunked":
-            return track_rows(trace, [batching.size])
-        simple = not self._seen.size and not batching.model.reads_shapes
-        return track_rows(trace, [count_rows(self._sample)] if simple else COUNTS)
+        def follow(counts: Sequence[int]) -> tuple[RowAxis | None, Mixing | None]:
+            rows = track_rows(trace, counts)
+            return rows.axis(*rows.outputs), rows.mixing(*rows.outputs)
+
+        batching, own = self._batching, [count_rows(self._sample)]
+        if self._seen.size:
+            return follow([batching.size] if batching.method == "chunked" else COUNTS)
+        try:
+            return follow(COUNTS if batching.model.reads_shapes else own)
+        except ValueError:  # It takes only so many rows, as when a table is cut to the batch.
+            axis, mixing = follow(own)
+            return axis, mixing or Mixing("a node that limits their number")
 
     def check(self, axis: RowAxis | None) -> tuple[Batching, Array]:
         """Complete the batching, and run it. Raise ValueError if it differs from the file."""

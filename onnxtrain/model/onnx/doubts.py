@@ -1,15 +1,17 @@
 """Put into words what was inferred of a file but could not be checked, or does not hold."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from onnxtrain.data.tables import Rows
+from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.errors import listed
-from onnxtrain.model.onnx.batch_axis import Batching
+from onnxtrain.model.onnx.batch_axis import Batching, trace_mixing
 from onnxtrain.model.onnx.endings import Ending
 from onnxtrain.model.onnx.original import Original, sample_for
 from onnxtrain.model.onnx.outputs import unread_labels
 from onnxtrain.model.onnx.prepared import PreparedModel
-from onnxtrain.model.onnx.probabilities import squashing
+from onnxtrain.model.onnx.probabilities import holds_probabilities, squashing
 from onnxtrain.model.onnx.train_mode import training_nodes
 
 
@@ -58,6 +60,20 @@ def review_result(batching: Batching, features: Rows) -> list[str]:
     return [
         f"The trained file overflows: its 16-bit {name!r} is not finite on some training rows, "
         "though predict, which has 32 bits, may be. Scale X or y down, or use a float32 file."
+    ]
+
+
+def review_format_1(batching: Batching, types: Mapping[str, RowType], as_scores: bool) -> list[str]:
+    """List the warnings for a fit by release 0.1.0, which misread some files."""
+    model, faults = batching.model, []
+    if (mixing := trace_mixing(batching, types)) and mixing.known:
+        faults.append(f"overlooked that {mixing}")
+    if as_scores and holds_probabilities(model.tensor(batching.scores)):
+        faults.append(f"took the probabilities in {batching.scores!r} for scores")
+    return [
+        f"This estimator was fitted by onnxtrain 0.1.0, which {fault}. It predicts as it did then, "
+        "and not as its saved file does. Fit it again, with warm_start=False."
+        for fault in faults
     ]
 
 

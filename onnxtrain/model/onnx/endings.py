@@ -31,6 +31,8 @@ class Ending:
     #: The probabilities that the model gives, if any, and whether it makes them sum to 1.
     probabilities: Value | None = None
     normalizes: bool | None = None
+    #: Whether the model gives those another shape than the scores have.
+    rearranged: bool = False
     #: The tensor in which the model picks a class, and whether that is simply the best score's.
     decision: Value | None = None
     picks_the_best: bool = True
@@ -104,48 +106,64 @@ def _threshold(op: Op) -> float | None:
 
 def _read_link(output: Value) -> Ending:
     """Find the scores from which `output` is computed, exactly, by one of the usual links."""
-    ending, value, given = Ending(output), output, output
+    ending, value = Ending(output, probabilities=output), output
     while (op := value.op) is not None:
-        if op.kind in RESHAPES or _moves_classes(op):
+        if op.kind in RESHAPES:
+            if ending.class_axis is not None and _changes_rank(op):
+                break  # Behind this, the classes are on another axis.
             value = op.input  # This counts only if something decisive lies behind it.
             continue
+        ending = replace(ending, rearranged=ending.rearranged or value.shape != output.shape)
+        if op.kind == "Transpose" and not ending.normalizes:
+            behind = _read_link(op.input)
+            logged = behind.probabilities is not op.input
+            if behind.link == "identity" or not _keeps_positions(op, behind, logged):
+                break
+            given = behind.probabilities if logged else ending.probabilities
+            classifies = ending.classifies or behind.classifies
+            return replace(behind, classifies=classifies, probabilities=given, rearranged=True)
         if (linked := _linked(op, ending)) is not None:
-            two_sided = linked.scores.made_by("Concat") if linked.link != "softmax" else None
-            if two_sided and _is_two_sided(two_sided):
-                linked = replace(linked, scores=two_sided.inputs[1])
-            return replace(linked, classifies=True, probabilities=_exponential(given, op))
+            pair = linked.scores.op if linked.link != "softmax" else None
+            if pair and pair.kind == "Concat" and _is_two_sided(pair):
+                linked = replace(linked, scores=pair.inputs[1])
+            return replace(linked, classifies=True)
         if op.kind == "Log" and holds_probabilities(op.input):
-            value = given = op.input
-        elif (part := _normalized(op)) is not None and holds_probabilities(part):
-            value, ending = part, replace(ending, normalizes=True, class_axis=-1)
-        elif (positive := _positive_side(op)) is not None:
-            value, ending = positive, replace(ending, classifies=True)
+            value, ending = op.input, replace(ending, probabilities=op.input)
+        elif (normalized := _normalized(op)) and holds_probabilities(normalized[0]):
+            value, ending = (
+                normalized[0],
+                replace(ending, normalizes=True, class_axis=normalized[1]),
+            )
+        elif (pair := _pair_of_columns(op)) is not None:
+            axis = None if _from_the_end(pair.output, pair["axis"]) == -1 else pair["axis"]
+            value, ending = pair.inputs[1], replace(ending, classifies=True, class_axis=axis)
         else:
             break
         ending = replace(ending, scores=value)
     if not holds_probabilities(ending.scores):
-        return Ending(ending.scores, classifies=ending.classifies)
+        return Ending(ending.scores, classifies=ending.classifies, class_axis=ending.class_axis)
     rivals, axis = distribution_axis(ending.scores)
     return replace(
         ending,
         link="softmax" if rivals else "logistic",
-        class_axis=ending.class_axis or axis,
+        class_axis=axis if ending.class_axis is None else ending.class_axis,
         wrapped=True,
-        probabilities=given,
         normalizes=bool(ending.normalizes),
     )
 
 
-def _exponential(output: Value, link: Op) -> Value | None:
-    """Give the probabilities, unless the model has only their logarithms."""
-    return None if link.kind == "LogSoftmax" else output
+def _changes_rank(op: Op) -> bool:
+    before, after = op.input.shape, op.output.shape
+    return before is not None and after is not None and len(before) != len(after)
 
 
 def _linked(op: Op, ending: Ending) -> Ending | None:
+    softmax = replace(ending, link="softmax", normalizes=True)
     if op.kind in ("Softmax", "LogSoftmax"):
-        return Ending(op.input, "softmax", class_axis=op["axis"], normalizes=True)
+        given = ending.probabilities if op.kind == "Softmax" else None
+        return replace(softmax, scores=op.input, class_axis=op["axis"], probabilities=given)
     if (axis := _softmax_axis(op)) is not None and (exp := op.input.op):
-        return Ending(exp.input, "softmax", class_axis=axis, normalizes=True)
+        return replace(softmax, scores=exp.input, class_axis=axis)
     separate = replace(ending, normalizes=bool(ending.normalizes))
     if (logits := _logistic_input(op)) is not None:
         return replace(separate, scores=logits, link="logistic")
@@ -157,21 +175,21 @@ def _linked(op: Op, ending: Ending) -> Ending | None:
     return None
 
 
-def _moves_classes(op: Op) -> bool:
-    """Tell whether `op` puts a softmax's axis elsewhere, and leaves the others in their order."""
-    softmax = op.input.made_by("Softmax", "LogSoftmax") if op.kind == "Transpose" else None
-    if softmax is None or (perm := op.get("perm")) is None:
-        return False
-    others = [axis for axis in perm if axis != softmax["axis"] % len(perm)]
-    return others == sorted(others)
+def _keeps_positions(transpose: Op, ending: Ending, logged: bool) -> bool:
+    """Tell whether the axes that hold neither rows nor classes are sure to keep their order."""
+    perm = transpose.get("perm") or range(len(transpose.input.shape or "???"))[::-1]
+    if len(perm) < 3 or ending.class_axis is None:
+        return len(perm) < 3 + logged  # Logarithms cannot be taken as they are given.
+    others = [axis for axis in perm if axis != ending.class_axis % len(perm)]
+    return len(perm) == 3 or (others == sorted(others) and not ending.rearranged)
 
 
-def _positive_side(op: Op) -> Value | None:
-    """Find `z`, if this is the pair of columns ``-z, z`` or ``1 - z, z``, or the second of them."""
+def _pair_of_columns(op: Op) -> Op | None:
+    """Find the Concat, if this is ``-z, z`` or ``1 - z, z``, or the second of those columns."""
     if op.kind == _EXTRACT and (index := op.inputs[1].constant) is not None:
         pair = op.input.made_by("Concat") if index.ravel().tolist() == [1] else None
-        return pair and _positive_side(pair)
-    return op.inputs[1] if op.kind == "Concat" and _is_two_sided(op) else None
+        return pair and _pair_of_columns(pair)
+    return op if op.kind == "Concat" and _is_two_sided(op) else None
 
 
 def _number(value: Value) -> float | None:
@@ -214,9 +232,10 @@ def _softmax_axis(op: Op) -> int | None:
 
 def _is_two_sided(concat: Op) -> bool:
     """Tell whether the columns are ``-z, z`` or ``1 - p, p``."""
-    if len(concat.inputs) != 2 or _from_the_end(concat.output, concat["axis"]) != -1:
-        return False
-    if isinstance(width := (concat.input.shape or [1])[-1], int) and width > 1:
+    shape = concat.input.shape
+    width = shape[concat["axis"]] if shape else ""
+    last = _from_the_end(concat.output, concat["axis"]) == -1
+    if len(concat.inputs) != 2 or not (width == 1 or (last and isinstance(width, str))):
         return False
     left, right = concat.inputs
     rest = left.made_by("Sub")
@@ -224,10 +243,10 @@ def _is_two_sided(concat: Op) -> bool:
     return complement or _negated(left) is right
 
 
-def _normalized(op: Op) -> Value | None:
-    """Find `p`, if this is ``p / Σp`` on the last axis, with or without a guard against 0/0."""
+def _normalized(op: Op) -> tuple[Value, int] | None:
+    """Find `p` and the axis, if this is ``p / Σp``, with or without a guard against 0/0."""
     if op.kind == "LpNormalization":
-        return op.input if op["p"] == 1 and _from_the_end(op.input, op["axis"]) == -1 else None
+        return (op.input, op["axis"]) if op["p"] == 1 else None
     if op.kind != "Div":
         return None
     part = op.input
@@ -239,8 +258,8 @@ def _normalized(op: Op) -> Value | None:
         return None
     (total,) = sums
     axes = total.inputs[-1].constant if len(total.inputs) > 1 and total["keepdims"] else None
-    last = axes is not None and [_from_the_end(part, a) for a in axes.ravel().tolist()] == [-1]
-    return part if last and look_past(total.input, "Abs") is part else None
+    whole = axes is not None and axes.size == 1 and look_past(total.input, "Abs") is part
+    return (part, axes.item()) if whole and axes is not None else None
 
 
 def _only_guards(op: Op) -> bool:

@@ -33,7 +33,13 @@ def split_frozen(
 ) -> tuple[FrozenPart | None, Network]:
     """Split a network into the frozen part ahead of its weights, if that pays, and the rest."""
     types = features.types
-    if batching.method == "chunked" or (cut := _find_cut(batching, network, types)) is None:
+    try:
+        cut = None if batching.method == "chunked" else _find_cut(batching, network, types)
+    except ValueError:
+        if not batching.mixing:
+            raise
+        cut = None  # The model takes only so many rows.
+    if cut is None:
         return None, network
     edges, rows, seconds = cut
     g = Builder()

@@ -14,8 +14,8 @@ from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode, training_nodes
 from onnxtrain.runtime import ExecutionError, Session
 
-# The sizes that are tried for the free axes of a row, and the most elements in such a row.
-_LENGTHS, _LARGEST_ROW = (8, 32, 64, 224, 256, 512, 1024, 16000), 2**22
+# The most elements in a row whose free sizes are made up.
+_LARGEST_ROW = 2**22
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Original:
         n_rows, errors, pools = count_rows(sample), [], False
         if not self._model.declared_batch:
             try:
-                results = [self.run(sample, slice(count)) for count in (n_rows, 2)]
-                if (axis := _growing_axis(*results, n_rows)) is not None:
-                    return Observed(None, results, axis)
+                whole, pair = (self.run(sample, slice(count)) for count in (n_rows, 2))
+                if (axis := _growing_axis(whole, pair, n_rows)) is not None:
+                    return Observed(None, [whole, pair], axis)
                 pools = True
             except ExecutionError:
                 pass  # A size may be baked in.
@@ -79,9 +79,10 @@ class Original:
         if not self._model.declared_batch:
             reshapes = (value.made_by("Reshape") for value in self._model.tensors.values())
             requests = (op.inputs[1].constant for op in reshapes if op)
-            leading = (r[:2] for r in requests if r is not None)
-            depth = 1 + any(self._model.layout.axes.values())
-            yield from sorted({int(n) for r in leading for n in r[:depth] if 1 < n <= 4096})
+            depth = 1 + max(self._model.layout.axes.values())
+            baked = {int(n) for r in requests if r is not None for n in r[:depth] if 1 < n <= 4096}
+            # A size may also be baked in as part of a product.
+            yield from dict.fromkeys([*sorted(baked), *range(2, 9)] if baked or depth > 1 else [])
 
 
 def _growing_axis(whole: Array, pair: Array, n_rows: int) -> int | None:
@@ -105,14 +106,13 @@ def sample_for(model: PreparedModel, rows: Rows, count: int = 5) -> dict[str, Ar
     return rows.take(np.resize(spread(len(rows), count), max(count, _sample_size(model))))
 
 
-def made_up_sample(model: PreparedModel) -> dict[str, Array] | None:
-    """Make up rows that the file accepts. Return None if no usual size and value will do."""
+def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
+    """Make up rows that the file accepts, for each likely size of their free axes."""
     if any(x.op and not x.builder.schema(x.op.kind) for x in model.tensors.values()):
-        return None  # Operators that ONNX does not define may crash on what they do not expect.
+        return  # Operators that ONNX does not define may crash on what they do not expect.
     original, rng = Original(model, model.original.graph.output[0].name), np.random.default_rng(0)
     free = any(isinstance(n, str) for spec in model.inputs.values() for n in spec.shape or "?")
-    widths = sorted({size for array in model.arrays.values() for size in array.shape[:2]})
-    for length in dict.fromkeys([*_LENGTHS, *widths[:16]] if free else [0]):
+    for length in model.likely_lengths if free else [0]:
         shapes = {
             name: [
                 length if isinstance(n, str) else n for n in ("?" if x.shape is None else x.shape)
@@ -129,7 +129,7 @@ def made_up_sample(model: PreparedModel) -> dict[str, Array] | None:
                 sample[name] = np.full(shape, fill, spec.dtype)
             try:
                 original.observe(sample)
-                return sample
             except ExecutionError:
                 continue
-    return None
+            yield sample
+            break

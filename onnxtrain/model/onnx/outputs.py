@@ -18,37 +18,50 @@ def class_scores(outputs: Tensors, chosen: Value | None) -> Ending:
     scores = own[0].scores if own else _main_scores(endings)
     # Labels may be taken ahead of the activation, and so know less about the same scores.
     same = [ending for ending in (*own, *endings.values()) if ending.scores is scores]
-    main = max(
-        same, key=lambda e: (e.link != "identity", e.probabilities is not None, e.decision is None)
-    )
-    labels = [ending for ending in same if ending.decision is not None]
-    if main.wrapped and not labels:
-        earlier = (
-            e for e in endings.values() if e.decision is not None and _leads_to(e.scores, scores)
-        )
-        labels = [replace(ending, picks_the_best=False, class_axis=None) for ending in earlier]
+    main = max(same, key=lambda ending: (ending.link != "identity", ending.decision is None))
+    labels = [ending for ending in same if ending.decision is not None] or [
+        replace(ending, picks_the_best=False, class_axis=None, clips=False)
+        for ending in endings.values()
+        if _labels_from(ending, main)
+    ]
     label = max(labels, key=lambda ending: ending.picks_the_best, default=main)
-    same += labels
+    same = [main, *same, *labels]
+    # Under a softmax, a threshold on each score is not the same as taking the best.
+    compared = label.decision is not None and not label.decision.made_by("ArgMax")
     return replace(
         main,
         classifies=any(e.classifies for e in same),
         classes=next((e.classes for e in same if e.classes is not None), None),
-        class_axis=next((e.class_axis for e in (main, *same) if e.class_axis is not None), None),
+        class_axis=next((e.class_axis for e in same if e.class_axis is not None), None),
         clips=any(e.clips for e in same),
         decision=label.decision,
-        picks_the_best=label.picks_the_best
-        and not (label.link == "identity" and main.link == "softmax" and label.class_axis is None),
+        picks_the_best=label.picks_the_best and not (compared and main.link == "softmax"),
     )
 
 
 def _main_scores(endings: dict[str, Ending]) -> Value:
-    every = {name: ending.scores for name, ending in endings.items()}
-    classifying = {name: every[name] for name, ending in endings.items() if ending.classifies}
-    for ending in (ending for ending in endings.values() if ending.wrapped):
-        # Probabilities say more than the scores and labels that they are made from.
-        if all(_leads_to(other, ending.scores) for other in (classifying or every).values()):
+    given = [e for e in endings.values() if e.decision is None and e.link != "identity"]
+    # Probabilities say more than the labels that go with them, and the scores that they come from.
+    others = {
+        name: ending
+        for name, ending in endings.items()
+        if not any(_labels_from(ending, main) for main in given)
+    }
+    classifying = {name: e.scores for name, e in others.items() if e.classifies}
+    candidates = classifying or {name: e.scores for name, e in others.items()}
+    for ending in (ending for ending in given if ending.wrapped):
+        if all(_leads_to(other, ending.scores) for other in candidates.values()):
             return ending.scores
-    return _only(classifying or every)
+    return _only(candidates)
+
+
+def _labels_from(label: Ending, main: Ending) -> bool:
+    """Tell whether `label` is picked from the probabilities of `main`, or from what gives those."""
+    if label.decision is None or label.scores is main.scores or main.probabilities is None:
+        return False
+    if main.wrapped and _leads_to(label.scores, main.scores):
+        return True
+    return _leads_to(look_past(main.probabilities, *RESHAPES, "Transpose"), label.scores)
 
 
 def _leads_to(value: Value, result: Value) -> bool:

@@ -1,6 +1,7 @@
 """Read an ONNX model as training sees it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,8 +20,8 @@ from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.rows import Traced, track_rows
-from onnxtrain.graph.schemas import to_dtype
+from onnxtrain.graph.rows import COUNTS, Traced, track_rows
+from onnxtrain.graph.schemas import read_type, to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float, new_symbol
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.constants import read_constants
@@ -29,7 +30,7 @@ from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
 from onnxtrain.model.onnx.reshapes import free_reshapes
-from onnxtrain.model.onnx.row_axes import Layout, find_layout
+from onnxtrain.model.onnx.row_axes import APART, LOST, MIXED, Layout, find_layouts
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
@@ -56,7 +57,7 @@ class PreparedModel(ImportedModel):
         constants: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(original)
-        bodies = (self.model.graph, *self.model.functions.values())
+        bodies = [self.model.graph, *(each.graph for each in self.model.functions.values())]
         self.op_types = {node.op_type for body in bodies for node in body.all_nodes()}
         self.allows_nan = bool(self.op_types & {"Imputer"})
         declared = declared_inputs(Builder(), self.model)
@@ -106,33 +107,65 @@ class PreparedModel(ImportedModel):
 
     @property
     def has_halves(self) -> bool:
-        tensors = (*self.arrays.values(), *self.declared.values())
-        return any(tensor.dtype in _HALVES for tensor in tensors)
+        dtypes = [x.dtype for x in self.arrays.values()] + [x.dtype for x in self.declared.values()]
+        return any(dtype in _HALVES for dtype in dtypes)
 
     @cached_property
     def layout(self) -> Layout:
         """The axis on which each input has its rows."""
-        shapes = {
-            name: x.shape or [new_symbol()] for name, x in self.declared.items() if x.shape != ()
-        }
-        return find_layout(shapes, self._count_mixed) if shapes else Layout({})
+        return next(self._layouts())
 
-    def _count_mixed(self, layout: Layout) -> float:
-        """Count the outputs in which rows would mix, if the inputs had them on these axes."""
+    def _layouts(self) -> Iterator[Layout]:
+        shapes = {n: x.shape or [new_symbol()] for n, x in self.declared.items() if x.shape != ()}
+        declared = [read_type(output.type)[1] for output in self.original.graph.output]
+        fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in declared)
+        return find_layouts(shapes, self._judge, fixed) if shapes else iter([Layout({})])
+
+    def other_readings(self) -> Iterator[Self]:
+        """Yield the model under each less likely layout."""
+        for layout in itertools.islice(self._layouts(), 1, None):
+            other = type(self)(self.original, self.requested_dtype, self.constants)
+            other.layout, other.copies = layout, self.copies
+            yield other
+
+    @cached_property
+    def likely_lengths(self) -> list[int]:
+        """Sizes to try for the free axes of a row. The graph may have one baked in."""
+        requests = (node.inputs[1] for node in self.model.graph if node.op_type == "Reshape")
+        known = (ir.convenience.get_const_tensor(request) for request in requests if request)
+        baked = {int(n) for tensor in known if tensor is not None for n in tensor.numpy().flat}
+        widths = {size for array in self.arrays.values() for size in array.shape[:2]}
+        own = sorted(n for n in baked if n > 0)[:8] + sorted(widths)[:8]
+        return list(dict.fromkeys([8, 64, 224, 512, 16000, *own, *range(2, 8)]))
+
+    def _judge(self, layout: Layout) -> float:
+        """Tell how the outputs would fare, if the inputs had their rows on these axes."""
         names = [output.name for output in self.original.graph.output]
 
         def trace_on(length: int, n_rows: int) -> Traced:
             inputs = self._declare(g := Builder(), layout, n_rows, length)
             size = self._fixed_size(layout)
-            hook = free_reshapes(g, self.model.graph, inputs, size, n_rows) if size else None
+            frees = size and size != n_rows
+            hook = free_reshapes(g, self.model.graph, inputs, size or 1, n_rows) if frees else None
             tensors = self.trace(g, inputs, hook=hook)
             return {inputs[n]: axis for n, axis in layout.axes.items()}, [tensors[n] for n in names]
 
-        for length in (64, 512):
-            with contextlib.suppress(ValueError, UnsupportedModelError):
-                rows = track_rows(partial(trace_on, length))
-                return sum(bool(rows.mixing(y) or not rows.axis(y)) for y in rows.outputs)
-        return math.inf
+        free = sum(isinstance(n, str) for x in self.declared.values() for n in x.shape or ())
+        own = [[size] for size in [self._fixed_size(layout) or 2] if size > 1]
+        best = math.inf
+        many = COUNTS if self.reads_shapes or self._fixed_size(layout) else COUNTS[:1]
+        for counts in (many, *own):
+            for length in self.likely_lengths[1:] if free else [0]:
+                with contextlib.suppress(ValueError, UnsupportedModelError):
+                    rows = track_rows(partial(trace_on, length), counts)
+                    marks = [
+                        MIXED if rows.mixing(y) else APART for y in rows.outputs if rows.axis(y)
+                    ]
+                    best = min(best, (sum(marks) + LOST * (len(names) - len(marks))) / len(names))
+                    break
+            if best == APART:
+                break
+        return best
 
     def _declare(
         self, g: Builder, layout: Layout, rows: Dim, length: int | None = None

@@ -13,6 +13,7 @@ from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import is_float, look_past
 
 _Bounds: TypeAlias = tuple[float, float]
+_EXTRACT = "ai.onnx.ml::ArrayFeatureExtractor"
 _ANY = (-math.inf, math.inf)
 _RANGES: dict[str, _Bounds] = {
     **dict.fromkeys(["Sigmoid", "HardSigmoid", "Softmax", "Hardmax"], (0, 1)),
@@ -23,16 +24,16 @@ _RANGES: dict[str, _Bounds] = {
 # These only move the elements of their first input, or of all for Concat.
 _MOVES = frozenset({
     *RESHAPES, "Concat", "DepthToSpace", "Expand", "Gather", "Slice", "Tile", "Transpose",
-    "ai.onnx.ml::ArrayFeatureExtractor",
+    _EXTRACT,
 })  # fmt: skip
-_SELECTS = frozenset({"Concat", "Gather", "Slice", "Split", "ai.onnx.ml::ArrayFeatureExtractor"})
+_SELECTS = frozenset({"Concat", "Gather", "Slice", "Split", _EXTRACT})
 # These stay between the least and the greatest element of their first input.
 _AVERAGES = frozenset({
     "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin",
     "Split",
 })  # fmt: skip
 _SQUASHING = ("HardSigmoid", "LogSoftmax", "Sigmoid", "Softmax")
-_WEIGHTLESS = ELEMENTWISE | _MOVES | _AVERAGES | {"LpNormalization", "Mean", "Resize"}
+_WEIGHTLESS = ELEMENTWISE | _MOVES | _AVERAGES | {"If", "LpNormalization", "Mean", "Resize"}
 # No ending is longer than this, and a body can be deeper than Python's stack.
 _DEPTH = 24
 
@@ -54,10 +55,19 @@ def _bounds(value: Value) -> _Bounds:
             return 0, 1
         if x.op is None or depth > _DEPTH:
             return _ANY
+        if x.op.kind == "If":
+            lows, highs = zip(*(of(y, depth + 1) for y in _branches(x)), strict=True)
+            return min(lows), max(highs)
         low, high = _bounds_after(x.op, lambda index: of(x.op.inputs[index], depth + 1))  # type: ignore[union-attr]
         return (low, high) if low <= high else _ANY
 
     return of(value, 0)
+
+
+def _branches(value: Value) -> list[Value]:
+    """List what each branch gives for an output of If."""
+    op = value.op
+    return [body.outputs[op.outputs.index(value)] for body in op.bodies] if op else []
 
 
 def _bounds_after(op: Op, of: Callable[[int], _Bounds]) -> _Bounds:
@@ -72,7 +82,7 @@ def _bounds_after(op: Op, of: Callable[[int], _Bounds]) -> _Bounds:
     if kind in ("Add", "Sum", "Max", "Min"):
         combine = {"Max": max, "Min": min}.get(kind, sum)
         lows, highs = zip(*map(of, every), strict=True)
-        return combine(lows), combine(highs)  # type: ignore[operator]
+        return combine(lows), combine(highs)
     if kind in ("Clip", "Relu"):
         floor = of(1) if op.optional(1) is not None else (0 if kind == "Relu" else -math.inf,) * 2
         ceiling = of(2) if op.optional(2) is not None else (math.inf,) * 2
@@ -95,9 +105,9 @@ def _extremes(op: Op, of: Callable[[int], _Bounds]) -> list[float]:
     if op.kind == "Abs":
         return [0, *np.abs(of(0))]
     if op.kind in ("Exp", "Neg") or (op.kind in ("Log", "Reciprocal", "Sqrt") and of(0)[0] >= 0):
-        return [*getattr(np, op.kind.lower().replace("neg", "negative"))(np.float64(of(0)))]
+        return [*getattr(np, op.kind.lower().replace("neg", "negative"))(np.array(of(0), float))]
     if op.kind == "Pow" and of(0)[0] >= 0 and of(1)[0] > 0:
-        return [*np.power.outer(np.float64(of(0)), of(1)).ravel()]
+        return [*np.power.outer(np.array(of(0), float), of(1)).ravel()]
     return [0, 1] if op.kind == "ReduceProd" and of(0)[0] >= 0 and of(0)[1] <= 1 else []
 
 
@@ -124,14 +134,15 @@ def squashing(value: Value) -> list[Op] | None:
     """
     found, stack, seen = [], [value], {value}
     while stack:
-        if (op := stack.pop().op) is None:
+        if (op := (result := stack.pop()).op) is None:
             return None
         found.append(op)
         if op.kind in _SQUASHING:
             continue
         if not (op.kind in _WEIGHTLESS or op.kind.startswith("Reduce")):
             return None
-        earlier = [x for x in op.inputs if x.op is not None and x.dtype.kind != "i"]
+        inputs = _branches(result) if op.kind == "If" else op.inputs
+        earlier = [x for x in inputs if x.op is not None and x.dtype.kind != "i"]
         stack += [x for x in dict.fromkeys(earlier) if x not in seen]
         seen.update(earlier)
     return found if any(op.kind in _SQUASHING for op in found) else None
@@ -164,6 +175,8 @@ def scores_of(g: Builder, probabilities: Value, link: Link) -> Value:
         return op.input
     if op and op.kind == "Softmax" and link == "softmax":
         return g.LogSoftmax(op.input, axis=op["axis"])
+    if op and op.kind == _EXTRACT and op.input.rank > 1:  # It has no gradient rule.
+        return g.Gather(scores_of(g, op.input, link), g.reshape(op.inputs[1], [-1]), axis=-1)
     if op and op.kind in _MOVES - {"Cast"}:
         moved = len(op.inputs) if op.kind == "Concat" else 1
         inputs = [*(scores_of(g, x, link) for x in op.inputs[:moved]), *op.inputs[moved:]]

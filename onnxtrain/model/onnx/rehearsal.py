@@ -11,7 +11,7 @@ from onnxtrain.graph import Arrays, Builder, Tensors, Value
 from onnxtrain.model.network import SCORES
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.endings import Ending
-from onnxtrain.model.onnx.original import count_rows, made_up_sample
+from onnxtrain.model.onnx.original import count_rows, made_up_samples
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.roles import Role
@@ -41,13 +41,13 @@ def rehearse(
     selection: Selection,
 ) -> Rehearsal:
     """`roles` stand in for those of the opened model, if it cannot be opened."""
-    source, blocking, notes = None, {}, [_NOT_RUN]
+    source, sample, blocking, notes = None, None, {}, [_NOT_RUN]
     try:
-        if (sample := made_up_sample(model)) is not None:
-            source = OnnxSource.open(model, ending, sample, classifies)
+        if opened := _open(model, ending, classifies):
+            source, sample = opened
             roles, notes = source.roles, [*_describe_rows(source), *source.notes]
     except (UnsupportedModelError, ValueError) as error:
-        sample, blocking, notes = None, {WHOLE_MODEL: str(error)}, []
+        blocking, notes = {WHOLE_MODEL: str(error)}, []
     if selection is None and all(role.reason for role in roles.values()):
         return Rehearsal(roles, [], blocking, tuple(notes))
     trained = select_weights(roles, selection)
@@ -62,6 +62,21 @@ def rehearse(
         blocking.setdefault(WHOLE_MODEL, str(error))
     notes += [*mode_notes(model), *selection_notes(roles, selection)]
     return Rehearsal(roles, trained, blocking, tuple(notes))
+
+
+def _open(
+    model: PreparedModel, ending: Ending, classifies: bool
+) -> tuple[OnnxSource, Arrays] | None:
+    """Open the model on the first sample that suits it. A wrong length can run, and still not."""
+    errors = []
+    for sample in made_up_samples(model):
+        try:
+            return OnnxSource.open(model, ending, sample, classifies), sample
+        except (UnsupportedModelError, ValueError) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return None
 
 
 def _describe_rows(source: OnnxSource) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Find which axis of each of a model's inputs holds the rows."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -9,7 +10,7 @@ from onnxtrain.graph import Dim
 
 _Shapes: TypeAlias = Mapping[str, Sequence[Dim]]
 
-_MOST_TRIALS = 8
+_MOST_TRIALS = 10
 
 
 @dataclass(frozen=True)
@@ -21,29 +22,54 @@ class Layout:
     certain: bool = True
 
 
-def find_layout(shapes: _Shapes, count_mixed: Callable[[Layout], float]) -> Layout:
-    """Choose by the names of the sizes, and where they do not tell, by the operators.
+#: How an output fares under a layout. It is worse the higher it is.
+APART, MIXED, LOST = 0, 1, 2
 
-    `count_mixed` counts the outputs in which the rows of a layout would affect each other.
+
+def find_layouts(
+    shapes: _Shapes, judge: Callable[[Layout], float], fixed_outputs: bool
+) -> Iterator[Layout]:
+    """Yield the likeliest layout, and then any others that the data may show to be meant.
+
+    The names of the sizes decide, and where they do not tell, the operators. `judge` gives the mean
+    of `APART`, `MIXED` or `LOST` over the outputs, or infinity if the graph cannot take a layout.
+    `fixed_outputs` tells that the file declares every size of its outputs.
     """
 
     def sizes(layout: Layout) -> list[Dim]:
         return [shapes[name][axis] for name, axis in layout.axes.items()]
 
-    usual, *others = map(Layout, itertools.islice(_candidates(shapes), _MOST_TRIALS))
-    for layout in (usual, *others):
-        if all("batch" in str(size).lower() for size in sizes(layout)):
-            return layout
-    if not others or sizes(usual)[0] == 1 or any(map(_names_rows, sizes(usual))):
-        return usual
-    best, fewest = usual, count_mixed(usual)
-    for layout in others:
-        if fewest and (count := count_mixed(layout)) < fewest:
-            best, fewest = layout, count
-    # A model that mixes its rows, and not its positions, looks just like a time-major one.
-    named = any(size == 1 or _names_rows(size) for size in sizes(best))
-    lead = next(iter(shapes))
-    return replace(best, certain=named or best.axes[lead] == usual.axes[lead])
+    def is_fixed(layout: Layout) -> bool:
+        return any(isinstance(size, int) and size > 1 for size in sizes(layout))
+
+    def is_named(layout: Layout) -> bool:
+        return all(map(_names_rows, sizes(layout)))
+
+    usual, *others = layouts = [*map(Layout, _candidates(shapes)[:_MOST_TRIALS])]
+    named = [each for each in layouts if all("batch" in str(n).lower() for n in sizes(each))]
+    if named or not others or all(size == 1 or _names_rows(size) for size in sizes(usual)):
+        yield [*named, usual][0]
+        return
+    # A fixed size is more often a width than a batch, so something must speak for it.
+    rivals = [each for each in others if fixed_outputs or is_fixed(usual) or not is_fixed(each)]
+    best = usual
+    if rivals and (mark := judge(usual)) != APART:
+        marks = [mark, *(min(judge(x), MIXED if is_named(x) else math.inf) for x in rivals)]
+        ranks = [(m, is_fixed(each)) for m, each in zip(marks, [usual, *rivals], strict=True)]
+        best = [usual, *rivals][ranks.index(min(ranks))]
+        # A model that mixes its rows, and not its positions, looks just like a time-major one.
+        lead = next(iter(shapes))
+        clear = (
+            is_named(best)
+            or 1 in sizes(best)
+            or not best.axes[lead]
+            or (fixed_outputs and mark > MIXED)
+        )
+        sole = ranks.count(min(ranks)) == 1
+        best = replace(best, certain=not any(best.axes.values()) or (clear and sole))
+    yield best
+    rest = [each for each in layouts if each.axes != best.axes]
+    yield from (each for each in rest if each is usual or judge(each) <= MIXED)
 
 
 def _names_rows(size: Dim) -> bool:
@@ -54,8 +80,8 @@ def _is_anonymous(size: Dim) -> bool:
     return isinstance(size, str) and size.startswith(("?", "unk__"))
 
 
-def _candidates(shapes: _Shapes) -> Iterator[dict[str, int]]:
-    """Yield the choices of axes that can have one size, the most likely first."""
+def _candidates(shapes: _Shapes) -> list[dict[str, int]]:
+    """List the choices of axes that can have one size, the most likely first."""
     first = dict.fromkeys(shapes, 0)
     leading = {shape[0] for shape in shapes.values()}
     fixed = {size for size in leading if isinstance(size, int)}
@@ -65,25 +91,23 @@ def _candidates(shapes: _Shapes) -> Iterator[dict[str, int]]:
     # A first axis of 1 beside a free one is common, in files that are run a row at a time.
     agree = fixed <= {1} and not contradicted if free else len(fixed) == 1
     found = [first] if agree else []
-    yield from found
-    sizes = [size for shape in shapes.values() for size in shape]
-    for size in sorted(dict.fromkeys(sizes), key=lambda size: not _names_rows(size)):
-        # A fixed size on a later axis is a width, unless the first axis is fixed too.
-        if isinstance(size, int) and size != 1 and size not in fixed:
-            continue
-        options = [_axes_like(shape, size) for shape in shapes.values()]
-        for each in itertools.islice(itertools.product(*options), _MOST_TRIALS):
+    sizes = dict.fromkeys(size for shape in shapes.values() for size in shape)
+    for size in sorted(sizes, key=lambda n: (not _names_rows(n), isinstance(n, int), n != 1)):
+        options = itertools.product(*(_axes_like(shape, size) for shape in shapes.values()))
+        for each in itertools.islice(options, _MOST_TRIALS // 2):
             if (axes := dict(zip(shapes, each, strict=True))) not in found:
                 found.append(axes)
-                yield axes
-    if first not in found:
-        yield first
+    # The first input is the main one, and mostly has its rows first.
+    found.sort(key=lambda axes: next(iter(axes.values())) > 0)
+    return found if first in found else [*found[: _MOST_TRIALS - 1], first]
 
 
 def _axes_like(shape: Sequence[Dim], size: Dim) -> list[int]:
     """List the axes that have this size, or else may have it."""
     same = [axis for axis, own in enumerate(shape) if own == size]
-    if same or isinstance(size, int):
-        return same
     free = [axis for axis, own in enumerate(shape) if isinstance(own, str)]
-    return [axis for axis in free if _is_anonymous(shape[axis])] or free
+    if named := [axis for axis in free if "batch" in str(shape[axis]).lower()]:
+        return named
+    if isinstance(size, int):
+        return [*same, *free[:1]]
+    return same or [axis for axis in free if _is_anonymous(shape[axis])] or free

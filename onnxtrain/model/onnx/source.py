@@ -74,9 +74,11 @@ class OnnxSource(Source):
         source = cls.open(model, ending, sample, classifies=True)
         try:
             fits = source._sums_over_classes(ending, coding := code(source))
+            # Such a y has the shape of the file's own probabilities.
+            fits = fits and not (coding.indicators and coding.rank > 2 and ending.rearranged)
         except ValueError:
             # The file may give its probabilities another shape than the scores have.
-            if ending.probabilities is None or ending.probabilities.shape == ending.scores.shape:
+            if ending.probabilities is None or not ending.rearranged:
                 raise
             fits = False
         if not fits:
@@ -183,12 +185,10 @@ class OnnxSource(Source):
         proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
         model = PreparedModel(proto, dtype and np.dtype(dtype), state.get("constants"))
         model.layout = Layout(state.get("row_axes") or dict.fromkeys(model.declared, 0))
-        return cls(
-            Batching.load(model, state["batching"]),
-            *(state[name] for name in ("link", "classes", "class_axis")),
-            state.get("wrapped", False),
-            state.get("decision") and Batching.load(model, state["decision"]),
-        )
+        decision = state.get("decision") and Batching.load(model, state["decision"])
+        ending = {name: state[name] for name in ("link", "classes", "class_axis")}
+        batching = Batching.load(model, state["batching"])
+        return cls(batching, **ending, wrapped=state.get("wrapped", False), decision=decision)
 
 
 def _axis_of_distributions(values: Array) -> int | None:
