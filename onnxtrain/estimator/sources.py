@@ -1,6 +1,5 @@
 """Open the estimator's `model` for a first fit, and match X and y to it."""
 
-import contextlib
 import copy
 import math
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
+from onnxtrain.model.onnx.readings import read_rows
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -157,7 +157,7 @@ def _open_onnx(
     by_operator = any(node.op_type != "TopK" for node, _ in weightless_nodes(model))
     if settings.head is None and (by_operator or not model.arrays):
         refuse_weightless(model)
-    model, rows = _read_rows(model, schema, data.X)
+    model, rows = read_rows(model, schema, data.X)
     sample = sample_for(model, rows)
     undecided = False
     if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:
@@ -192,17 +192,6 @@ def _open_onnx(
     for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
         warn(note)
     return Opened(source, schema, coding, rows, y)
-
-
-def _read_rows(model: PreparedModel, schema: InputSchema, X: Any) -> tuple[PreparedModel, Rows]:
-    """Match `X` to the inputs. If the file leaves its axis of rows in doubt, X's shape decides."""
-    try:
-        return model, inputs.read_inputs(schema, X, model.inputs, model.allows_nan, reset=True)
-    except inputs.RowShapeError:
-        for other in model.other_readings():
-            with contextlib.suppress(inputs.RowShapeError):
-                return other, inputs.read_inputs(schema, X, other.inputs, other.allows_nan, True)
-        raise
 
 
 def vocabularies_of(source: Source) -> Vocabularies:

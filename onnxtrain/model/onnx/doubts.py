@@ -20,11 +20,11 @@ def review_model(
 ) -> tuple[str, ...]:
     """List the warnings for a model. With `as_scores`, a link will be applied to its ending."""
     model, name, notes = batching.model, batching.scores, []
-    if not model.layout.certain:
-        moved = next(each for each, axis in model.layout.axes.items() if axis)
+    moved = next((each for each, axis in model.layout.axes.items() if axis), None)
+    if moved and not model.layout.certain:
         notes.append(
             f"The rows are taken to lie on axis {model.layout.axes[moved]} of the file's input "
-            f"{moved!r}, since the model mixes what lies along its first. X must still have them "
+            f"{moved!r}, which its sizes leave in doubt. X must still have them "
             "first. To settle it, name that size 'batch' in the file."
         )
     if batching.pools:

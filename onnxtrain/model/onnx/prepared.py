@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -20,7 +21,7 @@ from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.rows import COUNTS, Traced, track_rows
+from onnxtrain.graph.rows import COUNTS, RowMap, Traced, track_rows
 from onnxtrain.graph.schemas import read_type, to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float, new_symbol
 from onnxtrain.model.network import TrainMode
@@ -30,7 +31,7 @@ from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
 from onnxtrain.model.onnx.reshapes import free_reshapes
-from onnxtrain.model.onnx.row_axes import APART, LOST, MIXED, Layout, find_layouts
+from onnxtrain.model.onnx.row_axes import APART, LOST, MIXED, MOVED, Layout, find_layouts
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
@@ -140,31 +141,32 @@ class PreparedModel(ImportedModel):
 
     def _judge(self, layout: Layout) -> float:
         """Tell how the outputs would fare, if the inputs had their rows on these axes."""
-        names = [output.name for output in self.original.graph.output]
+        names, size = [y.name for y in self.original.graph.output], self._fixed_size(layout)
 
         def trace_on(length: int, n_rows: int) -> Traced:
             inputs = self._declare(g := Builder(), layout, n_rows, length)
-            size = self._fixed_size(layout)
-            frees = size and size != n_rows
-            hook = free_reshapes(g, self.model.graph, inputs, size or 1, n_rows) if frees else None
+            hook = None
+            if size and size != n_rows:
+                hook = free_reshapes(g, self.model.graph, inputs, size, n_rows)
             tensors = self.trace(g, inputs, hook=hook)
             return {inputs[n]: axis for n, axis in layout.axes.items()}, [tensors[n] for n in names]
 
-        free = sum(isinstance(n, str) for x in self.declared.values() for n in x.shape or ())
-        own = [[size] for size in [self._fixed_size(layout) or 2] if size > 1]
+        def fare(rows: RowMap, y: Value) -> float:
+            if (place := rows.axis(y)) is None:
+                return MIXED if rows.n_rows in COUNTS and rows.n_rows in (y.shape or ()) else LOST
+            if rows.mixing(y):
+                return MIXED
+            return APART if place.axis in (0, *layout.axes.values()) else MOVED
+
+        free = any(isinstance(n, str) for x in self.declared.values() for n in x.shape or ())
+        many = COUNTS if self.reads_shapes or size else COUNTS[:1]
         best = math.inf
-        many = COUNTS if self.reads_shapes or self._fixed_size(layout) else COUNTS[:1]
-        for counts in (many, *own):
-            for length in self.likely_lengths[1:] if free else [0]:
+        for counts in [many, *([[size]] if size and size > 1 else [])]:
+            for length in self.likely_lengths[1:] if free and best else [0] * bool(best):
                 with contextlib.suppress(ValueError, UnsupportedModelError):
                     rows = track_rows(partial(trace_on, length), counts)
-                    marks = [
-                        MIXED if rows.mixing(y) else APART for y in rows.outputs if rows.axis(y)
-                    ]
-                    best = min(best, (sum(marks) + LOST * (len(names) - len(marks))) / len(names))
+                    best = min(best, statistics.mean(fare(rows, y) for y in rows.outputs))
                     break
-            if best == APART:
-                break
         return best
 
     def _declare(

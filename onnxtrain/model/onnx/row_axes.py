@@ -1,7 +1,6 @@
 """Find which axis of each of a model's inputs holds the rows."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -18,12 +17,14 @@ class Layout:
     """The axis of each input that holds the rows."""
 
     axes: Mapping[str, int]
-    #: False if the file could also be read as one that mixes the rows on its first axes.
+    #: False if the file could as well be read in another way.
     certain: bool = True
+    #: Among the readings of one file, a lower rank is likelier.
+    rank: tuple[float, int] = (0, 0)
 
 
-#: How an output fares under a layout. It is worse the higher it is.
-APART, MIXED, LOST = 0, 1, 2
+#: How an output fares under a layout. In `MOVED` it has the rows on an axis of its own.
+APART, MOVED, MIXED, LOST = 0, 0.25, 1, 2
 
 
 def find_layouts(
@@ -32,44 +33,54 @@ def find_layouts(
     """Yield the likeliest layout, and then any others that the data may show to be meant.
 
     The names of the sizes decide, and where they do not tell, the operators. `judge` gives the mean
-    of `APART`, `MIXED` or `LOST` over the outputs, or infinity if the graph cannot take a layout.
-    `fixed_outputs` tells that the file declares every size of its outputs.
+    of how the outputs fare, or infinity if the graph cannot take a layout. `fixed_outputs` tells
+    that the file declares every size of its outputs.
     """
 
     def sizes(layout: Layout) -> list[Dim]:
         return [shapes[name][axis] for name, axis in layout.axes.items()]
 
-    def is_fixed(layout: Layout) -> bool:
-        return any(isinstance(size, int) and size > 1 for size in sizes(layout))
-
-    def is_named(layout: Layout) -> bool:
-        return all(map(_names_rows, sizes(layout)))
+    def ranked(layout: Layout) -> Layout:
+        mark = judge(layout)
+        # Baked sizes can make a trial fail, and neither a name nor a single row needs one.
+        vouched = all(map(_names_rows, sizes(layout))) or set(sizes(layout)) == {1}
+        rank = min(mark, MIXED + MOVED) if vouched else mark, _rigidity(sizes(layout))
+        return replace(layout, rank=rank)
 
     usual, *others = layouts = [*map(Layout, _candidates(shapes)[:_MOST_TRIALS])]
     named = [each for each in layouts if all("batch" in str(n).lower() for n in sizes(each))]
-    if named or not others or all(size == 1 or _names_rows(size) for size in sizes(usual)):
+    if named or not others or all(map(_names_rows, sizes(usual))) or set(sizes(usual)) == {1}:
         yield [*named, usual][0]
         return
     # A fixed size is more often a width than a batch, so something must speak for it.
-    rivals = [each for each in others if fixed_outputs or is_fixed(usual) or not is_fixed(each)]
-    best = usual
-    if rivals and (mark := judge(usual)) != APART:
-        marks = [mark, *(min(judge(x), MIXED if is_named(x) else math.inf) for x in rivals)]
-        ranks = [(m, is_fixed(each)) for m, each in zip(marks, [usual, *rivals], strict=True)]
-        best = [usual, *rivals][ranks.index(min(ranks))]
+    doubted = fixed_outputs or _rigidity(sizes(usual))
+    rivals = [each for each in others if doubted or _rigidity(sizes(each)) < 2]
+    if not rivals:
+        yield usual
+    if (usual := ranked(usual)).rank[0] == APART:
+        yield from [usual] * bool(rivals)
+        return
+    order = sorted([usual, *map(ranked, rivals)], key=lambda layout: layout.rank)
+    if rivals:
+        best = order[0]
         # A model that mixes its rows, and not its positions, looks just like a time-major one.
-        lead = next(iter(shapes))
-        clear = (
-            is_named(best)
-            or 1 in sizes(best)
-            or not best.axes[lead]
-            or (fixed_outputs and mark > MIXED)
-        )
-        sole = ranks.count(min(ranks)) == 1
-        best = replace(best, certain=not any(best.axes.values()) or (clear and sole))
-    yield best
-    rest = [each for each in layouts if each.axes != best.axes]
-    yield from (each for each in rest if each is usual or judge(each) <= MIXED)
+        stated = all(_names_rows(size) or size == 1 for size in sizes(best))
+        clear = (best is usual or stated or _lead(best) == _lead(usual)) and best.rank[0] < LOST
+        tied = best.rank == order[1].rank and any(best.axes.values())
+        yield replace(best, certain=clear and not tied)
+    rest = [*order[1:], *(ranked(each) for each in others if each not in rivals)]
+    yield from (x for x in rest if x is usual or x.rank[0] < LOST or order[0].rank[0] >= LOST)
+
+
+def _lead(layout: Layout) -> int:
+    return next(iter(layout.axes.values()))
+
+
+def _rigidity(sizes: Sequence[Dim]) -> int:
+    """Give 0 for any number of rows, 1 for one, 2 for another number, and 3 for a disagreement."""
+    if not (fixed := [size for size in sizes if isinstance(size, int)]):
+        return 0
+    return min(fixed[0], 2) if len(fixed) == len(sizes) else 3
 
 
 def _names_rows(size: Dim) -> bool:
