@@ -13,7 +13,7 @@ from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
-from onnxtrain.model.onnx.outputs import unzipped
+from onnxtrain.model.onnx.endings.outputs import unzipped
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
@@ -75,7 +75,7 @@ class OrtGradientForwardBackward:
         self._model = PreparedModel.open(model)
         self._device = Device.parse(device)
         self._device.require([self._model.dtype])
-        self.input_names = list(self._model.inputs)
+        self.input_names = list(self._model.declared)
         self.output_names = _output_names(self._model, outputs)
         names = select_weights(_roles(self._model, self.output_names), weights_to_train)
         self._initial = {name: self._model.arrays[name] for name in names}
@@ -147,9 +147,9 @@ class OrtGradientForwardBackward:
     def _input_feeds(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         _check_count("a tensor", self.input_names, inputs)
         feeds = {}
-        for (name, spec), tensor in zip(self._model.inputs.items(), inputs, strict=True):
-            if (declared := self._model.declared[name].shape) is not None:
-                _check_shape(f"Input {name!r}", tensor, declared)
+        for (name, spec), tensor in zip(self._model.declared.items(), inputs, strict=True):
+            if spec.shape is not None:
+                _check_shape(f"Input {name!r}", tensor, spec.shape)
             feeds[input_key(name)] = as_feed(tensor, f"Input {name!r}", spec.dtype)
         return feeds
 

@@ -16,7 +16,7 @@ from onnxtrain.graph.importer.trace import declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.schemas import make_kind
 from onnxtrain.graph.values import UNKNOWN
-from onnxtrain.model.onnx.outputs import unzipped
+from onnxtrain.model.onnx.endings.outputs import unzipped
 
 Names: TypeAlias = str | Iterable[str]
 

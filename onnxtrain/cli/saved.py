@@ -17,7 +17,7 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
-from onnxtrain.model.onnx.outputs import Ending
+from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.vocabulary import find_vocabularies

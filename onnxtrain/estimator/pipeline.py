@@ -38,7 +38,7 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
     model, columns = estimator._fitted_model, Columns.of(X)
     check_names(steps[0][1], columns.names)
     if isinstance(source := model.source, OnnxSource) and (
-        source.model.constants or any(source.model.layout.axes.values())
+        source.model.constants or source.model.layout.is_moved
     ):
         raise UnsupportedModelError(
             "A pipeline cannot be joined to a model that has constant_inputs, or its rows on "

@@ -20,9 +20,9 @@ from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
 from onnxtrain.graph.values import is_float
 from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogLearningLoss
 from onnxtrain.learning.losses import weighted_losses
-from onnxtrain.model.onnx.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
+from onnxtrain.model.onnx.endings.probabilities import scores_of
 from onnxtrain.model.onnx.prepared import refuse_weightless
-from onnxtrain.model.onnx.probabilities import scores_of
 from onnxtrain.utils.opsets import export_at
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]

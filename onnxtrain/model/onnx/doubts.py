@@ -6,12 +6,13 @@ import numpy as np
 
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.errors import listed
-from onnxtrain.model.onnx.batch_axis import Batching, trace_mixing
-from onnxtrain.model.onnx.endings import Ending
+from onnxtrain.model.onnx.batch_search import trace_mixing
+from onnxtrain.model.onnx.batching import Batching
+from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.model.onnx.endings.outputs import unread_labels
+from onnxtrain.model.onnx.endings.probabilities import holds_probabilities, squashing
 from onnxtrain.model.onnx.original import Original, sample_for
-from onnxtrain.model.onnx.outputs import unread_labels
 from onnxtrain.model.onnx.prepared import PreparedModel
-from onnxtrain.model.onnx.probabilities import holds_probabilities, squashing
 from onnxtrain.model.onnx.train_mode import training_nodes
 
 

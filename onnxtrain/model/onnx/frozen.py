@@ -10,7 +10,7 @@ from onnxtrain.graph.control import move_axis
 from onnxtrain.graph.rows import COUNTS, Traced, track_rows
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import FrozenPart, Network, TrainMode, rows_per_run
-from onnxtrain.model.onnx.batch_axis import Batching
+from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cost import estimate_seconds
 

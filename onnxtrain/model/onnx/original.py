@@ -10,6 +10,7 @@ import onnx
 from onnxtrain.data.tables import Rows, spread
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.protos import copy_model
+from onnxtrain.model.onnx.inputs.trials import likely_lengths
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode, training_nodes
 from onnxtrain.runtime import ExecutionError, Session
@@ -48,9 +49,7 @@ class Original:
     def run(self, sample: Arrays, rows: Array | slice) -> Array:
         model = self._model
         feeds = {
-            name: np.moveaxis(x[rows], 0, model.layout.axes[name]).astype(
-                model.declared[name].dtype, "C"
-            )
+            name: np.moveaxis(x[rows], 0, model.layout.axes[name]).astype(model.dtypes[name], "C")
             for name, x in sample.items()
         }
         return np.asarray(self._session.run(feeds | model.constants, [self._tensor])[0])
@@ -112,7 +111,7 @@ def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
         return  # Operators that ONNX does not define may crash on what they do not expect.
     original, rng = Original(model, model.original.graph.output[0].name), np.random.default_rng(0)
     free = any(isinstance(n, str) for spec in model.inputs.values() for n in spec.shape or "?")
-    for length in model.likely_lengths if free else [0]:
+    for length in [8, *likely_lengths(model.model.graph, model.arrays)] if free else [0]:
         shapes = {
             name: [
                 length if isinstance(n, str) else n for n in ("?" if x.shape is None else x.shape)

@@ -1,12 +1,9 @@
 """Read an ONNX model as training sees it."""
 
-import contextlib
 import itertools
-import math
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,23 +12,23 @@ import onnx_ir as ir
 
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, Dim, DType, Tensors, Value
+from onnxtrain.graph import Builder, DType, Tensors, Value
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.rows import COUNTS, RowMap, Traced, track_rows
 from onnxtrain.graph.schemas import read_type, to_dtype
-from onnxtrain.graph.values import UNKNOWN, is_float, new_symbol
+from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.network import TrainMode
-from onnxtrain.model.onnx.constants import read_constants
+from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
-from onnxtrain.model.onnx.outputs import Ending, class_scores, regression_output
-from onnxtrain.model.onnx.reshapes import free_reshapes
-from onnxtrain.model.onnx.row_axes import APART, LOST, MIXED, MOVED, Layout, find_layouts
+from onnxtrain.model.onnx.inputs.constants import read_constants
+from onnxtrain.model.onnx.inputs.layouts import Layout, find_layouts
+from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
@@ -63,8 +60,8 @@ class PreparedModel(ImportedModel):
         self.allows_nan = bool(self.op_types & {"Imputer"})
         declared = declared_inputs(Builder(), self.model)
         self.constants = read_constants(constants or {}, declared)
-        #: The other inputs, as the file declares them.
-        self.declared = {name: x for name, x in declared.items() if name not in self.constants}
+        #: The dtype that the file takes for each other input.
+        self.dtypes = {name: x.dtype for name, x in declared.items() if name not in self.constants}
         self.requested_dtype = dtype
         #: The original of each tensor that `open` untied.
         self.copies: dict[str, str] = {}
@@ -72,6 +69,11 @@ class PreparedModel(ImportedModel):
         self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
         replaced = (*_HALVES, _FLOAT32, _FLOAT64) if dtype else _HALVES
         self.precision = {old: self.dtype for old in replaced if old != self.dtype}
+        #: Those inputs in the precision to compute in, with their whole shapes.
+        self.declared = {
+            name: RowType(self.precision.get(dtype, dtype), declared[name].shape)
+            for name, dtype in self.dtypes.items()
+        }
         if not self.declared:
             raise UnsupportedModelError("The model has no inputs, so it cannot be given data.")
         for name, value in self.declared.items():
@@ -108,7 +110,7 @@ class PreparedModel(ImportedModel):
 
     @property
     def has_halves(self) -> bool:
-        dtypes = [x.dtype for x in self.arrays.values()] + [x.dtype for x in self.declared.values()]
+        dtypes = [*(x.dtype for x in self.arrays.values()), *self.dtypes.values()]
         return any(dtype in _HALVES for dtype in dtypes)
 
     @cached_property
@@ -117,89 +119,25 @@ class PreparedModel(ImportedModel):
         return next(self._layouts())
 
     def _layouts(self) -> Iterator[Layout]:
-        shapes = {n: x.shape or [new_symbol()] for n, x in self.declared.items() if x.shape != ()}
-        declared = [read_type(output.type)[1] for output in self.original.graph.output]
-        fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in declared)
-        return find_layouts(shapes, self._judge, fixed) if shapes else iter([Layout({})])
+        graph, shapes = self.model.graph, (read_type(y.type)[1] for y in self.original.graph.output)
+        fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in shapes)
+
+        def try_out(layout: Layout) -> float:
+            return judge(graph, self.trace, likely_lengths(graph, self.arrays), layout)
+
+        return find_layouts(self.declared, try_out, fixed)
 
     def other_readings(self) -> Iterator[Self]:
         """Yield the model under each less likely layout."""
         for layout in itertools.islice(self._layouts(), 1, None):
-            other = type(self)(self.original, self.requested_dtype, self.constants)
+            other = self.edited(self.original)
             other.layout, other.copies = layout, self.copies
             yield other
-
-    @cached_property
-    def likely_lengths(self) -> list[int]:
-        """Sizes to try for the free axes of a row. The graph may have one baked in."""
-        requests = (node.inputs[1] for node in self.model.graph if node.op_type == "Reshape")
-        known = (ir.convenience.get_const_tensor(request) for request in requests if request)
-        baked = {int(n) for tensor in known if tensor is not None for n in tensor.numpy().flat}
-        widths = {size for array in self.arrays.values() for size in array.shape[:2]}
-        own = sorted(n for n in baked if n > 0)[:8] + sorted(widths)[:8]
-        return list(dict.fromkeys([8, 64, 224, 512, 16000, *own, *range(2, 8)]))
-
-    def _judge(self, layout: Layout) -> float:
-        """Tell how the outputs would fare, if the inputs had their rows on these axes."""
-        names, size = [y.name for y in self.original.graph.output], self._fixed_size(layout)
-
-        def trace_on(length: int, n_rows: int) -> Traced:
-            inputs = self._declare(g := Builder(), layout, n_rows, length)
-            hook = None
-            if size and size != n_rows:
-                hook = free_reshapes(g, self.model.graph, inputs, size, n_rows)
-            tensors = self.trace(g, inputs, hook=hook)
-            return {inputs[n]: axis for n, axis in layout.axes.items()}, [tensors[n] for n in names]
-
-        def fare(rows: RowMap, y: Value) -> float:
-            if (place := rows.axis(y)) is None:
-                return MIXED if rows.n_rows in COUNTS and rows.n_rows in (y.shape or ()) else LOST
-            if rows.mixing(y):
-                return MIXED
-            return APART if place.axis in (0, *layout.axes.values()) else MOVED
-
-        free = any(isinstance(n, str) for x in self.declared.values() for n in x.shape or ())
-        many = COUNTS if self.reads_shapes or size else COUNTS[:1]
-        best = math.inf
-        for counts in [many, *([[size]] if size and size > 1 else [])]:
-            for length in self.likely_lengths[1:] if free and best else [0] * bool(best):
-                with contextlib.suppress(ValueError, UnsupportedModelError):
-                    rows = track_rows(partial(trace_on, length), counts)
-                    best = min(best, statistics.mean(fare(rows, y) for y in rows.outputs))
-                    break
-        return best
-
-    def _declare(
-        self, g: Builder, layout: Layout, rows: Dim, length: int | None = None
-    ) -> dict[str, Value]:
-        """Make the file's inputs for some rows. A `length` replaces every other free size."""
-        inputs = {}
-        for name, x in self.declared.items():
-            dims = [length or n if isinstance(n, str) else n for n in x.shape or ()]
-            if dims:
-                dims[layout.axes[name]] = rows
-            dtype = self.precision.get(x.dtype, x.dtype)
-            inputs[name] = g.input(name, dtype, None if x.shape is None else dims)
-        return inputs
-
-    def _row_sizes(self, layout: Layout) -> dict[str, Dim]:
-        shapes = {name: self.declared[name].shape for name in layout.axes}
-        return {name: shape[layout.axes[name]] for name, shape in shapes.items() if shape}
-
-    def _fixed_size(self, layout: Layout) -> int | None:
-        sizes = self._row_sizes(layout).values()
-        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
-
-    def fixed_beside_free(self) -> str | None:
-        """Name an input with a fixed number of rows, if another takes any number."""
-        sizes = self._row_sizes(self.layout)
-        fixed = [name for name, size in sizes.items() if isinstance(size, int)]
-        return fixed[0] if 0 < len(fixed) < len(sizes) else None
 
     @property
     def declared_batch(self) -> int | None:
         """The number of rows that the inputs are declared with, if it is fixed."""
-        if (rows := self._fixed_size(self.layout)) and rows > MAX_DECLARED_ROWS:
+        if (rows := self.layout.fixed_size) and rows > MAX_DECLARED_ROWS:
             raise UnsupportedModelError(
                 f"The model is declared to take {rows:,} rows at a time, and the limit is "
                 f"{MAX_DECLARED_ROWS:,}. Export it with a dynamic batch axis."
@@ -209,17 +147,7 @@ class PreparedModel(ImportedModel):
     @cached_property
     def inputs(self) -> dict[str, RowType]:
         """The type of a row of each input, without the axis that holds the rows."""
-        types = {}
-        for name, x in self.declared.items():
-            if x.shape == ():
-                raise UnsupportedModelError(
-                    f"The model's input {name!r} is a single {x.dtype}, so it has no rows. "
-                    f"Give its value with constant_inputs={{{name!r}: ...}}."
-                )
-            axis = self.layout.axes[name]
-            shape = x.shape and (*x.shape[:axis], *x.shape[axis + 1 :])
-            types[name] = RowType(self.precision.get(x.dtype, x.dtype), shape)
-        return types
+        return self.layout.row_types()
 
     def trace(
         self,
@@ -245,7 +173,7 @@ class PreparedModel(ImportedModel):
         return super().trace(g, given, hook=build, precision=self.precision, **options)
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
-        inputs = self._declare(g, self.layout, self.declared_batch or "rows")
+        inputs = self.layout.declare(g, self.declared_batch or "rows")
         return super().trace_declared(g, {**inputs, **given}, **options)
 
     @cached_property

@@ -30,11 +30,11 @@ def read_rows(model: PreparedModel, schema: InputSchema, X: Any) -> tuple[Prepar
     if not fitting:
         return read(model)
     first, *others = (reading.layout for reading, _ in fitting)
-    if others and others[0].rank == first.rank and any(first.axes.values()):
+    if others and others[0].rank == first.rank and first.is_moved:
         name = next(name for name, axis in first.axes.items() if others[0].axes[name] != axis)
         raise UnsupportedModelError(
             f"The file's input {name!r} could have its rows on axis {first.axes[name]} or "
             f"{others[0].axes[name]}. Export it with a dynamic axis named 'batch' for them."
         )
-    fitting[0][0].layout = replace(first, certain=not others or not any(first.axes.values()))
+    fitting[0][0].layout = replace(first, certain=not others or not first.is_moved)
     return fitting[0]

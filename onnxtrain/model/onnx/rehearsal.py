@@ -10,7 +10,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Builder, Tensors, Value
 from onnxtrain.model.network import SCORES
 from onnxtrain.model.onnx.doubts import mode_notes
-from onnxtrain.model.onnx.endings import Ending
+from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.original import count_rows, made_up_samples
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource

@@ -15,14 +15,15 @@ from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
-from onnxtrain.model.onnx.batch_axis import Batching, find_batching
+from onnxtrain.model.onnx.batch_search import find_batching
+from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.doubts import review_model, review_result
 from onnxtrain.model.onnx.edits.pipeline import prepend
-from onnxtrain.model.onnx.endings import Ending
+from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.model.onnx.endings.probabilities import scores_of, squashing
 from onnxtrain.model.onnx.frozen import split_frozen
+from onnxtrain.model.onnx.inputs.layouts import Layout
 from onnxtrain.model.onnx.prepared import PreparedModel
-from onnxtrain.model.onnx.probabilities import scores_of, squashing
-from onnxtrain.model.onnx.row_axes import Layout
 from onnxtrain.model.onnx.train_mode import leave_training_mode
 from onnxtrain.model.roles import Role
 from onnxtrain.model.source import Source
@@ -163,7 +164,7 @@ class OnnxSource(Source):
         model = self.model
         content = [model.original.SerializeToString(deterministic=True), self.batching.scores]
         # Only a fit that release 0.1.0 would have made in the same way may find its checkpoints.
-        news = [model.constants, any(model.layout.axes.values()), self.wrapped, self.batching.axis]
+        news = [model.constants, model.layout.is_moved, self.wrapped, self.batching.axis]
         news.append(self.mixing is not None and self.mixing.known)
         return [*content, *news] if any(news) else content
 
@@ -184,7 +185,9 @@ class OnnxSource(Source):
     def load(cls, state: Mapping[str, Any]) -> Self:
         proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
         model = PreparedModel(proto, dtype and np.dtype(dtype), state.get("constants"))
-        model.layout = Layout(state.get("row_axes") or dict.fromkeys(model.declared, 0))
+        model.layout = Layout(
+            model.declared, state.get("row_axes", dict.fromkeys(model.declared, 0))
+        )
         decision = state.get("decision") and Batching.load(model, state["decision"])
         ending = {name: state[name] for name in ("link", "classes", "class_axis")}
         batching = Batching.load(model, state["batching"])

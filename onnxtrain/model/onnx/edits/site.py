@@ -8,7 +8,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
-from onnxtrain.model.onnx.batch_axis import measure
+from onnxtrain.model.onnx.batch_search import measure
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")

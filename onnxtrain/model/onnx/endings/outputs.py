@@ -6,9 +6,7 @@ from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Tensors, Value, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past, values_after
-from onnxtrain.model.onnx.endings import Ending, read_ending
-
-__all__ = ["Ending", "class_scores", "regression_output", "unread_labels", "unzipped"]
+from onnxtrain.model.onnx.endings.links import Ending, read_ending
 
 
 def class_scores(outputs: Tensors, chosen: Value | None) -> Ending:

@@ -10,7 +10,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Op, Value, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import is_float, look_past
-from onnxtrain.model.onnx.probabilities import distribution_axis, holds_probabilities
+from onnxtrain.model.onnx.endings.probabilities import distribution_axis, holds_probabilities
 
 _EXTRACT, _BINARIZER = "ai.onnx.ml::ArrayFeatureExtractor", "ai.onnx.ml::Binarizer"
 

@@ -1,0 +1,165 @@
+"""Find how to run a model on batches, and check that it then computes as the file does."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxtrain.data.tables import BatchShape, RowType, types_of
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array, Arrays, Builder, Value
+from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
+from onnxtrain.graph.schemas import RANDOM
+from onnxtrain.model.onnx.batching import Batching, Method
+from onnxtrain.model.onnx.original import Observed, Original, count_rows
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.runtime import Session
+
+
+def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Batching, Array]:
+    """Find the simplest `Batching` that computes what the file does, and its result on `sample`.
+
+    The operators must show that it does, and the values on `sample` must agree.
+    """
+    witness = _witness(model, scores)
+    seen = Original(model, witness).observe(sample)
+    known_axis, problem = None, ""
+    methods: list[Method] = ["plain", "reshaped", "chunked"] if seen.size else ["plain"]
+    for method in methods:
+        try:
+            trial = _Trial(Batching(model, witness, method, seen.size or 1), sample, seen)
+            known_axis = known_axis or trial.axis
+            if trial.mixing and seen.size and method != "chunked":
+                continue  # With more rows in a batch than the file takes, it is another function.
+            candidate, values = trial.check(trial.axis or known_axis)
+            break
+        except (ValueError, UnsupportedModelError) as error:
+            problem = str(error).rstrip(".")
+    else:
+        raise UnsupportedModelError(f"The model could not be prepared for training: {problem}.")
+    if candidate.mixing and (name := model.layout.fixed_beside_free):
+        raise UnsupportedModelError(
+            f"The model's input {name!r} has no axis for the rows that the others have. Give its "
+            f"value with constant_inputs={{{name!r}: ...}}."
+        )
+    if witness != scores:
+        width = int(model.tensor(scores).dims[-1])
+        candidate = replace(candidate, scores=scores, row_shape=(width,), flattened=False, axis=0)
+    return candidate, values
+
+
+def trace_mixing(batching: Batching, types: Mapping[str, RowType]) -> Mixing | None:
+    """Find where the file itself mixes rows, from its operators alone."""
+    if batching.model.declared_batch or batching.size > 1:
+        counts = [batching.size] if batching.method == "chunked" else COUNTS
+    else:
+        batching, counts = replace(batching, method="plain"), COUNTS
+
+    def trace(n_rows: int) -> Traced:
+        inputs, _ = BatchShape(n_rows, types).declare(g := Builder())
+        tensors = batching.tensors(g, inputs, {}, None)
+        return dict.fromkeys(inputs.values(), 0), [tensors[batching.scores]]
+
+    with contextlib.suppress(ValueError):
+        if counts != [1]:
+            rows = track_rows(trace, counts)
+            return rows.mixing(*rows.outputs)
+    return None
+
+
+def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
+    """Find only the shape of a tensor's rows, and the axis that holds them."""
+    seen, rows = Original(model, tensor).observe(sample), None
+    batching = Batching(model, tensor, "reshaped" if seen.size else "plain", seen.size or 1)
+    if seen.axis is not None:
+        rows = RowAxis(seen.axis)
+    elif model.layout.is_moved:
+        with contextlib.suppress(ValueError):
+            rows = _Trial(batching, sample, seen).axis
+    return batching.laid_out(seen.results[0].shape, seen.size or count_rows(sample), rows)
+
+
+def _witness(model: PreparedModel, scores: str) -> str:
+    """Name the tensor to compare: `scores`, or the output of a linear node that they lie in."""
+    nodes = model.original.graph.node
+    if scores in model.inputs or any(scores in node.output for node in nodes):
+        return scores
+    owners = {slot.owner for slot in model.slots.values()}
+    changed = [n for n in nodes if owners & set(n.input if n.op_type == "Add" else n.output)]
+    return str(changed[-1].output[-1])
+
+
+class _Trial:
+    """One way to run a model on batches, as its operators and a sample show it."""
+
+    def __init__(self, batching: Batching, sample: Arrays, seen: Observed) -> None:
+        self._batching, self._sample, self._seen = batching, sample, seen
+        self._traces: dict[int, tuple[Builder, dict[str, Value], Value]] = {}
+        self.axis, self.mixing = None, None
+        if batching.method != "chunked" or batching.size > 1:
+            self.axis, self.mixing = self._track()
+
+    def _trace(self, n_rows: int) -> tuple[Builder, dict[str, Value], Value]:
+        if n_rows not in self._traces:
+            inputs, _ = BatchShape(n_rows, types_of(self._sample)).declare(g := Builder())
+            tensors = self._batching.tensors(g, inputs, {}, None)
+            self._traces[n_rows] = g, inputs, tensors[self._batching.scores]
+        return self._traces[n_rows]
+
+    def _track(self) -> tuple[RowAxis | None, Mixing | None]:
+        def trace(n_rows: int) -> Traced:
+            _, inputs, scores = self._trace(n_rows)
+            return dict.fromkeys(inputs.values(), 0), [scores]
+
+        def follow(counts: Sequence[int]) -> tuple[RowAxis | None, Mixing | None]:
+            rows = track_rows(trace, counts)
+            return rows.axis(*rows.outputs), rows.mixing(*rows.outputs)
+
+        batching, own = self._batching, [count_rows(self._sample)]
+        if self._seen.size:
+            return follow([batching.size] if batching.method == "chunked" else COUNTS)
+        try:
+            return follow(COUNTS if batching.model.reads_shapes else own)
+        except ValueError:  # It takes only so many rows, as when a table is cut to the batch.
+            axis, mixing = follow(own)
+            return axis, mixing or Mixing("a node that limits their number")
+
+    def check(self, axis: RowAxis | None) -> tuple[Batching, Array]:
+        """Complete the batching, and run it. Raise ValueError if it differs from the file."""
+        seen, model, n_rows = self._seen, self._batching.model, count_rows(self._sample)
+        if seen.axis is not None and (axis is None or axis.axis != seen.axis):
+            axis = RowAxis(seen.axis)
+        batching = self._batching.laid_out(seen.results[0].shape, seen.size or n_rows, axis)
+        expected = np.concatenate([batching.by_row(result) for result in seen.results])
+        mixing, pair = self.mixing, expected[n_rows:]
+        if not (seen.size or mixing or model.is_quantized or _agree(model, pair, expected[:2])):
+            mixing = Mixing(f"a node ahead of {batching.scores!r}")
+
+        if batching.method == "chunked":
+            inputs, _ = BatchShape(n_rows, types_of(self._sample)).declare(g := Builder())
+            scores = batching.forward(g, inputs, {}, None)
+        else:
+            g, inputs, scores = self._trace(n_rows)
+            scores = batching.rows_first(g, scores, n_rows)
+        if scores.dims[0] != n_rows:
+            raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
+        session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
+        actual = np.asarray(session.run(self._sample)[0])
+        if not _agree(model, actual.reshape(expected[:n_rows].shape), expected[:n_rows]):
+            raise ValueError(f"it gives other values for {batching.scores!r} than the file does")
+        return replace(batching, mixing=mixing, pools=seen.pools), actual
+
+
+def _agree(model: PreparedModel, actual: Array, expected: Array) -> bool:
+    if model.op_types & (RANDOM - {"Dropout"}):
+        return True
+    known = np.isfinite(expected)
+    expected = np.where(known, expected, 0).astype(np.float64)
+    error = np.abs(np.where(known, actual, 0) - expected).max()
+    scale = np.abs(expected).max()
+    if model.is_quantized or model.has_halves:
+        return bool(error <= 0.05 * scale)
+    # An untrained model's rows differ so little that mixing them up would pass a plain tolerance.
+    spread = np.ptp(expected, axis=0).max()
+    return bool(error <= min(1e-3 * scale, 0.01 * spread) + 2e-5 * scale + 1e-7)

@@ -1,0 +1,150 @@
+"""Compute a tensor of a file for batches of any size, with their rows first."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.graph import Array, Builder, Tensors, Value, control
+from onnxtrain.graph.rows import Mixing, RowAxis
+from onnxtrain.model.network import TrainMode
+from onnxtrain.model.onnx.inputs.reshapes import free_reshapes
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.train_mode import MODAL
+
+Method: TypeAlias = Literal["plain", "reshaped", "chunked"]
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Computes a model's tensor `scores` for a batch of any size, with the rows first throughout.
+
+    "plain" runs the graph as it is. "reshaped" first replaces the batch size `size` that was
+    baked into its Reshape nodes. "chunked" runs it on `size` rows at a time, and suits any graph.
+    """
+
+    model: PreparedModel
+    scores: str
+    method: Method
+    size: int
+    #: The shape of one row's scores, for the rows that it was tried on.
+    row_shape: tuple[int, ...] = ()
+    #: Whether the model joins the rows and a neighbouring axis into one.
+    flattened: bool = False
+    #: How many axes of `row_shape` lie ahead of the rows in the file.
+    axis: int = 0
+    #: Where the file lets the rows of a batch affect each other, if it does.
+    mixing: Mixing | None = None
+    #: Whether the file gives one result for several rows, and so is run on one at a time.
+    pools: bool = False
+
+    @property
+    def group(self) -> int:
+        """The number of which a batch's size must be a multiple."""
+        fixed = self.method == "chunked" and self.mixing is not None and self.mixing.known
+        return self.size if fixed else 1
+
+    def axis_of(self, axis: int) -> int | None:
+        """Find where an axis of the file's scores goes. Return None if it holds the rows."""
+        if self.flattened and len(self.row_shape) == 1:
+            return None if self.method == "plain" else -1
+        rank = len(self.model.tensor(self.scores).shape or ()) or len(self.row_shape) + 1
+        rows = max(self.axis - self.flattened, 0)
+        if (place := axis % rank) == rows:
+            return None
+        if place < rows:
+            return place + 1
+        return place - rank if self.flattened or len(self.row_shape) == 1 else axis
+
+    def forward(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> Value:
+        if self.method == "chunked":
+            return self._chunked(g, inputs, params, mode)
+        scores = self.tensors(g, inputs, params, mode)[self.scores]
+        return self.rows_first(g, scores, _count_rows(g, inputs))
+
+    def tensors(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> dict[str, Value]:
+        """Build the file's tensors on the way to the scores. If "chunked", for one chunk."""
+        model, hook = self.model, None
+        if self.method == "reshaped":
+            hook = free_reshapes(g, model.model.graph, inputs, self.size, _count_rows(g, inputs))
+        moved = {n: control.move_axis(g, x, 0, model.layout.axes[n]) for n, x in inputs.items()}
+        return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores])
+
+    def rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
+        """Lay out the file's scores for `rows` rows as a batch."""
+        dims: list[Any] = list(self.row_shape)
+        if self.flattened:
+            dims[max(self.axis - 1, 0)] = -1
+        dims.insert(self.axis, rows)
+        if self.flattened or scores.shape is None or scores.rank < 2:
+            scores = g.reshape(scores, dims)
+        scores = control.move_axis(g, scores, self.axis, 0)
+        unknown = isinstance(rows, int) and scores.static_shape is None
+        return g.reshape(scores, [rows, *self.row_shape]) if unknown else scores
+
+    def _chunked(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> Value:
+        if mode is not None and self.model.op_types & MODAL:
+            raise UnsupportedModelError(
+                f"train_mode=True needs whole batches, but the model takes only {self.size} rows "
+                "at a time. Export it with a dynamic batch axis."
+            )
+        rows = g.sizes([_count_rows(g, inputs)])
+        n_chunks = (rows + (self.size - 1)) / self.size
+        # Rows repeat to fill the last chunk.
+        index = g.Mod(g.Range(0, g.reshape(n_chunks * self.size, []), 1), rows)
+        chunks = [g.Gather(x, g.reshape(index, [n_chunks, self.size])) for x in inputs.values()]
+
+        def one_chunk(*parts: Value) -> list[Value]:
+            tensors = self.tensors(g, dict(zip(inputs, parts, strict=True)), params, None)
+            return [self.rows_first(g, tensors[self.scores], self.size)]
+
+        (stacked,) = control.scan(g, [], chunks, one_chunk)
+        trailing = [g.dim(stacked, axis) for axis in range(2, stacked.rank)]
+        return g.Slice(g.reshape(stacked, [n_chunks * self.size, *trailing]), [0], rows, [0])
+
+    def laid_out(self, shape: tuple[int, ...], n_rows: int, rows: RowAxis | None) -> Self:
+        """Describe scores that the file gives this `shape` for `n_rows`, with them on `rows`."""
+        shape = shape or (1,)
+        if rows is None or rows.axis >= len(shape) or shape[rows.axis] % (n_rows * rows.outer):
+            # The operators do not tell, so the sizes must.
+            exact = [axis for axis, size in enumerate(shape[:2]) if size == n_rows]
+            rows = RowAxis(exact[0] if exact and (n_rows > 1 or len(shape) > 2) else 0)
+        if shape[rows.axis] % n_rows:
+            raise UnsupportedModelError(
+                f"For {n_rows} rows, {self.scores!r} has shape {list(shape)}: no axis holds the "
+                "rows. Name a tensor that has them with output=."
+            )
+        inner = shape[rows.axis] // (n_rows * rows.outer)
+        ahead = [*shape[: rows.axis], *[rows.outer] * (rows.outer > 1)]
+        behind = [*[inner] * (inner > 1), *shape[rows.axis + 1 :]]
+        if flattened := shape[rows.axis] != n_rows:
+            behind = behind[:-1] if shape[rows.axis + 1 :] == (1,) else behind
+        row_shape = (*ahead, *behind) or (1,)
+        return replace(self, row_shape=row_shape, flattened=flattened, axis=len(ahead))
+
+    def by_row(self, result: Array) -> Array:
+        """Give a matrix with a row for each row, from the file's tensor for some rows."""
+        ahead, behind = map(math.prod, np.split(self.row_shape, [self.axis]))
+        rows = result.reshape(ahead, -1, behind).swapaxes(0, 1)
+        return rows.reshape(len(rows), -1)
+
+    def save(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "model"}
+        return fields | {"mixing": self.mixing and vars(self.mixing)}
+
+    @classmethod
+    def load(cls, model: PreparedModel, saved: dict[str, Any]) -> Self:
+        mixing = saved.get("mixing")
+        return cls(model, **{**saved, "mixing": mixing and Mixing(**mixing)})
+
+
+def _count_rows(g: Builder, inputs: Tensors) -> int | Value:
+    return g.dim(next(iter(inputs.values())), 0)

@@ -1,0 +1,1 @@
+"""How a model ends: its scores, probabilities and labels."""
