@@ -12,6 +12,7 @@ nav:
   - Getting started: index.md
   - scikit-learn models: scikit-learn.md
   - Fine-tuning ONNX files: fine-tuning.md
+  - What is trained and predicted: guarantees.md
   - Losses, penalties and rates: learning.md
   - Checkpoints and pickles: saving.md
   - The command line: command-line.md
