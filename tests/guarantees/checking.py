@@ -22,7 +22,7 @@ from tests.guarantees.oracle import Facts, File, graphs, take, tensors, widened,
 REFUSALS = (ValueError, UnsupportedModelError)
 #: The cause of a refusal that lies in the data, which `inspect_model` cannot see.
 UNEVEN_ROWS = "the rows do not fill the fixed batches"
-DOUBTED = "refused: the file does not tell its row axis, and X does not fit the first"
+DOUBTED = "refused: the file does not tell its row axis"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Case:
     rate: float = 0.05
     #: Why the model must be refused. Without a reason it must train.
     refusal: str | None = None
-    #: Whether neither names nor operators tell the row axis, so that X may be refused.
+    #: Whether neither names nor operators tell the row axis, so that it may be refused.
     doubtful: bool = False
     #: Whether `predict` must refuse rows that do not fill the fixed batches.
     whole_batches: bool = False
@@ -98,7 +98,7 @@ def _check(case):
     try:
         estimator.fit(_given(case.X), case.y)
     except REFUSALS as error:
-        if case.doubtful and re.search(r"\bX\b", str(error)):
+        if case.doubtful and re.search(r"\bX\b|input '\w+' could have its rows", str(error)):
             return DOUBTED
         if case.refusal is None:
             raise

@@ -12,7 +12,7 @@ from tests.guarantees.oracle import Facts
 from tests.guarantees.random_models import random_model
 from tests.support import normal, parse
 
-QUICK, SLOW = 50, 500
+QUICK, SLOW = 40, 500
 SEEDS = [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range(QUICK, SLOW))]
 
 
