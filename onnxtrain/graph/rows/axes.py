@@ -54,9 +54,9 @@ def _unless(axis: int, along: Collection[int]) -> int | None:
 @_rule(
     " ".join(ELEMENTWISE)
     + """ Acos Acosh Asin Asinh Atan Atanh Bernoulli BitCast BitShift BitwiseAnd BitwiseNot
-    BitwiseOr BitwiseXor CastLike Celu Cosh DequantizeLinear Dropout Elu Expand Gelu HardSwish IsInf
-    IsNaN Mean Mish PRelu QuantizeLinear RandomNormalLike RandomUniformLike RegexFullMatch Round
-    Selu Shrink Sinh Softsign StringConcat Swish Tan ThresholdedRelu""",
+    BitwiseOr BitwiseXor CastLike Celu Cosh DequantizeLinear Dropout Elu Expand Expm1 Gelu HardSwish
+    IsInf IsNaN Log1p Mean Mish PRelu QuantizeLinear RandomNormalLike RandomUniformLike
+    RegexFullMatch Round Selu Shrink Sinh Softsign StringConcat Swish Tan ThresholdedRelu""",
     ml="Binarizer CategoryMapper Imputer LabelEncoder Scaler",
     microsoft="""BiasGelu DequantizeLinear FastGelu Gelu QLinearAdd QLinearLeakyRelu QLinearMul
     QLinearSigmoid QLinearWhere QuantizeLinear QuickGelu""",

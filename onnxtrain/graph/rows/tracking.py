@@ -53,6 +53,8 @@ class RowMap:
     n_rows: int
     outputs: Sequence[Value]
     states: dict[Value, State] = field(default_factory=dict)
+    #: The operators that work along the rows.
+    crossings: set[Op] = field(default_factory=set)
     #: The unknown sizes that belong to an axis with rows.
     _symbols: set[str] = field(default_factory=set)
 
@@ -107,10 +109,11 @@ class RowMap:
         found = [self._moved(op, i, state.rows) for i, state in enumerate(given) if state.rows]
         axes = next((each for each in found if each), None)
         apart = all(each == axes for each in found) and not any(state.counts for state in given)
-        if not (mixing or (axes and apart and step is not None and self._is_even(op, given, axes))):
+        if not (axes and apart and step is not None and self._is_even(op, given, axes)):
+            self.crossings.add(op)
             # Without its sizes, where a reshape puts the rows is only unknown.
             sized = op.kind in _RESHAPES and op.output.static_shape is not None
-            mixing = Mixing(repr(op), known=sized or op.kind in AXIS_RULES)
+            mixing = mixing or Mixing(repr(op), known=sized or op.kind in AXIS_RULES)
         padded = [*(axes or ()), *[None] * len(op.outputs)]
         return [State(rows, mixing, step=step or 0) for rows in padded]
 

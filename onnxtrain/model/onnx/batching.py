@@ -115,7 +115,10 @@ class Batching:
         shape = shape or (1,)
         if rows is None or rows.axis >= len(shape) or shape[rows.axis] % (n_rows * rows.outer):
             # The operators do not tell, so the sizes must.
-            exact = [axis for axis, size in enumerate(shape[:2]) if size == n_rows]
+            declared = self.model.tensor(self.scores).shape or ()
+            exact = [axis for axis, size in enumerate(shape) if size == n_rows]
+            exact.sort(key=lambda axis: declared[axis : axis + 1] != (n_rows,))
+            exact = exact if n_rows > 1 else [axis for axis in exact if axis < 2]
             rows = RowAxis(exact[0] if exact and (n_rows > 1 or len(shape) > 2) else 0)
         if shape[rows.axis] % n_rows:
             raise UnsupportedModelError(

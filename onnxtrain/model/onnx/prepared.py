@@ -122,7 +122,7 @@ class PreparedModel(ImportedModel):
         graph, shapes = self.model.graph, (read_type(y.type)[1] for y in self.original.graph.output)
         fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in shapes)
 
-        def try_out(layout: Layout) -> float:
+        def try_out(layout: Layout) -> tuple[float, int]:
             return judge(graph, self.trace, likely_lengths(graph, self.arrays), layout)
 
         return find_layouts(self.declared, try_out, fixed)

@@ -58,10 +58,10 @@ class OnnxSource(Source):
         batching, values = find_batching(model, scores, sample)
         link, wrapped = ending.link, ending.wrapped
         axis = None if ending.class_axis is None else batching.axis_of(ending.class_axis)
-        if classifies and link == "identity" and squashing(ending.scores):
-            # The operators do not bound it, as in a mixture of experts. Its sums leave no doubt.
-            axis = _axis_of_distributions(values) or axis
-            link, wrapped = ("softmax", True) if _axis_of_distributions(values) else (link, False)
+        # The operators may not bound it, as in a mixture of experts, but sums of 1 leave no doubt.
+        unbounded = classifies and link == "identity" and squashing(ending.scores)
+        if unbounded and (summed := _axis_of_distributions(values)):
+            link, wrapped, axis = "softmax", True, summed
         source = cls(batching, link, ending.classes, axis, wrapped)
         source.notes = review_model(batching, ending, classifies and link == "identity", classifies)
         vars(source)["roles"] = source._without_the_ending(roles)
@@ -88,7 +88,7 @@ class OnnxSource(Source):
         if ending.decision is not None and not ending.picks_the_best:
             decision, _ = find_batching(model, model.name_of(ending.decision), sample)
             n_scores = math.prod(shape := source.batching.row_shape)
-            if math.prod(decision.row_shape) * coding.width(shape) in (n_scores, 0):
+            if math.prod(decision.row_shape) * coding.width(shape) == n_scores:
                 source.decision = decision
         normalizes = False if source.wrapped and not ending.wrapped else ending.normalizes
         return source, replace(coding, clips=ending.clips, normalizes=normalizes)
@@ -185,9 +185,8 @@ class OnnxSource(Source):
     def load(cls, state: Mapping[str, Any]) -> Self:
         proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
         model = PreparedModel(proto, dtype and np.dtype(dtype), state.get("constants"))
-        model.layout = Layout(
-            model.declared, state.get("row_axes", dict.fromkeys(model.declared, 0))
-        )
+        axes = state.get("row_axes", dict.fromkeys(model.declared, 0))
+        model.layout = Layout(model.declared, axes)
         decision = state.get("decision") and Batching.load(model, state["decision"])
         ending = {name: state[name] for name in ("link", "classes", "class_axis")}
         batching = Batching.load(model, state["batching"])

@@ -6,7 +6,8 @@ from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Tensors, Value, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past, values_after
-from onnxtrain.model.onnx.endings.links import Ending, read_ending
+from onnxtrain.model.onnx.endings.labels import read_ending
+from onnxtrain.model.onnx.endings.links import Ending
 
 
 def class_scores(outputs: Tensors, chosen: Value | None) -> Ending:

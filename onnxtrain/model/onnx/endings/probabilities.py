@@ -11,9 +11,9 @@ from onnxtrain.data.targets import Link
 from onnxtrain.graph import Builder, Op, Value
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import is_float, look_past
+from onnxtrain.model.onnx.endings.formulas import EXTRACT
 
 _Bounds: TypeAlias = tuple[float, float]
-_EXTRACT = "ai.onnx.ml::ArrayFeatureExtractor"
 _ANY = (-math.inf, math.inf)
 _RANGES: dict[str, _Bounds] = {
     **dict.fromkeys(["Sigmoid", "HardSigmoid", "Softmax", "Hardmax"], (0, 1)),
@@ -24,9 +24,9 @@ _RANGES: dict[str, _Bounds] = {
 # These only move the elements of their first input, or of all for Concat.
 _MOVES = frozenset({
     *RESHAPES, "Concat", "DepthToSpace", "Expand", "Gather", "Slice", "Tile", "Transpose",
-    _EXTRACT,
+    EXTRACT,
 })  # fmt: skip
-_SELECTS = frozenset({"Concat", "Gather", "Slice", "Split", _EXTRACT})
+_SELECTS = frozenset({"Concat", "Gather", "Slice", "Split", EXTRACT})
 # These stay between the least and the greatest element of their first input.
 _AVERAGES = frozenset({
     "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin",
@@ -175,7 +175,7 @@ def scores_of(g: Builder, probabilities: Value, link: Link) -> Value:
         return op.input
     if op and op.kind == "Softmax" and link == "softmax":
         return g.LogSoftmax(op.input, axis=op["axis"])
-    if op and op.kind == _EXTRACT and op.input.rank > 1:  # It has no gradient rule.
+    if op and op.kind == EXTRACT and op.input.rank > 1:  # It has no gradient rule.
         return g.Gather(scores_of(g, op.input, link), g.reshape(op.inputs[1], [-1]), axis=-1)
     if op and op.kind in _MOVES - {"Cast"}:
         moved = len(op.inputs) if op.kind == "Concat" else 1

@@ -1,6 +1,7 @@
 """Find which axis of each of a model's inputs holds the rows."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -11,6 +12,8 @@ from onnxtrain.graph import Builder, Dim, Value
 
 _Shapes: TypeAlias = Mapping[str, Sequence[Dim]]
 _MOST_TRIALS = 10
+# A later axis with such a name holds no rows.
+_POSITIONS = re.compile(r"^[thw]$|time|seq|len|frame|height|width", re.IGNORECASE)
 
 #: How an output fares under a layout. In `MOVED` it has the rows on an axis of its own.
 APART, MOVED, MIXED, LOST = 0, 0.25, 1, 2
@@ -27,7 +30,7 @@ class Layout:
     #: False if the file could as well be read in another way.
     certain: bool = True
     #: Among the readings of one file, a lower rank is likelier.
-    rank: tuple[float, int] = (0, 0)
+    rank: tuple[float, ...] = ()
 
     @property
     def sizes(self) -> dict[str, Dim]:
@@ -71,19 +74,22 @@ class Layout:
 
 
 def find_layouts(
-    declared: Mapping[str, RowType], judge: Callable[[Layout], float], fixed_outputs: bool
+    declared: Mapping[str, RowType],
+    judge: Callable[[Layout], tuple[float, int]],
+    fixed_outputs: bool,
 ) -> Iterator[Layout]:
     """Yield the likeliest layout, and then any others that the data may show to be meant.
 
     The names of the sizes decide, and where they do not tell, the operators. `judge` gives the mean
-    of how the outputs fare, or infinity if the graph cannot take a layout. `fixed_outputs` tells
-    that the file declares every size of its outputs.
+    of how the outputs fare, or infinity if the graph cannot take a layout, and the number of
+    operators that mix rows. `fixed_outputs` tells that the file declares every size of its outputs.
     """
 
     def ranked(layout: Layout) -> Layout:
+        mark, crossings = judge(layout)
         # Baked sizes can make a trial fail, and neither a name nor a single row needs one.
-        mark = min(judge(layout), MIXED + MOVED) if _is_stated(layout) else judge(layout)
-        return replace(layout, rank=(mark, _rigidity(layout)))
+        mark = min(mark, MIXED + MOVED) if _is_stated(layout) else mark
+        return replace(layout, rank=(mark, _rigidity(layout), _lead(layout) > 0, crossings))
 
     shapes = {name: x.shape or "?" for name, x in declared.items() if x.shape != ()}
     usual, *others = layouts = [Layout(declared, axes) for axes in _candidates(shapes)]
@@ -101,12 +107,16 @@ def find_layouts(
     if rivals:
         best = order[0]
         # A model that mixes its rows, and not its positions, looks just like a time-major one.
-        clear = _is_stated(best) or next(iter(best.axes.values())) == 0
+        clear = _is_stated(best) or not _lead(best)
         tied = best.is_moved and any(other.rank == best.rank for other in order[1:])
         yield replace(best, certain=clear and not tied and best.rank[0] < LOST)
     if usual.rank[0] != APART:
         rest = [*order[1:], *(ranked(each) for each in others if each not in rivals)]
         yield from (x for x in rest if x is usual or x.rank[0] < LOST or order[0].rank[0] >= LOST)
+
+
+def _lead(layout: Layout) -> int:
+    return next(iter(layout.axes.values()))
 
 
 def _is_stated(layout: Layout) -> bool:
@@ -154,6 +164,9 @@ def _axes_like(shape: Sequence[Dim], size: Dim) -> list[int]:
     """List the axes that have this size, or else may have it."""
     same = [axis for axis, own in enumerate(shape) if own == size]
     free = [axis for axis, own in enumerate(shape) if isinstance(own, str)]
+    same, free = (
+        [a for a in axes if not (a and _POSITIONS.search(str(shape[a])))] for axes in (same, free)
+    )
     if named := [axis for axis in free if "batch" in str(shape[axis]).lower()]:
         return named
     if isinstance(size, int):

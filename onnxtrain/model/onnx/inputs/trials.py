@@ -27,8 +27,8 @@ def likely_lengths(graph: ir.Graph, arrays: Arrays) -> list[int]:
 
 def judge(
     graph: ir.Graph, trace: Callable[..., Tensors], lengths: Sequence[int], layout: Layout
-) -> float:
-    """Tell how the outputs would fare if the inputs had their rows on these axes, on average."""
+) -> tuple[float, int]:
+    """Tell how the outputs would fare on average, and how many operators would mix the rows."""
     size = layout.fixed_size
 
     def trace_on(length: int, n_rows: int) -> Traced:
@@ -38,17 +38,18 @@ def judge(
         axes = {inputs[name]: axis for name, axis in layout.axes.items()}
         return axes, [tensors[y.name or ""] for y in graph.outputs]
 
-    def mark(counts: Sequence[int]) -> float:
+    def mark(counts: Sequence[int]) -> tuple[float, int]:
         shapes = (spec.shape or () for spec in layout.declared.values())
         for length in lengths if any(isinstance(n, str) for s in shapes for n in s) else [0]:
             with contextlib.suppress(ValueError, UnsupportedModelError):
                 rows = track_rows(partial(trace_on, length), counts)
-                return statistics.mean(_fare(rows, y, layout) for y in rows.outputs)
-        return math.inf
+                marks = [_fare(rows, y, layout) for y in rows.outputs]
+                return statistics.mean(marks), len(rows.crossings)
+        return math.inf, 0
 
     # A graph whose batch size cannot be freed may still keep its own rows apart.
     freed = mark(COUNTS)
-    return min(freed, mark([size])) if freed and size and size > 1 else freed
+    return min(freed, mark([size])) if freed[0] and size and size > 1 else freed
 
 
 def _fare(rows: RowMap, output: Value, layout: Layout) -> float:
