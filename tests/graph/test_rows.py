@@ -46,6 +46,9 @@ APART = {
     LOOP.format("next = MatMul(h, w)"): RowAxis(0),
     COUNT + "e = Expand(v, s) y = Concat<axis=1>(e, x)": RowAxis(0),
     COUNT + "t = Gather(s, one) f = Cast<to=1>(t) y = Div(x, f)": RowAxis(0),
+    "c = Concat<axis=0>(x, x) y = MatMul(c, w)": RowAxis(0, outer=2),
+    "c = Concat<axis=0>(x, x) a, b = Split<axis=0, num_outputs=2>(c) y = Mul(a, b)": RowAxis(0),
+    "i = ArgMax<axis=2>(x) y = GatherElements<axis=2>(x, i)": RowAxis(0),
     # PyTorch's two ways to write x[arange(n), i].
     NUMBERS + "f = Reshape(x, by4) m = Mul(r, three) i = Add(m, one) y = Gather(f, i)": RowAxis(0),
     NUMBERS
@@ -59,6 +62,7 @@ MIXING = [
     "y = CumSum(x, zero)",
     "y = Pad(x, down)",
     "y = Slice(x, last, far, a0, last)",
+    "i = ArgMax<axis=2>(x) y = GatherElements<axis=2>(table, i)",
     "first = Gather(x, zero) y = Add(x, first)",
     "r = Reshape(x, by12) t = Transpose(r) g = MatMul(r, t) y = MatMul(g, r)",
     'y = Einsum<equation="ntc,mtc->nt">(x, x)',

@@ -89,11 +89,15 @@ def _batched(op: Op, index: int, axis: int) -> int | None:
 
 @_rule(
     """Conv ConvInteger ConvTranspose GroupNormalization InstanceNormalization QLinearConv""",
-    ml="ArrayFeatureExtractor",
     microsoft="CDist FusedConv FusedGemm GroupNorm NhwcFusedConv QGemm QLinearConv",
 )
 def _batched_with_weights(op: Op, index: int, axis: int) -> int | None:
     return None if index or axis or op.get("transA") else 0
+
+
+@_rule("", ml="ArrayFeatureExtractor")
+def _extract(op: Op, index: int, axis: int) -> int | None:
+    return None if index else _unless(axis, [_rank(op.input) - 1])
 
 
 @_rule("BatchNormalization")

@@ -6,12 +6,24 @@ from dataclasses import replace
 import numpy as np
 
 from onnxtrain.graph.rows.states import RowAxis, State
-from onnxtrain.graph.values import Array, Op, is_float
+from onnxtrain.graph.values import Array, Op, Value, is_float
 
 _KEEP_NUMBERS = frozenset({
     "Add", "Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile",
     "Transpose", "Unsqueeze",
 })  # fmt: skip
+
+
+def numbering(op: Op, x: Value, n_rows: int) -> State | None:
+    """Describe stored indices that number the rows of a fixed batch: 0, step, 2·step and so on."""
+    stored = x.constant
+    if op.kind not in ("Add", "Concat") or stored is None or stored.dtype.kind != "i":
+        return None
+    for axis in (axis for axis, size in enumerate(stored.shape) if size == n_rows > 1):
+        steps = np.diff(stored, axis=axis)
+        if (step := int(steps.flat[0])) > 0 and (steps == step).all():
+            return State(RowAxis(axis), step=step)
+    return None
 
 
 def step_after(op: Op, given: Sequence[State]) -> int | None:

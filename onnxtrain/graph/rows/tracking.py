@@ -14,7 +14,8 @@ import numpy as np
 
 from onnxtrain.graph.control import feedback
 from onnxtrain.graph.rows.axes import AXIS_RULES, broadcast_axis
-from onnxtrain.graph.rows.indexing import own_rows, step_after
+from onnxtrain.graph.rows.indexing import numbering, own_rows, step_after
+from onnxtrain.graph.rows.merging import in_blocks, reshaped
 from onnxtrain.graph.rows.states import PLAIN, Mixing, RowAxis, State
 from onnxtrain.graph.values import Array, Op, Value, ops_behind
 
@@ -28,7 +29,8 @@ _SIZES |= dict.fromkeys(["Expand", "Range", "Reshape", "Tile"], 1)
 _FILLS = ("ConstantOfShape", "Expand", "Tile")
 _RESHAPES = ("Flatten", "Reshape")
 # These pair an operand that has no rows with the rows of another, as broadcasting does.
-_PAIRING = ("Concat", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN")
+_BY_POSITION = ("GatherElements", "ScatterElements")
+_PAIRING = ("Concat", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN", *_BY_POSITION)
 
 #: The inputs that have rows, each with its axis, and the values of interest.
 Traced: TypeAlias = tuple[Mapping[Value, int], Sequence[Value]]
@@ -81,8 +83,7 @@ class RowMap:
 
     def _read(self, x: Value, twin: Value) -> State:
         if x.constant is not None and x is not twin:
-            # Weights are the same array in both traces, and too large to compare.
-            return State(counts=x.constant.size <= 256 and not _equal(x.constant, twin.constant))
+            return State(counts=_differ(x.constant, twin.constant))
         if x.symbolic is not None and twin.symbolic is not None:
             pairs = zip(x.symbolic.flat, twin.symbolic.flat, strict=False)
             counts = any(a in self._symbols if isinstance(a, str) else a != b for a, b in pairs)
@@ -95,6 +96,9 @@ class RowMap:
             if rows and op.input.shape and isinstance(size := op.input.shape[rows.axis], str):
                 self._symbols.add(size)
             return [State(counts=rows is not None)]
+        if not any(state.step for state in given) and (blocks := in_blocks(op, given, self.n_rows)):
+            mixing = next((state.mixing for state in given if state.mixing), None)
+            return [State(rows, mixing) for rows in blocks]
         if (sized := _SIZES.get(op.kind, len(given))) < len(given) and given[sized].counts:
             given[sized] = PLAIN
             if not given[0].rows and not given[0].mixing and not given[0].counts:
@@ -105,6 +109,7 @@ class RowMap:
         if own := own_rows(op, given, self.n_rows):
             return [State(own, mixing)]
 
+        given = [numbering(op, x, self.n_rows) or s for x, s in zip(op.inputs, given, strict=True)]
         step = step_after(op, given)
         found = [self._moved(op, i, state.rows) for i, state in enumerate(given) if state.rows]
         axes = next((each for each in found if each), None)
@@ -114,6 +119,7 @@ class RowMap:
             # Without its sizes, where a reshape puts the rows is only unknown.
             sized = op.kind in _RESHAPES and op.output.static_shape is not None
             mixing = mixing or Mixing(repr(op), known=sized or op.kind in AXIS_RULES)
+            axes = axes or _still_there(op, given)
         padded = [*(axes or ()), *[None] * len(op.outputs)]
         return [State(rows, mixing, step=step or 0) for rows in padded]
 
@@ -121,17 +127,17 @@ class RowMap:
         """Describe a tensor that takes only its size from the batch."""
         sizes = zip(op.output.shape or (), twin.output.shape or (), strict=False)
         grown = {axis: a for axis, (a, b) in enumerate(sizes) if isinstance(a, int) and a != b}
-        rows = next((RowAxis(axis) for axis, size in grown.items() if size == self.n_rows), None)
-        if op.kind == "Range" and rows and op.input.scalar == 0:
+        rows = next((RowAxis(axis) for axis, n in grown.items() if n % self.n_rows == 0), None)
+        if op.kind == "Range" and grown == {0: self.n_rows} and op.input.scalar == 0:
             return State(rows, step=1)
-        if op.kind in (*_FILLS, "Reshape"):
+        if op.kind in (*_FILLS, "Reshape") and len(grown) == bool(rows):
             return State(rows)
         return State(rows, Mixing(repr(op)))  # Such as a table of positions, cut to the batch.
 
     def _moved(self, op: Op, index: int, rows: RowAxis) -> list[RowAxis] | None:
         """Find where an input's rows are in each output, unless the operator works along them."""
         if op.kind in _RESHAPES:
-            found = None if index else self._reshaped(op, rows)
+            found = None if index else reshaped(op, rows, self.n_rows)
             return [found] if found else None
         axes = AXIS_RULES[op.kind](op, index, rows.axis) if op.kind in AXIS_RULES else None
         if axes is None:
@@ -139,26 +145,10 @@ class RowMap:
         each = axes if isinstance(axes, tuple) else [axes] * len(op.outputs)
         return [replace(rows, axis=axis) for axis in each]
 
-    def _reshaped(self, op: Op, rows: RowAxis) -> RowAxis | None:
-        ahead, after = list((op.input.shape or ["?"] * rows.axis)[: rows.axis]), op.output.shape
-        if after is None:
-            return rows if rows == RowAxis(0) else None
-        outer = rows.outer * math.prod(size for size in ahead if isinstance(size, int))
-        unknown = [size for size in ahead if isinstance(size, str)]
-        for axis, size in enumerate(after):
-            if size in unknown:
-                unknown.remove(str(size))
-            elif isinstance(size, str):
-                return RowAxis(axis) if outer == 1 and not unknown else None
-            elif size and outer % size == 0:
-                outer //= size
-            else:
-                fits = not unknown and size % (outer * self.n_rows) == 0
-                return RowAxis(axis, outer) if fits else None
-        return None
-
     def _is_even(self, op: Op, given: Sequence[State], axes: Sequence[RowAxis]) -> bool:
         """Tell whether the operands without rows, in a fixed batch, are the same for each row."""
+        if op.kind in _BY_POSITION and not _all_have(op, axes[0].axis):
+            return False
         if AXIS_RULES.get(op.kind) is not broadcast_axis and op.kind not in _PAIRING:
             return True
         outer = axes[0].outer
@@ -172,7 +162,12 @@ class RowMap:
 
     def _varies(self, x: Value, rows: RowAxis) -> bool:
         if x.constant is None:
-            return x.op is None or not any(op.kind in _FILLS for op in ops_behind([x]))
+            # It is even if it gets its rows from a fill, or from a constant such as a zero state.
+            ops = ops_behind([x])
+            leaves = [leaf for op in ops for leaf in op.inputs if self.n_rows in (leaf.shape or ())]
+            stored = [leaf.constant for leaf in leaves if leaf.constant is not None]
+            filled = any(op.kind in _FILLS for op in ops) or any(map(_is_uniform, stored))
+            return not filled or any(a.shape == x.shape and not _is_uniform(a) for a in stored)
         ahead = rows.outer * math.prod(x.constant.shape[: rows.axis])
         by_row = x.constant.reshape(ahead, self.n_rows, -1)
         return not _equal(by_row, np.broadcast_to(by_row[:, :1], by_row.shape))
@@ -212,5 +207,27 @@ def _steered(op: Op, results: list[State], controls: Sequence[State]) -> list[St
     return [state.mixed(mixing) for state in results]
 
 
-def _equal(a: Array, b: Array | None) -> bool:
-    return b is not None and np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+def _still_there(op: Op, given: Sequence[State]) -> list[RowAxis] | None:
+    """An operator that works along the rows, and keeps the shape, leaves them where they were."""
+    rows = given[0].rows
+    return [rows] if rows and op.output.shape and op.output.shape == op.input.shape else None
+
+
+def _all_have(op: Op, axis: int) -> bool:
+    """Tell whether all inputs have one size on this axis. These operators do not broadcast."""
+    sizes = {x.shape[axis] for x in op.inputs if x.shape}
+    return sum(isinstance(size, int) for size in sizes) <= 1
+
+
+def _is_uniform(array: Array) -> bool:
+    return bool((array == array.flat[:1]).all())
+
+
+def _differ(a: Array, b: Array | None) -> bool:
+    if b is None or a.shape != b.shape:
+        return b is None or not (a.size and b.size and _is_uniform(np.append(a, b)))
+    return a.size <= 256 and not _equal(a, b)  # Anything larger is a weight.
+
+
+def _equal(a: Array, b: Array) -> bool:
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
