@@ -20,17 +20,19 @@ class Split(Generic[_Part]):
     validation: _Part | None = None
 
 
-def count_held(fraction: float, n_rows: int) -> int:
-    if (n_held := int(np.ceil(fraction * n_rows))) >= n_rows:
+def count_held(fraction: float, n_rows: int, group: int = 1) -> int:
+    if (n_held := group * int(np.ceil(fraction * n_rows / group))) >= n_rows:
         raise ValueError(
             f"validation_fraction={fraction} leaves none of the {n_rows} samples to train on."
         )
     return n_held
 
 
-def hold_out(data: Dataset, coding: Coding, fraction: float, seed: int) -> Split[Dataset]:
-    """Split off validation rows, in the classes' proportions where each has enough rows."""
-    n_held = count_held(fraction, len(data))
+def hold_out(
+    data: Dataset, coding: Coding, fraction: float, seed: int, group: int = 1
+) -> Split[Dataset]:
+    """Split off a multiple of `group` rows, in the classes' proportions where each has enough."""
+    n_held = count_held(fraction, len(data), group)
     codes = None
     if coding.labels is not None and coding.rank == 1:
         codes = data.targets.take(slice(None))[TARGET].ravel()

@@ -18,7 +18,7 @@ from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearningLoss
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import SCORES, Network
-from onnxtrain.model.onnx.doubts import review_format_1
+from onnxtrain.model.onnx.format_1 import review_format_1
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource

@@ -101,7 +101,7 @@ def _choose_network(
 
 def _in_whole_groups(network: Network, data: Split[Dataset], size: int, automatic: bool) -> int:
     """Give the batch size. A model that mixes a fixed number of rows cannot be given fewer."""
-    size += -size % network.group if automatic else 0
+    size += -size % network.group if automatic and network.mixing and network.mixing.known else 0
     network.check_rows(len(data.train), "the number of rows to train on")
     network.check_rows(len(data.validation or ()), "the number of rows to validate on")
     network.check_rows(size, "batch_size")
@@ -143,7 +143,8 @@ def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> 
         held = encode_targets(source, coding, y_val)
         data = Split(data.train, Dataset(rows, held, row_weights(held, None, factors)))
     elif settings.early_stopping:
-        data = hold_out(data.train, coding, settings.validation_fraction, seed)
+        group = source.group if source.mixing and source.mixing.known else 1
+        data = hold_out(data.train, coding, settings.validation_fraction, seed, group)
     if data.validation is None:
         return data
     return Split(data.train, data.validation.scaled(data.validation.mean_weight or 1))

@@ -25,7 +25,7 @@ from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
-from onnxtrain.model.onnx.prepared import PreparedModel, refuse_weightless, weightless_nodes
+from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
 from onnxtrain.model.onnx.readings import read_rows
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
@@ -153,16 +153,14 @@ def _open_onnx(
         check_feature_order(model.original, inputs.column_names(data.X))
     if settings.train_mode and not model.op_types & MODAL:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
-    # TopK tells of a neighbours model only if there are no weights, which `roles` checks.
-    by_operator = any(node.op_type != "TopK" for node, _ in weightless_nodes(model))
-    if settings.head is None and (by_operator or not model.arrays):
+    if settings.head is None and lacks_weights(model):
         refuse_weightless(model)
     model, rows = read_rows(model, schema, data.X)
     sample = sample_for(model, rows)
     undecided = False
     if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:
         # Numbers between 0 and 1 may be probabilities or a bounded prediction, so y must tell.
-        undecided = not ending.wrapped or read_target(data.y, None).dtype.kind == "f"
+        undecided = ending.link == "identity" or read_target(data.y, None).dtype.kind == "f"
     classifies = not undecided and classifies is not False
     y = read_target(data.y, None if undecided else classifies)
     check_rows(rows, y)

@@ -67,7 +67,7 @@ def checked_identity(settings: Settings, previous: FittedModel | None) -> Identi
 def identity_of(settings: Settings) -> dict[str, Any]:
     """Describe the parameters that cannot change while a fit is continued."""
     given = settings.constant_inputs or {}
-    constants = {name: repr(np.ravel(value).tolist()) for name, value in given.items()}
+    constants = {name: np.ravel(value).tolist() for name, value in given.items()}
     return {
         "model": _outline(settings.model, settings.predictor),
         "output": settings.output,

@@ -13,7 +13,7 @@ from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
-from onnxtrain.model.onnx.prepared import PreparedModel, weightless_nodes
+from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, weightless_nodes
 from onnxtrain.model.onnx.rehearsal import WHOLE_MODEL, rehearse
 from onnxtrain.model.selection import Selection, shared_weights
 
@@ -132,7 +132,7 @@ def inspect_model(
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     try:
         ending = prepared.ending(output, classifies=True)
-        if not (classifies := ending.classifies or ending.wrapped):
+        if not (classifies := ending.classifies or ending.link != "identity"):
             ending = prepared.ending(output, classifies=False)
         roles = prepared.roles(prepared.name_of(ending.scores))
     except (UnsupportedModelError, ValueError):
@@ -153,7 +153,7 @@ def inspect_model(
         None if ending.classes is None else ending.classes.tolist(),
         {name: prepared.arrays[name].shape for name in trial.trained},
         frozen | _quantized(proto),
-        trial.blocking,
+        trial.blocking | (_weightless_nodes(prepared) if lacks_weights(prepared) else {}),
         shared_weights(roles),
         untied_weights(roles, prepared.arrays, prepared.copies),
         trial.notes,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from onnxtrain.data.tables import Computed, Rows, RowType
+from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value, ops_behind
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.graph.values import values_after
@@ -63,13 +64,19 @@ class Network:
     group: int = 1
 
     def check_rows(self, n_rows: int, what: str) -> None:
-        """Refuse a number of rows that would leave the last group short."""
-        if n_rows % self.group:
+        """Refuse a number of rows that would leave the last group short, or warn if in doubt."""
+        if not self.mixing or not n_rows % self.group:
+            return
+        cause = f"The model takes exactly {self.group} rows at a time, and {self.mixing}."
+        advice = "Or export the model with a dynamic batch axis."
+        if self.mixing.known:
             raise ValueError(
-                f"The model takes exactly {self.group} rows at a time, and {self.mixing}. So "
-                f"{what} must be a multiple of {self.group}, not {n_rows}. Or export the model "
-                "with a dynamic batch axis."
+                f"{cause} So {what} must be a multiple of {self.group}, not {n_rows}. {advice}"
             )
+        warn(
+            f"{cause} No effect was seen, so a short group is filled with repeated rows. To be "
+            f"sure, make {what} a multiple of {self.group}. {advice}"
+        )
 
     @property
     def initial(self) -> dict[str, Array]:

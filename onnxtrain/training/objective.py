@@ -65,7 +65,10 @@ class Objective:
             losses = self.losses(g, outputs, targets)
             return dict.fromkeys([*outputs.values(), *targets.values()], 0), losses
 
-        rows = track_rows(trace)
+        try:
+            rows = track_rows(trace)
+        except ValueError:  # As when it takes the rows in pairs.
+            return Mixing("the loss, which does not take every number of them")
         found = next(filter(None, map(rows.mixing, rows.outputs)), None)
         return found and replace(found, node=f"the loss's {found.node}")
 

@@ -27,7 +27,7 @@ STEPS = {"learning_rate": 0.3, "max_iter": 3, "tol": None}
 NUMBERS = {"low": 0.02, "high": 0.9, "half": 0.5, "unit": 1, "most": 0.7, "ten": 10}
 CONSTANTS = {name: np.float32(x) for name, x in NUMBERS.items()} | {
     "a0": [0], "a1": [1], "a2": [2], "a3": [3], "second": np.int64(1), "turned": [2, 0, 1],
-    "prior": np.float32([0.2, 0.5, 0.9]),
+    "prior": np.float32([0.2, 0.5, 0.9]), "confusion": np.float32(0.7 * np.eye(3) + 0.1),
 }  # fmt: skip
 
 
@@ -54,11 +54,18 @@ WRAPPED = {
     "s = Sigmoid(z) y = Mul(s, prior)": separate,
     "s = Sigmoid(z) y = Sub(unit, s)": separate,
     "y = Softmax<axis=0>(z)": separate,
-    "s = Softmax(z) y = Gather<axis=1>(s, turned)": separate,
-    "s = Softmax(z) y = ai.onnx.ml.ArrayFeatureExtractor(s, turned)": separate,
+    "s = Softmax(z) y = Gather<axis=1>(s, turned)": rival,
+    "s = Softmax(z) y = ai.onnx.ml.ArrayFeatureExtractor(s, turned)": rival,
     "s = Softmax(z) y = Clip(s, low, high)": rival,
     "s = Softmax(z) h = Mul(z, half) t = Softmax(h) y = Mean(s, t)": rival,
     "s = LogSoftmax(z) y = Exp(s)": rival,
+    "t = ReduceLogSumExp(z, a1) s = Sub(z, t) y = Exp(s)": rival,
+    "e = Exp(z) t = ReduceSum(e, a1) r = Reciprocal(t) y = Mul(e, r)": rival,
+    "e = Exp(z) t = Add(e, unit) y = Div(e, t)": separate,
+    "a = Abs(z) n = Neg(a) y = Exp(n)": separate,
+    "s = Softmax(z) y = MatMul(s, confusion)": rival,
+    """s = Softmax(z) h = Mul(z, half) t = Softmax(h) u = Unsqueeze(s, a0) v = Unsqueeze(t, a0)
+    c = Concat<axis=0>(u, v) y = ReduceMean<keepdims=0>(c, a0)""": rival,
     "s = Softplus(z) t = ReduceSum(s, a1) y = Div(s, t)": rival,
     # Only the values show that a mixture of experts sums to 1.
     """s = Softmax(z) n = Neg(z) t = Softmax(n) a = Slice(z, a0, a1, a1) g = Sigmoid(a)
@@ -70,7 +77,7 @@ WRAPPED = {
 @pytest.mark.filterwarnings("error")
 def test_probabilities_are_not_squashed_again(ending, loss):
     model = classifier(ending)
-    trainer = OrtClassifier(model, **STEPS).fit(X, CODES)
+    trainer = OrtClassifier(model, **STEPS | {"learning_rate": 0.02}).fit(X, CODES)
     expected = loss(run(model, X)[0].astype(float), np.eye(3, dtype=bool)[CODES])
     assert trainer.train_losses_[0] == pytest.approx(expected, rel=1e-3)
     assert trainer.train_losses_[-1] < trainer.train_losses_[0]
@@ -148,6 +155,25 @@ def test_predict_gives_the_files_own_label(ending, width):
     assert (best != labels.ravel()).any()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(trainer)).predict(X), labels.ravel())
     np.testing.assert_allclose(trainer.predict_proba(X)[:, -width:], chances, atol=1e-6)
+
+
+def test_a_threshold_for_each_label():
+    model, y = classifier("y = Sigmoid(z) label = Greater(y, prior)", 3, "label, y"), X[:, :3] > 0
+    trainer = OrtClassifier(model, **STEPS).fit(X, y)
+    np.testing.assert_array_equal(trainer.predict(X), run(trainer.get_trained_onnx(), X)[0])
+
+
+def test_a_label_from_two_columns_that_cross_at_a_half():
+    ending = "r = Sub(unit, z) c = Concat<axis=1>(r, z) label = ArgMax<axis=1, keepdims=0>(c)"
+    trainer = OrtClassifier(classifier(ending, 1, "label"), **STEPS).fit(X, (CODES == 0) * 1)
+    np.testing.assert_array_equal(trainer.predict(X), run(trainer.get_trained_onnx(), X)[0])
+
+
+def test_the_chance_of_the_best_class_is_not_what_is_trained():
+    ending = "s = Softmax(z) best = ReduceMax(s, a1) label = ArgMax<axis=1>(s)"
+    trainer = OrtClassifier(classifier(ending, 3, "best, label"), **STEPS).fit(X, CODES)
+    best, _ = run(trainer.get_trained_onnx(), X)
+    np.testing.assert_allclose(trainer.predict_proba(X).max(1), best.ravel(), atol=1e-6)
 
 
 @pytest.mark.parametrize(

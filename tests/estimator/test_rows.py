@@ -291,3 +291,57 @@ def test_one_result_for_all_rows_gives_a_warning():
     with pytest.warns(UserWarning, match="run on one row at a time"):
         trainer = OrtRegressor(model, **ONE_EPOCH).fit(X, Y)
     assert_follows(trainer, lambda p, rows: half_square(X @ p["w"], Y), {"w": W[:, :1]}, 10)
+
+
+def test_heads_that_are_joined_along_the_rows():
+    nodes = "a = MatMul(x, w) b = MatMul(x, v) y = Concat<axis=0>(a, b)"
+    weights, y = {"w": W[:, :1], "v": W[:, 1:2]}, normal(10, 2)
+    model = parse(f"g (float[N, 2] x) => (y) {{ {nodes} }}", **weights)
+    trainer = OrtRegressor(model, batch_size=4, **ONE_EPOCH).fit(X, y)
+    assert_follows(
+        trainer, lambda p, r: half_square(X[r] @ np.c_[p["w"], p["v"]], y[r]), weights, 4
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_fixed_batch_in_which_each_row_picks_from_itself_takes_any_rows():
+    """PyTorch writes ``h[arange(4), i]`` in this way."""
+    nodes = """h = MatMul(x, w) flat = Reshape(h, by1) best = ArgMax<axis=1, keepdims=0>(x)
+        i = Add(best, starts) y = Gather(flat, i)"""
+    model = parse(f"g (float[4, 2] x) => (y) {{ {nodes} }}", w=W, by1=[-1, 1], starts=[0, 3, 6, 9])
+
+    def loss(p, rows):
+        return half_square(
+            np.take_along_axis(X[rows] @ p["w"], X[rows].argmax(1)[:, None], 1), Y[rows]
+        )
+
+    assert_follows(OrtRegressor(model, batch_size=3, **ONE_EPOCH).fit(X, Y), loss, {"w": W}, 3)
+
+
+def test_mixing_that_is_only_suspected_gives_a_warning_and_no_refusal():
+    nodes = "h = MatMul(x, w) a = Gather(h, swap) b = Gather(a, swap) y = MatMul(b, v)"
+    model = parse(f"g (float[4, 2] x) => (y) {{ {nodes} }}", w=W, v=V, swap=[1, 0, 3, 2])
+    with pytest.warns(UserWarning, match="may affect each other at Gather.*filled with repeated"):
+        trainer = OrtRegressor(model, batch_size=4, **ONE_EPOCH).fit(X, Y)
+    loss = lambda p, rows: half_square(X[rows] @ p["w"] @ p["v"], Y[rows])  # noqa: E731
+    assert_follows(trainer, loss, {"w": W, "v": V}, 4)
+
+
+def test_early_stopping_holds_out_whole_groups():
+    trainer = OrtRegressor(centred(5), early_stopping=True, batch_size=5, **ONE_EPOCH).fit(X, Y)
+    assert len(trainer.validation_losses_) == 1
+
+
+def test_a_loss_that_takes_rows_in_pairs():
+    class Pairs(BaseLearningLoss):
+        def loss(self, g, predicted, expected):
+            pairs = g.reshape(predicted - expected, [-1, 2])
+            return 0.5 * g.reshape(pairs - g.ReduceMean(pairs, [1]), [-1, 1]) ** 2
+
+    def loss(p, rows):
+        pairs = (X[rows] @ p["w"] - Y[rows]).reshape(-1, 2)
+        return 0.5 * np.square(pairs - pairs.mean(1, keepdims=True)).mean()
+
+    model = parse("g (float[N, 2] x) => (y) { y = MatMul(x, w) }", w=W[:, :1])
+    trainer = OrtRegressor(model, learning_loss=Pairs(), batch_size=4, **ONE_EPOCH).fit(X, Y)
+    assert_follows(trainer, loss, {"w": W[:, :1]}, 4)

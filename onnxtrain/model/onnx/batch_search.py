@@ -1,12 +1,12 @@
 """Find how to run a model on batches, and check that it then computes as the file does."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from onnxtrain.data.tables import BatchShape, RowType, types_of
+from onnxtrain.data.tables import BatchShape, types_of
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Value
 from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
@@ -38,7 +38,10 @@ def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Ba
             problem = str(error).rstrip(".")
     else:
         raise UnsupportedModelError(f"The model could not be prepared for training: {problem}.")
-    if candidate.mixing and (name := model.layout.fixed_beside_free):
+    if candidate.mixing:
+        shown = _shows_mixing(candidate, sample)
+        candidate = replace(candidate, mixing=replace(candidate.mixing, known=shown))
+    if candidate.mixing and candidate.mixing.known and (name := model.layout.fixed_beside_free):
         raise UnsupportedModelError(
             f"The model's input {name!r} has no axis for the rows that the others have. Give its "
             f"value with constant_inputs={{{name!r}: ...}}."
@@ -49,23 +52,26 @@ def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Ba
     return candidate, values
 
 
-def trace_mixing(batching: Batching, types: Mapping[str, RowType]) -> Mixing | None:
-    """Find where the file itself mixes rows, from its operators alone."""
-    if batching.model.declared_batch or batching.size > 1:
-        counts = [batching.size] if batching.method == "chunked" else COUNTS
-    else:
-        batching, counts = replace(batching, method="plain"), COUNTS
+def _shows_mixing(batching: Batching, sample: Arrays) -> bool:
+    """Tell whether rows give other results in other company, under weights that hide nothing.
 
-    def trace(n_rows: int) -> Traced:
-        inputs, _ = BatchShape(n_rows, types).declare(g := Builder())
-        tensors = batching.tensors(g, inputs, {}, None)
-        return dict.fromkeys(inputs.values(), 0), [tensors[batching.scores]]
+    The operators can prove that rows stay apart, but they suspect some graphs wrongly.
+    """
+    model, rng = batching.model, np.random.default_rng(0)
+    trained = (name for name, role in model.roles(batching.scores).items() if not role.reason)
+    params = {name: model.arrays[name].astype(model.dtype) for name in trained}
+    for w in params.values():
+        w += (w.std() or 1) * rng.uniform(-0.5, 0.5, w.shape)
 
-    with contextlib.suppress(ValueError):
-        if counts != [1]:
-            rows = track_rows(trace, counts)
-            return rows.mixing(*rows.outputs)
-    return None
+    def compiled(n_rows: int) -> Session:
+        inputs, _ = BatchShape(n_rows, types_of(sample)).declare(g := Builder())
+        scores = batching.forward(g, inputs, {n: g.constant(w) for n, w in params.items()}, None)
+        return Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
+
+    (together,), in_pairs = compiled(count_rows(sample)).run(sample), compiled(2)
+    pairs = ([1, 0], [2, 4], [4, 3], [0, 3])
+    results = (in_pairs.run({name: x[pair] for name, x in sample.items()})[0] for pair in pairs)
+    return not _agree(model, np.concatenate([*results]), together[np.ravel(pairs)], ours=True)
 
 
 def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
@@ -128,13 +134,23 @@ class _Trial:
     def check(self, axis: RowAxis | None) -> tuple[Batching, Array]:
         """Complete the batching, and run it. Raise ValueError if it differs from the file."""
         seen, model, n_rows = self._seen, self._batching.model, count_rows(self._sample)
-        if seen.axis is not None and (axis is None or axis.axis != seen.axis):
-            axis = RowAxis(seen.axis)
+        if guessed := axis is None or seen.axis not in (None, axis.axis):
+            axis = None if seen.axis is None else RowAxis(seen.axis)
         batching = self._batching.laid_out(seen.results[0].shape, seen.size or n_rows, axis)
         expected = np.concatenate([batching.by_row(result) for result in seen.results])
         mixing, pair = self.mixing, expected[n_rows:]
         if not (seen.size or mixing or model.is_quantized or _agree(model, pair, expected[:2])):
             mixing = Mixing(f"a node ahead of {batching.scores!r}")
+        if (
+            guessed
+            and mixing
+            and batching.flattened
+            and not (len(pair) and _agree(model, pair, expected[:2]))
+        ):
+            raise UnsupportedModelError(
+                f"{batching.scores!r} joins the rows with another axis, in an order that is not "
+                "clear. Name a tensor that has them by themselves with output="
+            )
 
         if batching.method == "chunked":
             inputs, _ = BatchShape(n_rows, types_of(self._sample)).declare(g := Builder())
@@ -151,14 +167,15 @@ class _Trial:
         return replace(batching, mixing=mixing, pools=seen.pools), actual
 
 
-def _agree(model: PreparedModel, actual: Array, expected: Array) -> bool:
+def _agree(model: PreparedModel, actual: Array, expected: Array, ours: bool = False) -> bool:
+    """Compare two results. If both are `ours`, neither was computed in 16 bits."""
     if model.op_types & (RANDOM - {"Dropout"}):
         return True
     known = np.isfinite(expected)
     expected = np.where(known, expected, 0).astype(np.float64)
     error = np.abs(np.where(known, actual, 0) - expected).max()
     scale = np.abs(expected).max()
-    if model.is_quantized or model.has_halves:
+    if model.is_quantized or (model.has_halves and not ours):
         return bool(error <= 0.05 * scale)
     # An untrained model's rows differ so little that mixing them up would pass a plain tolerance.
     spread = np.ptp(expected, axis=0).max()

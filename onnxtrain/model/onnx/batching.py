@@ -43,8 +43,7 @@ class Batching:
     @property
     def group(self) -> int:
         """The number of which a batch's size must be a multiple."""
-        fixed = self.method == "chunked" and self.mixing is not None and self.mixing.known
-        return self.size if fixed else 1
+        return self.size if self.mixing and self.method == "chunked" else 1
 
     def axis_of(self, axis: int) -> int | None:
         """Find where an axis of the file's scores goes. Return None if it holds the rows."""

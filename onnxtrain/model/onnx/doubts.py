@@ -1,25 +1,23 @@
 """Put into words what was inferred of a file but could not be checked, or does not hold."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from onnxtrain.data.tables import Rows, RowType
+from onnxtrain.data.tables import Rows
 from onnxtrain.errors import listed
-from onnxtrain.model.onnx.batch_search import trace_mixing
+from onnxtrain.graph import Array
 from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.outputs import unread_labels
-from onnxtrain.model.onnx.endings.probabilities import holds_probabilities, squashing
+from onnxtrain.model.onnx.endings.values import may_be_probabilities
 from onnxtrain.model.onnx.original import Original, sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import training_nodes
 
 
 def review_model(
-    batching: Batching, ending: Ending, as_scores: bool, classifies: bool
+    batching: Batching, ending: Ending, scores: Array | None, classifies: bool
 ) -> tuple[str, ...]:
-    """List the warnings for a model. With `as_scores`, a link will be applied to its ending."""
+    """List the warnings for a model. `scores` is a sample of its ending, if that has no link."""
     model, name, notes = batching.model, batching.scores, []
     moved = next((each for each, axis in model.layout.axes.items() if axis), None)
     if moved and not model.layout.certain:
@@ -33,12 +31,8 @@ def review_model(
             f"The file does not give {name!r} a row for each of several rows, so it is run on one "
             "row at a time. If that is not meant, name another tensor with output=."
         )
-    if (mixing := batching.mixing) and not mixing.known and batching.method == "chunked":
-        notes.append(
-            f"The file takes {batching.size} rows at a time, and {mixing}. Rows are repeated to "
-            f"fill a shorter batch, so make batch_size and the number of rows multiples of that."
-        )
-    if as_scores and squashing(ending.scores) and ending.scores in model.outputs.values():
+    doubtful = classifies and scores is not None and may_be_probabilities(scores, ending)
+    if doubtful and ending.scores in model.outputs.values():
         notes.append(
             f"{name!r} is made from probabilities, but is not bound to lie between 0 and 1, so it "
             "is read as scores. If it is meant as probabilities, name their scores with output=."
@@ -64,23 +58,9 @@ def review_result(batching: Batching, features: Rows) -> list[str]:
     ]
 
 
-def review_format_1(batching: Batching, types: Mapping[str, RowType], as_scores: bool) -> list[str]:
-    """List the warnings for a fit by release 0.1.0, which misread some files."""
-    model, faults = batching.model, []
-    if (mixing := trace_mixing(batching, types)) and mixing.known:
-        faults.append(f"overlooked that {mixing}")
-    if as_scores and holds_probabilities(model.tensor(batching.scores)):
-        faults.append(f"took the probabilities in {batching.scores!r} for scores")
-    return [
-        f"This estimator was fitted by onnxtrain 0.1.0, which {fault}. It predicts as it did then, "
-        "and not as its saved file does. Fit it again, with warm_start=False."
-        for fault in faults
-    ]
-
-
 def mode_notes(model: PreparedModel) -> list[str]:
     """List the warnings for training in inference mode."""
-    nodes = (node for _, node in training_nodes(model.original) if node.op_type != "Dropout")
+    nodes = (node for _, node in training_nodes(model.original, {}) if node.op_type != "Dropout")
     if not any(node.input[3] in model.arrays for node in nodes):
         return []
     return [

@@ -8,15 +8,17 @@ import numpy as np
 import onnx
 
 from onnxtrain.data.tables import Rows, spread
-from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph import Array, Arrays, Builder, ops_behind
 from onnxtrain.graph.io.protos import copy_model
+from onnxtrain.graph.values import values_after
 from onnxtrain.model.onnx.inputs.trials import likely_lengths
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode, training_nodes
 from onnxtrain.runtime import ExecutionError, Session
+from onnxtrain.runtime.cost import size_of
 
-# The most elements in a row whose free sizes are made up.
-_LARGEST_ROW = 2**22
+# The most elements in a tensor of one row whose free sizes are made up.
+_LARGEST = 2**23
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Original:
 
     def __init__(self, model: PreparedModel, tensor: str) -> None:
         self._model, self._tensor, proto = model, tensor, model.original
-        if any(training_nodes(proto)):
-            leave_training_mode(proto := copy_model(proto))
+        if any(training_nodes(proto, model.constants)):
+            leave_training_mode(proto := copy_model(proto), model.constants)
         # Protobuf merges concatenated messages, so this adds an output without copying the model.
         extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=tensor)]))
         listed = any(output.name == tensor for output in proto.graph.output)
@@ -105,6 +107,16 @@ def sample_for(model: PreparedModel, rows: Rows, count: int = 5) -> dict[str, Ar
     return rows.take(np.resize(spread(len(rows), count), max(count, _sample_size(model))))
 
 
+def _stays_small(model: PreparedModel, length: int) -> bool:
+    """Attention takes memory by the square of a length, and an image has two."""
+    inputs = model.layout.declare(g := Builder(), n_rows := model.declared_batch or 1, length)
+    try:
+        ops = ops_behind(model.trace(g, inputs).values())
+    except ValueError:
+        return False
+    return max(map(size_of, values_after(inputs.values(), ops))) <= _LARGEST * n_rows
+
+
 def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
     """Make up rows that the file accepts, for each likely size of their free axes."""
     if any(x.op and not x.builder.schema(x.op.kind) for x in model.tensors.values()):
@@ -118,7 +130,7 @@ def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
             ]
             for name, x in model.inputs.items()
         }
-        if free and max(map(math.prod, shapes.values())) > _LARGEST_ROW:
+        if length > 64 and not _stays_small(model, length):
             continue
         for integer in (1, 0):
             sample = {}
@@ -129,6 +141,8 @@ def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
             try:
                 original.observe(sample)
             except ExecutionError:
+                if not free and all(spec.dtype.kind == "f" for spec in model.inputs.values()):
+                    raise  # No other rows would fare better.
                 continue
             yield sample
             break

@@ -18,7 +18,7 @@ from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.schemas import read_type, to_dtype
+from onnxtrain.graph.schemas import ELEMENTWISE, read_type, to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.endings.links import Ending
@@ -119,13 +119,13 @@ class PreparedModel(ImportedModel):
         return next(self._layouts())
 
     def _layouts(self) -> Iterator[Layout]:
-        graph, shapes = self.model.graph, (read_type(y.type)[1] for y in self.original.graph.output)
+        shapes = (read_type(output.type)[1] for output in self.original.graph.output)
         fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in shapes)
+        return find_layouts(self.declared, self.judge, fixed)
 
-        def try_out(layout: Layout) -> tuple[float, int]:
-            return judge(graph, self.trace, likely_lengths(graph, self.arrays), layout)
-
-        return find_layouts(self.declared, try_out, fixed)
+    def judge(self, layout: Layout) -> tuple[float, int]:
+        graph = self.model.graph
+        return judge(graph, self.trace, likely_lengths(graph, self.arrays), layout)
 
     def other_readings(self) -> Iterator[Self]:
         """Yield the model under each less likely layout."""
@@ -242,7 +242,10 @@ class PreparedModel(ImportedModel):
         if self.model.producer_name == "skl2onnx":
             # Each of its predictors has a bias. PCA and the like do not.
             biased = {role.op for role in roles.values() if role.kind == "bias" and not role.loose}
-            others = (n for n, r in roles.items() if r.loose or not (r.missed or r.op in biased))
+            layers = {
+                r.op for r in roles.values() if r.missed and r.op and r.op.kind not in ELEMENTWISE
+            }
+            others = (n for n, r in roles.items() if r.loose or r.op not in biased | layers)
             return dict.fromkeys(others, PREPROCESSING)
         constants = provenance.non_parameters()
         reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
@@ -266,6 +269,12 @@ def weightless_nodes(model: ImportedModel) -> Iterator[tuple[ir.Node, str]]:
             yield node, "a kernel model predicts from stored rows, not from weights"
         elif node.op_type == "TopK" and any(other.op_type == "Scan" for other in graph):
             yield node, "a nearest-neighbours model predicts from stored rows, and has no weights"
+
+
+def lacks_weights(model: PreparedModel) -> bool:
+    """Tell whether the model predicts from something else, in whole or in part."""
+    # TopK tells of a neighbours model only if there are no weights, which `roles` checks.
+    return any(node.op_type != "TopK" or not model.arrays for node, _ in weightless_nodes(model))
 
 
 def refuse_weightless(model: ImportedModel) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from onnxtrain.data.inputs import InputSchema, RowShapeError, read_inputs
 from onnxtrain.data.tables import Rows
 from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.model.onnx.inputs.layouts import rank
 from onnxtrain.model.onnx.original import Original, sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.runtime import ExecutionError
@@ -26,9 +27,13 @@ def read_rows(model: PreparedModel, schema: InputSchema, X: Any) -> tuple[Prepar
         with contextlib.suppress(RowShapeError, ExecutionError):
             sample = sample_for(*(found := read(reading)))
             Original(reading, reading.original.graph.output[0].name).observe(sample)
+            # Real sizes make for a better trial than made-up ones.
+            tried = rank(reading.judge, reading.layout.with_rows(found[1].types))
+            reading.layout = replace(reading.layout, rank=tried.rank)
             fitting.append(found)
     if not fitting:
         return read(model)
+    fitting.sort(key=lambda found: found[0].layout.rank)
     first, *others = (reading.layout for reading, _ in fitting)
     if others and others[0].rank == first.rank and first.is_moved:
         name = next(name for name, axis in first.axes.items() if others[0].axes[name] != axis)

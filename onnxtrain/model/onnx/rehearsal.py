@@ -84,7 +84,7 @@ def _describe_rows(source: OnnxSource) -> Iterator[str]:
         if axis:
             yield f"The file has the rows of {name!r} on axis {axis}. X has them first."
     if (group := source.group) > 1:
-        yield f"Rows must come in multiples of {group}: {source.mixing}."
+        yield f"Rows should come in multiples of {group}: {source.mixing}."
     elif source.mixing:
         yield f"predict runs its rows as one batch: {source.mixing}."
 

@@ -20,7 +20,8 @@ from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.doubts import review_model, review_result
 from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.endings.links import Ending
-from onnxtrain.model.onnx.endings.probabilities import scores_of, squashing
+from onnxtrain.model.onnx.endings.probabilities import past_the_bounds, scores_of
+from onnxtrain.model.onnx.endings.values import distribution_in
 from onnxtrain.model.onnx.frozen import split_frozen
 from onnxtrain.model.onnx.inputs.layouts import Layout
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -58,12 +59,12 @@ class OnnxSource(Source):
         batching, values = find_batching(model, scores, sample)
         link, wrapped = ending.link, ending.wrapped
         axis = None if ending.class_axis is None else batching.axis_of(ending.class_axis)
-        # The operators may not bound it, as in a mixture of experts, but sums of 1 leave no doubt.
-        unbounded = classifies and link == "identity" and squashing(ending.scores)
-        if unbounded and (summed := _axis_of_distributions(values)):
+        if classifies and (summed := distribution_in(values, ending)):
             link, wrapped, axis = "softmax", True, summed
         source = cls(batching, link, ending.classes, axis, wrapped)
-        source.notes = review_model(batching, ending, classifies and link == "identity", classifies)
+        source.notes = review_model(
+            batching, ending, values if link == "identity" else None, classifies
+        )
         vars(source)["roles"] = source._without_the_ending(roles)
         return source
 
@@ -89,19 +90,20 @@ class OnnxSource(Source):
             decision, _ = find_batching(model, model.name_of(ending.decision), sample)
             n_scores = math.prod(shape := source.batching.row_shape)
             if math.prod(decision.row_shape) * coding.width(shape) == n_scores:
-                source.decision = decision
+                source.decision = replace(decision, mixing=source.mixing or decision.mixing)
         normalizes = False if source.wrapped and not ending.wrapped else ending.normalizes
         return source, replace(coding, clips=ending.clips, normalizes=normalizes)
 
     def _sums_over_classes(self, ending: Ending, coding: Coding) -> bool:
         """Tell whether the file normalizes its probabilities over the classes, if at all."""
-        if ending.class_axis is None or not (ending.normalizes or self.link == "softmax"):
+        if not (ending.normalizes or self.link == "softmax"):
             return True
         if self.class_axis is None:
-            return False  # It does so over the rows.
+            return ending.class_axis is None  # Or else it does so over the rows.
         shape = (0, *self.batching.row_shape)
         # Before opset 13 a Softmax flattens its input, so its axis may be longer than this one.
-        traced = ending.scores.shape[ending.class_axis] if ending.scores.shape else ""
+        own, file_shape = ending.class_axis, ending.scores.shape
+        traced = file_shape[own] if file_shape and own is not None and not self.wrapped else ""
         summed = traced if isinstance(traced, int) else shape[self.class_axis]
         if coding.rank == 1 or (coding.indicators and coding.rank == 2):
             return summed == math.prod(shape[1:]) and (summed > 1 or self.link != "softmax")
@@ -114,8 +116,10 @@ class OnnxSource(Source):
 
     def _without_the_ending(self, roles: dict[str, Role]) -> dict[str, Role]:
         """Freeze what acts on probabilities: trained, it could take them beyond 0 and 1."""
-        for name, role in roles.items() if self.wrapped else ():
-            if role.loose and not role.reason and role.op and squashing(role.op.output):
+        result = self.model.tensor(self.batching.scores)
+        after = {op.output.name for op in past_the_bounds(result)} - {""} if self.wrapped else ()
+        for name, role in roles.items():
+            if not role.reason and role.op and role.op.output.name in after:
                 roles[name] = replace(role, reason="it acts on the probabilities")
         return roles
 
@@ -151,7 +155,8 @@ class OnnxSource(Source):
         return replace(self, batching=replace(self.batching, model=model), decision=decision)
 
     def to_onnx(self, params: Arrays) -> onnx.ModelProto:
-        leave_training_mode(proto := self.model.with_tensors(self.changed(params)))
+        proto = self.model.with_tensors(self.changed(params))
+        leave_training_mode(proto, self.model.constants)
         return proto
 
     def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
@@ -191,9 +196,3 @@ class OnnxSource(Source):
         ending = {name: state[name] for name in ("link", "classes", "class_axis")}
         batching = Batching.load(model, state["batching"])
         return cls(batching, **ending, wrapped=state.get("wrapped", False), decision=decision)
-
-
-def _axis_of_distributions(values: Array) -> int | None:
-    """Find an axis along which `values` are not negative and sum to 1."""
-    axes = (a for a in range(values.ndim - 1, 0, -1) if values.shape[a] > 1 and values.min() >= 0)
-    return next((axis for axis in axes if np.allclose(values.sum(axis), 1, atol=1e-4)), None)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import ABSENT, Builder, Value
+from onnxtrain.graph import ABSENT, Arrays, Builder, Value
 from onnxtrain.graph.io.protos import NodeHolder, graphs_in, roots
 from onnxtrain.model.network import TrainMode
 
@@ -52,14 +52,17 @@ def build_in_mode(
     return _batch_normalization(g, inputs, attributes, mode)
 
 
-def training_nodes(proto: onnx.ModelProto) -> Iterator[tuple[NodeHolder, onnx.NodeProto]]:
-    """Yield the nodes that the file may run in training mode, each with its graph."""
+def training_nodes(
+    proto: onnx.ModelProto, constants: Arrays
+) -> Iterator[tuple[NodeHolder, onnx.NodeProto]]:
+    """Yield each node that may run in training mode, given `constants`, with its graph."""
     bodies = [body for root in roots(proto) for body, _ in graphs_in(root)]
     nodes = [(body, node) for body in bodies for node in body.node if not node.domain]
     if not (modal := [(body, node) for body, node in nodes if node.op_type in MODAL]):
         return
     stored = {t.name: t for body in bodies for t in getattr(body, "initializer", ())}
     stored |= {n.output[0]: n.attribute[0].t for _, n in nodes if n.op_type == "Constant"}
+    stored |= {name: numpy_helper.from_array(array) for name, array in constants.items()}
     for body, node in modal:
         if node.op_type == "BatchNormalization":
             flagged = any(a.name == "training_mode" and a.i for a in node.attribute)
@@ -71,9 +74,9 @@ def training_nodes(proto: onnx.ModelProto) -> Iterator[tuple[NodeHolder, onnx.No
             yield body, node
 
 
-def leave_training_mode(proto: onnx.ModelProto) -> None:
+def leave_training_mode(proto: onnx.ModelProto, constants: Arrays) -> None:
     """Put every node in inference mode, in place, so that the file computes what `predict` does."""
-    for body, node in list(training_nodes(proto)):
+    for body, node in list(training_nodes(proto, constants)):
         if node.op_type == "Dropout":
             del node.input[2:]
             continue

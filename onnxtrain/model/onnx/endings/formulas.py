@@ -32,6 +32,8 @@ def _negated(value: Value) -> Value | None:
 def logistic_input(op: Op) -> Value | None:
     if op.kind == "Sigmoid":
         return op.input
+    if op.kind == "Div" and (exp := op.input.made_by("Exp")) and plus_one(op.inputs[1]) is op.input:
+        return exp.input
     if op.kind == "Reciprocal" or (op.kind == "Div" and number_in(op.input) == 1):
         exponential = plus_one(op.inputs[-1])
         if exponential is not None and (exp := exponential.made_by("Exp")):
@@ -64,10 +66,12 @@ def is_two_sided(concat: Op) -> bool:
     last = from_the_end(concat.output, concat["axis"]) == -1
     if len(concat.inputs) != 2 or not (width == 1 or (last and isinstance(width, str))):
         return False
-    left, right = concat.inputs
-    rest = left.made_by("Sub")
-    complement = rest is not None and number_in(rest.input) == 1 and rest.inputs[1] is right
-    return complement or _negated(left) is right
+    return is_complement(concat) or _negated(concat.input) is concat.inputs[1]
+
+
+def is_complement(concat: Op) -> bool:
+    rest = concat.input.made_by("Sub")
+    return rest is not None and number_in(rest.input) == 1 and rest.inputs[1] is concat.inputs[1]
 
 
 def normalized_part(op: Op) -> tuple[Value, int] | None:

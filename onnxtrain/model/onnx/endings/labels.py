@@ -1,5 +1,6 @@
 """Read an output from its end: any label that it picks, and then the link behind that."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from onnxtrain.graph import Array, Op, Value
 from onnxtrain.graph.schemas import RESHAPES
-from onnxtrain.graph.values import look_past
+from onnxtrain.graph.values import is_float, look_past
 from onnxtrain.model.onnx.endings.formulas import EXTRACT, from_the_end, number_in
 from onnxtrain.model.onnx.endings.links import Ending, read_link
 from onnxtrain.model.onnx.endings.probabilities import holds_probabilities
@@ -31,14 +32,16 @@ def read_ending(output: Value) -> Ending:
         middle = 0 if ending.link == "identity" else 0.5 if logistic else None
         usual = _threshold(decision) == middle and decision.kind in ("Greater", _BINARIZER)
         # A regressor may well compare its prediction with some other number.
-        classifies = ending.classifies or ending.wrapped or _threshold(decision) in (0, 0.5)
+        classifies = (
+            ending.classifies or ending.link != "identity" or _threshold(decision) in (0, 0.5)
+        )
         return replace(ending, classifies=classifies, picks_the_best=usual)
     axis, own = decision["axis"], ending.class_axis
     if own is None and (axis in (1, -1) or ending.scores.shape == decision.input.shape):
         own = axis
     picked = from_the_end(decision.input, axis)
     same = own is not None and picked == from_the_end(ending.scores, own)
-    usual = same and not decision["select_last_index"]
+    usual = same and ending.picks_the_best and not decision["select_last_index"]
     clips = ending.link == "clipped"
     return replace(ending, classifies=True, class_axis=own, clips=clips, picks_the_best=usual)
 
@@ -62,7 +65,11 @@ def _threshold(op: Op) -> float | None:
         return 0.5 if holds_probabilities(op.input) else None
     if op.kind == _BINARIZER:
         return float(op["threshold"])
-    return number_in(op.inputs[1]) if op.kind in ("Greater", "GreaterOrEqual") else None
+    if op.kind not in ("Greater", "GreaterOrEqual") or op.inputs[1].constant is None:
+        return None
+    number = number_in(op.inputs[1])
+    # A threshold for each class is no one number.
+    return math.nan if number is None and is_float(op.input.dtype) else number
 
 
 def _label_table(op: Op) -> Array | None:

@@ -8,6 +8,7 @@ from onnxtrain.graph import Array, Op, Value
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.model.onnx.endings.formulas import (
     from_the_end,
+    is_complement,
     is_two_sided,
     logistic_input,
     normalized_part,
@@ -25,6 +26,7 @@ class Ending:
 
     scores: Value
     link: Link = "identity"
+    #: Whether the ending alone shows a classifier. Any link allows for one.
     classifies: bool = False
     classes: Array | None = None
     class_axis: int | None = None
@@ -68,13 +70,14 @@ def read_link(output: Value) -> Ending:
             if behind.link == "identity" or not _keeps_positions(op, behind, logged):
                 break
             given = behind.probabilities if logged else ending.probabilities
-            classifies = ending.classifies or behind.classifies
+            classifies = ending.classifies or (behind.classifies and behind.link == "softmax")
             return replace(behind, classifies=classifies, probabilities=given, rearranged=True)
         if (linked := _linked(op, ending)) is not None:
             pair = linked.scores.op if linked.link != "softmax" else None
-            if pair and pair.kind == "Concat" and is_two_sided(pair):
+            if pair and pair.kind == "Concat" and is_two_sided(pair) and not is_complement(pair):
                 linked = replace(linked, scores=pair.inputs[1])
-            return replace(linked, classifies=True)
+            # The logarithm of a sigmoid may as well be a regressor's prediction.
+            return replace(linked, classifies=ending.classifies or ending.probabilities is output)
         if op.kind == "Log" and holds_probabilities(op.input):
             value, ending = op.input, replace(ending, probabilities=op.input)
         elif (normalized := normalized_part(op)) and holds_probabilities(normalized[0]):
@@ -83,11 +86,15 @@ def read_link(output: Value) -> Ending:
         elif (pair := pair_of_columns(op)) is not None:
             across = None if from_the_end(pair.output, pair["axis"]) == -1 else pair["axis"]
             value, ending = pair.inputs[1], replace(ending, classifies=True, class_axis=across)
+            # The columns of `1 - z, z` cross at a half, where a plain score does not change sign.
+            ending = replace(
+                ending, picks_the_best=is_complement(pair) == holds_probabilities(value)
+            )
         else:
             break
         ending = replace(ending, scores=value)
     if not holds_probabilities(ending.scores):
-        return Ending(ending.scores, classifies=ending.classifies, class_axis=ending.class_axis)
+        return replace(ending, probabilities=None, normalizes=None, rearranged=False)
     rivals, summed = distribution_axis(ending.scores)
     return replace(
         ending,

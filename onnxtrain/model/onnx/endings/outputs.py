@@ -8,6 +8,7 @@ from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import UNKNOWN, is_float, look_past, values_after
 from onnxtrain.model.onnx.endings.labels import read_ending
 from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.runtime.cost import size_of
 
 
 def class_scores(outputs: Tensors, chosen: Value | None) -> Ending:
@@ -49,7 +50,7 @@ def _main_scores(endings: dict[str, Ending]) -> Value:
     classifying = {name: e.scores for name, e in others.items() if e.classifies}
     candidates = classifying or {name: e.scores for name, e in others.items()}
     for ending in (ending for ending in given if ending.wrapped):
-        if all(_leads_to(other, ending.scores) for other in candidates.values()):
+        if all(_becomes(other, ending.scores) for other in candidates.values()):
             return ending.scores
     return _only(candidates)
 
@@ -58,9 +59,14 @@ def _labels_from(label: Ending, main: Ending) -> bool:
     """Tell whether `label` is picked from the probabilities of `main`, or from what gives those."""
     if label.decision is None or label.scores is main.scores or main.probabilities is None:
         return False
-    if main.wrapped and _leads_to(label.scores, main.scores):
+    if main.wrapped and _becomes(label.scores, main.scores):
         return True
     return _leads_to(look_past(main.probabilities, *RESHAPES, "Transpose"), label.scores)
+
+
+def _becomes(scores: Value, probabilities: Value) -> bool:
+    """Tell whether all of the scores go into these. The chance of the best class is not that."""
+    return size_of(scores) <= size_of(probabilities) and _leads_to(scores, probabilities)
 
 
 def _leads_to(value: Value, result: Value) -> bool:
@@ -71,9 +77,16 @@ def unread_labels(outputs: Tensors, ending: Ending) -> list[str]:
     """Name the outputs that look like labels made from the scores, in a way that is not known."""
     if ending.decision is not None:
         return []
-    labels = {name: y for name, y in outputs.items() if y.dtype.kind in "biuO"}
-    one_a_row = {n: y for n, y in labels.items() if all(size == 1 for size in (y.shape or ())[1:])}
-    return [name for name, y in one_a_row.items() if _leads_to(ending.scores, y)]
+    labels = {
+        n: y
+        for n, y in outputs.items()
+        if look_past(y, *RESHAPES).dtype.kind in "biuO" or y.dtype.kind in "biuO"
+    }
+
+    def one_for_each(y: Value) -> bool:
+        return y.shape == ending.scores.shape or all(size == 1 for size in (y.shape or ())[1:])
+
+    return [name for name, y in labels.items() if one_for_each(y) and _leads_to(ending.scores, y)]
 
 
 def regression_output(outputs: Tensors, chosen: Value | None, log: bool) -> Ending:

@@ -32,8 +32,14 @@ _AVERAGES = frozenset({
     "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMean", "ReduceMin",
     "Split",
 })  # fmt: skip
-_SQUASHING = ("HardSigmoid", "LogSoftmax", "Sigmoid", "Softmax")
-_WEIGHTLESS = ELEMENTWISE | _MOVES | _AVERAGES | {"If", "LpNormalization", "Mean", "Resize"}
+_SQUASHING = ("Exp", "HardSigmoid", "LogSoftmax", "Sigmoid", "Softmax")
+_WEIGHTLESS = (
+    ELEMENTWISE
+    | _MOVES
+    | _AVERAGES
+    | {"AveragePool", "If", "LpNormalization", "Mean", "Pad", "Resize"}
+)
+_PRODUCTS = ("Einsum", "Gemm", "MatMul")
 # No ending is longer than this, and a body can be deeper than Python's stack.
 _DEPTH = 24
 
@@ -79,6 +85,13 @@ def _bounds_after(op: Op, of: Callable[[int], _Bounds]) -> _Bounds:
         return min(lows), max(highs)
     if kind in _MOVES or kind in _AVERAGES or (kind == "Resize" and op["mode"] != "cubic"):
         return of(0)
+    if kind in ("AveragePool", "Pad"):  # Padding counts as zeros, unless it has a value.
+        lows, highs = zip(of(0), of(2) if op.optional(2) is not None else (0, 0), strict=True)
+        return min(lows), max(highs)
+    if kind in ("ReduceSum", "ReduceL2", "ReduceSumSquare"):
+        return (0, math.inf) if kind != "ReduceSum" or of(0)[0] >= 0 else _ANY
+    if kind == "Sub" and (total := look_past(op.inputs[1], *RESHAPES).made_by("ReduceLogSumExp")):
+        return (-math.inf, 0) if total.input is op.input else _ANY
     if kind in ("Add", "Sum", "Max", "Min"):
         combine = {"Max": max, "Min": min}.get(kind, sum)
         lows, highs = zip(*map(of, every), strict=True)
@@ -128,24 +141,48 @@ def total_of(division: Op) -> Op | None:
 
 
 def squashing(value: Value) -> list[Op] | None:
-    """List what lies between `value` and the Sigmoid and Softmax nodes that it is made from.
+    """List what lies between `value` and the Sigmoid, Softmax or Exp nodes that it is made from.
 
-    The list includes those. It is None if the data also reaches `value` in some other way.
+    The list includes those. It is None if the data also reaches `value` in some other way, such as
+    through a layer.
     """
+
+    def ends(op: Op) -> bool:
+        return op.kind in _SQUASHING and not (op.kind == "Exp" and op.input.made_by("LogSoftmax"))
+
+    ops = _back_to(value, ends)
+    for op in (op for op in ops if not ends(op)):
+        mixes = op.kind in _PRODUCTS and all(x.op for x in op.inputs)  # As a gate does its experts.
+        raw = any(x.op is None and x.constant is None and is_float(x.dtype) for x in op.inputs)
+        if raw or not (mixes or op.kind in _WEIGHTLESS or op.kind.startswith("Reduce")):
+            return None
+    return ops if any(map(ends, ops)) else None
+
+
+def past_the_bounds(value: Value) -> list[Op]:
+    """List what computes `value` from tensors that are bounded whatever the weights are."""
+
+    def bounds(op: Op) -> bool:
+        return op.kind in (*_RANGES, "Abs", "Clip", "Exp", "Relu") or (
+            op.kind == "Div" and bool(total_of(op))
+        )
+
+    return [op for op in _back_to(value, bounds) if not bounds(op)]
+
+
+def _back_to(value: Value, ends: Callable[[Op], bool]) -> list[Op]:
+    """List the operators whose values reach `value`, as far back as those that end the search."""
     found, stack, seen = [], [value], {value}
     while stack:
-        if (op := (result := stack.pop()).op) is None:
-            return None
-        found.append(op)
-        if op.kind in _SQUASHING:
-            continue
-        if not (op.kind in _WEIGHTLESS or op.kind.startswith("Reduce")):
-            return None
-        inputs = _branches(result) if op.kind == "If" else op.inputs
-        earlier = [x for x in inputs if x.op is not None and x.dtype.kind != "i"]
-        stack += [x for x in dict.fromkeys(earlier) if x not in seen]
-        seen.update(earlier)
-    return found if any(op.kind in _SQUASHING for op in found) else None
+        if (op := (result := stack.pop()).op) is not None:
+            found.append(op)
+            inputs = () if ends(op) else _branches(result) if op.kind == "If" else op.inputs
+            earlier = [
+                x for x in dict.fromkeys(inputs) if x.dtype.kind not in "bi" and x not in seen
+            ]
+            seen.update(earlier)
+            stack += earlier
+    return found
 
 
 def distribution_axis(value: Value) -> tuple[bool, int | None]:

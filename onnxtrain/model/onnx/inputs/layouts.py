@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from onnxtrain.data.tables import RowType
@@ -62,6 +63,16 @@ class Layout:
             types[name] = RowType(x.dtype, x.shape and (*x.shape[:axis], *x.shape[axis + 1 :]))
         return types
 
+    def with_rows(self, types: Mapping[str, RowType]) -> "Layout":
+        """Replace the declared sizes, but that of the rows, by those of some real rows."""
+        declared = {}
+        for name, axis in self.axes.items():
+            shape = types[name].shape or ()
+            declared[name] = replace(
+                types[name], shape=(*shape[:axis], self.sizes[name], *shape[axis:])
+            )
+        return replace(self, declared=declared)
+
     def declare(self, g: Builder, rows: Dim, length: int | None = None) -> dict[str, Value]:
         """Make the file's inputs for some rows. A `length` replaces every other free size."""
         inputs = {}
@@ -73,24 +84,23 @@ class Layout:
         return inputs
 
 
+#: Gives the mean of how the outputs fare, or infinity if the graph cannot take the layout, and the
+#: number of operators that mix rows.
+Judge: TypeAlias = Callable[[Layout], tuple[float, int]]
+
+
 def find_layouts(
     declared: Mapping[str, RowType],
-    judge: Callable[[Layout], tuple[float, int]],
+    judge: Judge,
     fixed_outputs: bool,
 ) -> Iterator[Layout]:
     """Yield the likeliest layout, and then any others that the data may show to be meant.
 
-    The names of the sizes decide, and where they do not tell, the operators. `judge` gives the mean
-    of how the outputs fare, or infinity if the graph cannot take a layout, and the number of
-    operators that mix rows. `fixed_outputs` tells that the file declares every size of its outputs.
+    The names of the sizes decide, and where they do not tell, the operators. `fixed_outputs` tells
+    that the file declares every size of its outputs.
     """
 
-    def ranked(layout: Layout) -> Layout:
-        mark, crossings = judge(layout)
-        # Baked sizes can make a trial fail, and neither a name nor a single row needs one.
-        mark = min(mark, MIXED + MOVED) if _is_stated(layout) else mark
-        return replace(layout, rank=(mark, _rigidity(layout), _lead(layout) > 0, crossings))
-
+    ranked = partial(rank, judge)
     shapes = {name: x.shape or "?" for name, x in declared.items() if x.shape != ()}
     usual, *others = layouts = [Layout(declared, axes) for axes in _candidates(shapes)]
     named = [x for x in layouts if all("batch" in str(n).lower() for n in x.sizes.values())]
@@ -113,6 +123,15 @@ def find_layouts(
     if usual.rank[0] != APART:
         rest = [*order[1:], *(ranked(each) for each in others if each not in rivals)]
         yield from (x for x in rest if x is usual or x.rank[0] < LOST or order[0].rank[0] >= LOST)
+
+
+def rank(judge: Judge, layout: Layout) -> Layout:
+    """Give a layout its rank."""
+    mark, crossings = judge(layout)
+    # Baked sizes can make a trial fail, and neither a name nor a single row needs one.
+    if _is_stated(layout):
+        mark = min(mark, MIXED + MOVED if layout.fixed_size else MOVED)
+    return replace(layout, rank=(mark, _rigidity(layout), _lead(layout) > 0, crossings))
 
 
 def _lead(layout: Layout) -> int:

@@ -54,7 +54,7 @@ def judge(
 
 def _fare(rows: RowMap, output: Value, layout: Layout) -> float:
     if (place := rows.axis(output)) is None:
-        return MIXED if rows.n_rows in COUNTS and rows.n_rows in (output.shape or ()) else LOST
+        return MIXED if rows.n_rows in (output.shape or ()) else LOST
     if rows.mixing(output):
         return MIXED
     return APART if place.axis in (0, *layout.axes.values()) else MOVED
