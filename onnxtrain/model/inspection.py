@@ -1,5 +1,6 @@
 """Tell, without any data, what training would do with an ONNX model."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -127,6 +128,18 @@ def inspect_model(
     ModelReport
     """
     prepared = PreparedModel.open(model, constants=constant_inputs)
+    report = _report(prepared, weights_to_train, output)
+    # Where the file leaves its axis of rows in doubt, `fit` lets the data choose.
+    for other in prepared.other_readings() if WHOLE_MODEL in report.blocking else ():
+        with contextlib.suppress(UnsupportedModelError):
+            if WHOLE_MODEL not in (found := _report(other, weights_to_train, output)).blocking:
+                return found
+    return report
+
+
+def _report(
+    prepared: PreparedModel, weights_to_train: Selection, output: str | None
+) -> ModelReport:
     proto, names = prepared.original, {*prepared.inputs, *prepared.constants}
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in names}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}

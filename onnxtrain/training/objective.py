@@ -68,9 +68,9 @@ class Objective:
         try:
             rows = track_rows(trace)
         except ValueError:  # As when it takes the rows in pairs.
-            return Mixing("the loss, which does not take every number of them")
+            return Mixing("the loss, which does not take every number of them", True)
         found = next(filter(None, map(rows.mixing, rows.outputs)), None)
-        return found and replace(found, node=f"the loss's {found.node}")
+        return found and Mixing(f"the loss's {found.node}", known=True)
 
     def penalty_value(self, g: Builder, network: Network, params: Tensors) -> Value:
         parts = (self.penalty.total(g, params[n]) for n, p in network.params.items() if p.penalized)

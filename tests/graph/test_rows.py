@@ -121,7 +121,7 @@ def test_rows_that_stay_apart_are_followed(nodes, place):
 @pytest.mark.parametrize("nodes", MIXING)
 def test_mixing_is_found(nodes):
     assert not each_row_is_by_itself(nodes, RowAxis(0))
-    assert tracked(nodes)[1].known
+    assert tracked(nodes)[1] is not None
 
 
 def test_an_operator_without_a_rule_may_mix():

@@ -18,7 +18,7 @@ class Mixing:
     """The first operator at which rows mix, or may mix if it is not `known`."""
 
     node: str
-    known: bool = True
+    known: bool = False
 
     def __str__(self) -> str:
         return f"the rows of a batch {'' if self.known else 'may '}affect each other at {self.node}"

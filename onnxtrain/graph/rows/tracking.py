@@ -29,6 +29,8 @@ _SIZES |= dict.fromkeys(["Expand", "Range", "Reshape", "Tile"], 1)
 _FILLS = ("ConstantOfShape", "Expand", "Tile")
 _RESHAPES = ("Flatten", "Reshape")
 # These pair an operand that has no rows with the rows of another, as broadcasting does.
+# Along the rows these surely mix them. What others do may be undone, as by a second Gather.
+_POOLING = ("Cum", "GRU", "LSTM", "LayerNorm", "LogSoftmax", "Reduce", "RNN", "Softmax")
 _BY_POSITION = ("GatherElements", "ScatterElements")
 _PAIRING = ("Concat", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN", *_BY_POSITION)
 
@@ -75,7 +77,7 @@ class RowMap:
         """Visit `ops`, beside the same operators as traced for another number of rows."""
         for op, twin in zip(ops, [*(twins or ()), *ops], strict=False):
             if (op.kind, len(op.inputs)) != (twin.kind, len(twin.inputs)):
-                results = [State(mixing=Mixing(repr(op), known=False))] * len(op.outputs)
+                results = [State(mixing=Mixing(repr(op)))] * len(op.outputs)
             else:
                 given = [self._read(x, y) for x, y in zip(op.inputs, twin.inputs, strict=True)]
                 results = (self._nested if op.bodies else self._apply)(op, twin, given)
@@ -116,9 +118,7 @@ class RowMap:
         apart = all(each == axes for each in found) and not any(state.counts for state in given)
         if not (axes and apart and step is not None and self._is_even(op, given, axes)):
             self.crossings.add(op)
-            # Without its sizes, where a reshape puts the rows is only unknown.
-            sized = op.kind in _RESHAPES and op.output.static_shape is not None
-            mixing = mixing or Mixing(repr(op), known=sized or op.kind in AXIS_RULES)
+            mixing = mixing or Mixing(repr(op), known=op.kind.startswith(_POOLING))
             axes = axes or _still_there(op, given)
         padded = [*(axes or ()), *[None] * len(op.outputs)]
         return [State(rows, mixing, step=step or 0) for rows in padded]

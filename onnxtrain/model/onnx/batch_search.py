@@ -38,9 +38,8 @@ def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Ba
             problem = str(error).rstrip(".")
     else:
         raise UnsupportedModelError(f"The model could not be prepared for training: {problem}.")
-    if candidate.mixing:
-        shown = _shows_mixing(candidate, sample)
-        candidate = replace(candidate, mixing=replace(candidate.mixing, known=shown))
+    if candidate.mixing and not candidate.mixing.known and _shows_mixing(candidate, sample):
+        candidate = replace(candidate, mixing=replace(candidate.mixing, known=True))
     if candidate.mixing and candidate.mixing.known and (name := model.layout.fixed_beside_free):
         raise UnsupportedModelError(
             f"The model's input {name!r} has no axis for the rows that the others have. Give its "
@@ -136,20 +135,23 @@ class _Trial:
         seen, model, n_rows = self._seen, self._batching.model, count_rows(self._sample)
         if guessed := axis is None or seen.axis not in (None, axis.axis):
             axis = None if seen.axis is None else RowAxis(seen.axis)
-        batching = self._batching.laid_out(seen.results[0].shape, seen.size or n_rows, axis)
+        shape = seen.results[0].shape
+        batching = self._batching.laid_out(shape, seen.size or n_rows, axis)
         expected = np.concatenate([batching.by_row(result) for result in seen.results])
         mixing, pair = self.mixing, expected[n_rows:]
         if not (seen.size or mixing or model.is_quantized or _agree(model, pair, expected[:2])):
             mixing = Mixing(f"a node ahead of {batching.scores!r}")
-        if (
-            guessed
-            and mixing
-            and batching.flattened
-            and not (len(pair) and _agree(model, pair, expected[:2]))
-        ):
+        # The comparison below lays out both sides alike, so it cannot notice a wrong guess.
+        alike = (
+            seen.size
+            and seen.size > 1
+            and (model.tensor(batching.scores).shape or shape).count(seen.size) > 1
+        )
+        confirmed = not seen.size and _agree(model, pair, expected[:2])
+        if guessed and mixing and (batching.flattened or alike) and not confirmed:
             raise UnsupportedModelError(
-                f"{batching.scores!r} joins the rows with another axis, in an order that is not "
-                "clear. Name a tensor that has them by themselves with output="
+                f"it is not clear where {batching.scores!r} has the rows in its shape "
+                f"{list(shape)}. Name another tensor with output=, or export a dynamic batch axis"
             )
 
         if batching.method == "chunked":

@@ -29,7 +29,9 @@ def judge(
     graph: ir.Graph, trace: Callable[..., Tensors], lengths: Sequence[int], layout: Layout
 ) -> tuple[float, int]:
     """Tell how the outputs would fare on average, and how many operators would mix the rows."""
-    size = layout.fixed_size
+    size, shapes = layout.fixed_size, (spec.shape or () for spec in layout.declared.values())
+    n_free = sum(isinstance(n, str) for shape in shapes for n in shape)
+    free = n_free > sum(isinstance(n, str) for n in layout.sizes.values())
 
     def trace_on(length: int, n_rows: int) -> Traced:
         inputs = layout.declare(g := Builder(), n_rows, length)
@@ -39,17 +41,18 @@ def judge(
         return axes, [tensors[y.name or ""] for y in graph.outputs]
 
     def mark(counts: Sequence[int]) -> tuple[float, int]:
-        shapes = (spec.shape or () for spec in layout.declared.values())
-        for length in lengths if any(isinstance(n, str) for s in shapes for n in s) else [0]:
+        for length in lengths if free else [0]:
             with contextlib.suppress(ValueError, UnsupportedModelError):
                 rows = track_rows(partial(trace_on, length), counts)
                 marks = [_fare(rows, y, layout) for y in rows.outputs]
                 return statistics.mean(marks), len(rows.crossings)
         return math.inf, 0
 
-    # A graph whose batch size cannot be freed may still keep its own rows apart.
-    freed = mark(COUNTS)
-    return min(freed, mark([size])) if freed[0] and size and size > 1 else freed
+    if (found := mark(COUNTS))[0] == APART or size == 1:
+        return found
+    # A graph that does not take many rows may still keep its own apart. It may not declare those.
+    few = [size] if size else [] if free or found[0] < math.inf else [5, 4, 3, 2]
+    return min([found, *(mark([count]) for count in few)])
 
 
 def _fare(rows: RowMap, output: Value, layout: Layout) -> float:
