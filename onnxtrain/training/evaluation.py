@@ -1,6 +1,5 @@
 """Compute a network's outputs and an objective's losses, without training."""
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -62,26 +61,31 @@ class Predictor:
         self, features: Rows, backend: Backend, convert: Callable[[Array], Array] = np.asarray
     ) -> Array:
         """Apply `convert` to the scores run by run, so that they are never all in memory."""
-        runs = self.runs(features, backend)
-        place, scores = next(runs)
-        if place.stop == len(features):
-            return convert(scores)
-        parts = ((at, {SCORES: convert(x)}) for at, x in itertools.chain([(place, scores)], runs))
-        return assemble(len(features), parts)[SCORES]
+        n_rows = len(features)
+        session, size = self._plan(features, n_rows, backend)
+        if n_rows <= size:
+            return convert(session.run(features.take(slice(None)))[0])
+        parts = ((at, {SCORES: convert(scores)}) for at, scores in self.runs(features, backend))
+        return assemble(n_rows, parts)[SCORES]
 
     def runs(self, features: Rows, backend: Backend) -> Iterator[tuple[slice, Array]]:
-        """Yield the scores of some rows at a time. If rows mix, they are all one batch."""
-        network, n_rows = self.network, len(features)
-        network.check_rows(n_rows, "the number of rows")
-        key = tuple(features.types.values())
-        session, sizes = self._compiled.get(backend), self._sizes.get(key)
-        if session is None or (sizes is None and n_rows > 1):
+        """Yield the scores of some rows at a time."""
+        session, size = self._plan(features, len(features), backend)
+        return ((at, session.run(features.take(at))[0]) for at in slices(len(features), size))
+
+    def _plan(self, features: Rows, n_rows: int, backend: Backend) -> tuple[Session, int]:
+        """Give the session, and the rows in a run. If rows mix, they are all one batch."""
+        network, session = self.network, self._compiled.get(backend)
+        if network.mixing:
+            network.check_rows(n_rows, "the number of rows")
+        if session is not None and (n_rows == 1 or network.mixing):
+            return session, n_rows
+        if (sizes := self._sizes.get(key := tuple(features.types.values()))) is None or not session:
             with _compiling:
                 sizes = cached(self._sizes, key, partial(_size_runs, network, features.types), 64)
                 build = partial(self._compile, backend, sizes[0] * sizes[1])
                 session = cached(self._compiled, backend, build, 1)
-        for at in slices(n_rows, sizes[0] if sizes and not network.mixing else n_rows):
-            yield at, session.run(features.take(at))[0]
+        return session, n_rows if network.mixing else sizes[0]
 
     def _compile(self, backend: Backend, seconds: float) -> Session:
         inputs, _ = BatchShape("rows", self.source.inputs).declare(g := Builder())
