@@ -7,6 +7,7 @@ of rows and at ten times that. A figure is the peak of resident memory, less tha
 import argparse
 import multiprocessing
 import re
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,12 @@ import onnx
 
 from onnxtrain import OrtClassifier
 
+Call = Callable[[], object]
 CLASSES, WORDS = 50_000, 1000
 ONE_EPOCH = {"learning_rate": 0.01, "max_iter": 1, "tol": None, "batch_size": 16, "random_state": 0}
 
 
-def model_of(text, **shapes):
+def model_of(text: str, **shapes: int | tuple[int, ...]) -> onnx.ModelProto:
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
     rng = np.random.default_rng(0)
     for name, shape in shapes.items():
@@ -29,7 +31,7 @@ def model_of(text, **shapes):
     return model
 
 
-def tokens(n_rows, length):
+def tokens(n_rows: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     ids = np.random.default_rng(0).integers(0, WORDS, (n_rows, length))
     return ids, np.arange(n_rows) % 2
 
@@ -37,7 +39,7 @@ def tokens(n_rows, length):
 # Each of these prepares its model and data, and returns the call to measure.
 
 
-def many_classes(n_rows, call):
+def many_classes(n_rows: int, call: str) -> Call:
     text = f"g (float[N, 8] x) => (float[N, {CLASSES}] p) {{ z = Gemm(x, W, b) p = Softmax(z) }}"
     model = model_of(text, W=(8, CLASSES), b=CLASSES)
     rng = np.random.default_rng(0)
@@ -51,14 +53,14 @@ def many_classes(n_rows, call):
     return calls[call]
 
 
-def head_on_embedding(n_rows, weights):
+def head_on_embedding(n_rows: int, weights: str | None) -> Call:
     text = "g (int64[N, T] ids) => (float[N, T, 384] hidden) { hidden = Gather(table, ids) }"
     model = model_of(text, table=(WORDS, 384))
     estimator = OrtClassifier(model, weights, head="append", **ONE_EPOCH | {"max_iter": 2})
     return partial(estimator.fit, *tokens(n_rows, 256))
 
 
-def long_rows(n_rows, fitted_length):
+def long_rows(n_rows: int, fitted_length: int) -> Call:
     text = """g (int64[N, T] ids) => (float[N, 2] scores) {
         embedded = Gather(table, ids)
         hidden = Relu(embedded)
@@ -85,11 +87,11 @@ CASES = [
 ]
 
 
-def resident_bytes(field):
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def added_bytes(prepare, n_rows):
+def added_bytes(prepare: Callable[[int], Call], n_rows: int) -> int:
     call = prepare(n_rows)
     Path("/proc/self/clear_refs").write_text("5")  # Forget this process's peak so far.
     before = resident_bytes("VmRSS")
@@ -97,7 +99,7 @@ def added_bytes(prepare, n_rows):
     return resident_bytes("VmHWM") - before
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--factors", type=float, nargs="+", default=[1, 10], help="of the rows")
     factors = parser.parse_args().factors

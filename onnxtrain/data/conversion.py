@@ -100,7 +100,7 @@ def _objects(values: Any) -> Array:
 
 def plain_integers(y: Any) -> Any:
     """Make pandas' nullable integers an array, which scikit-learn would turn into floats."""
-    if not is_pandas(y):
+    if isinstance(y, np.ndarray) or not is_pandas(y):
         return y
     dtypes = list(y.dtypes) if y.ndim == 2 else [y.dtype]
     if not dtypes or any(d.kind not in "iu" for d in dtypes) or np.any(y.isna()):

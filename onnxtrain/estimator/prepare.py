@@ -33,7 +33,7 @@ def prepare(
     if previous is None:
         seed = settings.draw_seed() if seed is None else seed
         opened = open_model(settings, given, np.random.default_rng(seed))
-        identity = checked_identity(settings, None)
+        identity = checked_identity(settings, None, opened.digest)
     else:
         identity = checked_identity(settings, previous)
         seed, opened = previous.state.seed, reopen_model(settings, given, previous)

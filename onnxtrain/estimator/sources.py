@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import onnx
 from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
@@ -19,6 +20,8 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
+from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.learning import PoissonLearningLoss
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.doubts import mode_notes
@@ -65,6 +68,8 @@ class Opened:
     y: Array
     #: Whether the weights were drawn at random.
     fresh: bool = False
+    #: That of the model's file, which need then not be read again.
+    digest: str | None = None
 
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
@@ -146,7 +151,9 @@ def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps,
 def _open_onnx(
     settings: Settings, data: FitData, classifies: bool | None, rng: np.random.Generator
 ) -> Opened:
-    model = PreparedModel.open(settings.model, settings.dtype, settings.constant_inputs)
+    proto = load_model(settings.model)
+    digest = None if isinstance(settings.model, onnx.ModelProto) else digest_of(proto)
+    model = PreparedModel.adopt(proto, settings.dtype, settings.constant_inputs)
     output, classes = settings.output, data.classes
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
@@ -189,7 +196,7 @@ def _open_onnx(
         y = read_target(y, False)
     for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
         warn(note)
-    return Opened(source, schema, coding, rows, y)
+    return Opened(source, schema, coding, rows, y, digest=digest)
 
 
 def vocabularies_of(source: Source) -> Vocabularies:

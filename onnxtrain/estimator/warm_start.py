@@ -18,7 +18,7 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.graph.io.protos import opsets_of
+from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted, read_weights
@@ -38,12 +38,17 @@ class Identity(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def checked_identity(settings: Settings, previous: FittedModel | None) -> Identity:
-    """Describe a fit. Raise ValueError if it cannot go on from `previous`."""
+def checked_identity(
+    settings: Settings, previous: FittedModel | None, digest: str | None = None
+) -> Identity:
+    """Describe a fit. Raise ValueError if it cannot go on from `previous`.
+
+    `digest` is that of a file which has just been read.
+    """
     now = Identity(identity_of(settings))
     now.model, now.file = settings.model, _file_state(settings.model)
     if previous is None:
-        now["content"] = _content(settings.model)
+        now["content"] = digest or _content(settings.model)
         return now
     before = previous.identity
     changed = [name for name in now if now[name] != before.get(name)]
@@ -108,11 +113,7 @@ def _content(model: Any) -> str:
         return ""
     if not is_onnx(model):
         return _digest(_sklearn_parts(model))
-    proto = model if isinstance(model, onnx.ModelProto) else load_model(model)
-    graphs = (
-        each.SerializeToString(deterministic=True) for each in (proto.graph, *proto.functions)
-    )
-    return _digest([*graphs, str(sorted(opsets_of(proto).items())).encode()])
+    return digest_of(model if isinstance(model, onnx.ModelProto) else load_model(model))
 
 
 def _sklearn_parts(model: Any) -> Iterator[bytes]:

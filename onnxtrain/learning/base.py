@@ -86,14 +86,13 @@ def check_number(
 ) -> None:
     """Check that an attribute lies in ``[low, high)``, or in ``(low, high)`` with `above`."""
     value = getattr(owner, name)
+    kind = numbers.Integral if integer else numbers.Real
+    right_type = isinstance(value, kind) and not isinstance(value, bool)
+    if right_type and low <= float(value) < high and not (above and value == low):
+        return
     expected = f"{'an integer' if integer else 'a number'} in {'(' if above else '['}{low}, {high})"
     message = f"{name} of {type(owner).__name__} must be {expected}, not {shortened(repr(value))}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(message)
-    if integer and not isinstance(value, numbers.Integral):
-        raise TypeError(message)
-    if not low <= float(value) < high or (above and value == low):
-        raise ValueError(message)
+    raise (ValueError if right_type else TypeError)(message)
 
 
 def check_choice(owner: object, name: str, choices: Collection[object]) -> None:

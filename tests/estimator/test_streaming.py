@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from onnxtrain import OrtClassifier, OrtRegressor
 from onnxtrain.data import inputs
 from onnxtrain.model import network
+from onnxtrain.runtime import Session
 from onnxtrain.runtime.ort import program
 from tests.estimator import samples
 from tests.support import normal, parse
@@ -137,3 +138,43 @@ def test_the_weights_do_not_depend_on_where_the_data_is(tmp_path):
     )
     for other in others:
         samples.assert_same_weights(other, in_memory, atol=1e-6)
+
+
+def largest_run(monkeypatch, call):
+    """Count the most rows that one run takes during `call`."""
+    rows, run = [], Session.run
+
+    def counted(session, feeds, outputs=None):
+        rows.append(len(feeds["ids"]))
+        return run(session, feeds, outputs)
+
+    monkeypatch.setattr(Session, "run", counted)
+    call()
+    return max(rows)
+
+
+def tagger(width):
+    nodes = "e = Gather(table, ids) h = Tanh(e) m = ReduceMean<keepdims=0>(h, a1) y = MatMul(m, w)"
+    weights = {"table": normal(9, 64), "w": normal(64, width), "a1": [1]}
+    return parse(f"g (int64[N, T] ids) => (y) {{ {nodes} }}", **weights)
+
+
+@pytest.mark.parametrize("method", ["predict", "score", "losses"])
+def test_the_scores_of_many_classes_are_never_all_in_memory(method):
+    ids, y = np.arange(2000)[:, None] % 9, np.arange(2000)
+    trainer = OrtClassifier(tagger(2000), **QUICK).fit(ids[:9], y[:9])
+    arguments = (ids,) if method == "predict" else (ids, y)
+    assert peak_bytes(lambda: getattr(trainer, method)(*arguments)) < 2000 * 2000 * 4 / 4
+
+
+def test_runs_are_sized_by_the_rows_given_and_not_by_those_of_the_fit(monkeypatch):
+    trainer = OrtClassifier(tagger(2), **QUICK).fit(np.zeros((4, 2), int), [0, 1, 0, 1])
+    trainer.predict(np.zeros((4, 2), int))
+    rows = largest_run(monkeypatch, lambda: trainer.predict(np.zeros((50, 128), int)))
+    assert rows == 2**16 // (128 * 64)
+
+
+def test_a_frozen_part_runs_on_few_long_rows_at_a_time(monkeypatch):
+    ids, y = np.zeros((50, 128), int), np.arange(50) % 2
+    rows = largest_run(monkeypatch, lambda: OrtClassifier(tagger(2), "w", **QUICK).fit(ids, y))
+    assert rows == 2**16 // (128 * 64)

@@ -1,5 +1,6 @@
 """Walk and convert protobuf models. Nothing recurses, so no nesting is too deep."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
@@ -103,6 +104,14 @@ def tensor_names(graph: onnx.GraphProto) -> set[str]:
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     """The version of each imported domain, with ``""`` for both names of the default one."""
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
+
+
+def digest_of(model: onnx.ModelProto) -> str:
+    """A digest of all that decides what a model computes. Its metadata does not count."""
+    digest = hashlib.sha256(str(sorted(opsets_of(model).items())).encode())
+    for root in roots(model):
+        digest.update(root.SerializeToString(deterministic=True))
+    return digest.hexdigest()
 
 
 def set_opsets(model: onnx.ModelProto, versions: Iterable[tuple[str, int]]) -> None:

@@ -123,7 +123,8 @@ class _Trial:
 
         batching, own = self._batching, [count_rows(self._sample)]
         if self._seen.size:
-            return follow([batching.size] if batching.method == "chunked" else COUNTS)
+            many = COUNTS if batching.model.reads_shapes else COUNTS[:1]
+            return follow([batching.size] if batching.method == "chunked" else many)
         try:
             return follow(COUNTS if batching.model.reads_shapes else own)
         except ValueError:  # It takes only so many rows, as when a table is cut to the batch.

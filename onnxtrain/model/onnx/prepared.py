@@ -63,7 +63,7 @@ class PreparedModel(ImportedModel):
         #: The dtype that the file takes for each other input.
         self.dtypes = {name: x.dtype for name, x in declared.items() if name not in self.constants}
         self.requested_dtype = dtype
-        #: The original of each tensor that `open` untied.
+        #: The original of each tensor that `adopt` untied.
         self.copies: dict[str, str] = {}
         largest = max(self.arrays.values(), key=lambda array: array.size, default=np.float32(0))
         self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
@@ -81,14 +81,15 @@ class PreparedModel(ImportedModel):
                 raise UnsupportedModelError(f"The model's input {name!r} is not a tensor.")
 
     @classmethod
-    def open(
-        cls,
-        model: ModelLike,
-        dtype: DType | None = None,
-        constants: Mapping[str, Any] | None = None,
+    def open(cls, model: ModelLike, constants: Mapping[str, Any] | None = None) -> Self:
+        """Prepare a private copy of the user's model."""
+        return cls.adopt(load_model(model), None, constants)
+
+    @classmethod
+    def adopt(
+        cls, proto: onnx.ModelProto, dtype: DType | None, constants: Mapping[str, Any] | None
     ) -> Self:
-        """Load a private copy of the user's model, and untie what its exporter merged."""
-        proto = load_model(model)
+        """Take over what `load_model` gave, and untie what its exporter merged."""
         copies = untie(proto)
         prepared = cls(proto, dtype, constants)
         prepared.copies = copies
