@@ -14,6 +14,7 @@ from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
 from onnxtrain.graph import Array, Arrays, ops_behind
 from onnxtrain.graph.finite import fragile_ops
+from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
@@ -158,7 +159,11 @@ class LocalTrainer:
 
     def _step(self, shape: BatchShape) -> StepGraph:
         step = build_step(self.recipe, shape)
-        self.fragile[:] = map(repr, fragile_ops(ops_behind([step.loss])))
+        ops = ops_behind([step.loss])
+        varying = values_after(step.state.values(), ops)
+        # What divides by the data alone, as a masked mean does, is as finite as it was before.
+        moved = (op for op in ops if op.kind != "Div" or op.inputs[1] in varying)
+        self.fragile[:] = map(repr, fragile_ops(moved))
         return step
 
     def _program(self, shape: BatchShape) -> Program:

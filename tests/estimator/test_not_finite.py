@@ -171,3 +171,10 @@ def test_a_root_of_a_relu_takes_the_step_of_its_live_rows():
     estimator = sgd(after_product("r = Relu(h)\n y = Sqrt(r)"), 0.1).fit([[4], [-1]], [1, 1])
     # Half of (√4 − 1) · 4/(2√4).
     np.testing.assert_allclose(estimator.trained_coef_["W"], [[1 - 0.1 * 0.5]])
+
+
+def test_a_division_by_the_data_alone_needs_no_further_pass():
+    nodes = "p = MatMul(x, w) n = ReduceSum(x, a1) y = Div(p, n)"
+    model = parse(f"g (float[N, 2] x) => (y) {{ {nodes} }}", w=np.ones((2, 1), "f"), a1=[1])
+    trainer = OrtRegressor(model, learning_rate=0.1).partial_fit(np.ones((4, 2)), np.zeros(4))
+    assert not trainer._trainer.fragile
