@@ -125,7 +125,7 @@ def test_a_saturated_sigmoid_still_learns():
 @pytest.mark.parametrize("zipmap", [False, True])
 def test_one_against_the_rest(zipmap):
     fitted = OneVsRestClassifier(LogisticRegression()).fit(X, CODES)
-    model = to_onnx(fitted, X[:1], options={id(fitted): {"zipmap": zipmap}})
+    model = to_onnx(fitted, X[:1], target_opset=18, options={id(fitted): {"zipmap": zipmap}})
     trainer = Trainer(model, learning_rate=0.01, max_iter=2, tol=None).fit(X, CODES)
     hot = np.eye(3, dtype=bool)[CODES]
     expected = separate(expit(fitted.decision_function(X)), hot)

@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import onnx
+import onnxruntime
 import pandas as pd
 import pytest
 import skl2onnx
@@ -347,6 +348,8 @@ def linear_node(rows, transform, labels=None, extra=""):
     return parse(f"g (float[N, 4] x) => ({kind}[N] label, float[N, C] p) {{ {node} }}")
 
 
+#: onnxruntime-training's last build leaves LOGISTIC out on a classifier of one row.
+IGNORES_LOGISTIC = onnxruntime.__version__.startswith("1.19.")
 LINEAR_NODES = [
     (1, None), (2, None), (1, ""), (1, "classlabels_ints=[7, 5],"),
     (1, 'classlabels_strings=["b", "a"],'), (2, "classlabels_ints=[7, 5],"),
@@ -364,12 +367,17 @@ def test_a_linear_node_is_read_as_onnxruntime_runs_it_or_is_refused(rows, labels
             with pytest.raises(UnsupportedModelError, match=f"post_transform {transform} is not"):
                 lower_linear_models(model)
             continue
+        if IGNORES_LOGISTIC and transform == "LOGISTIC" and rows == 1 and labels:
+            with pytest.raises(UnsupportedModelError, match="other values .* than the file does"):
+                OrtClassifier(model).fit(data, run(model, data)[0])
+            continue
         *found_labels, found = run(lower_linear_models(model)[0], data)
         *expected_labels, expected = run(model, data)
         np.testing.assert_allclose(found, expected, atol=1e-5, strict=True, err_msg=transform)
         np.testing.assert_array_equal(found_labels, expected_labels)
 
 
+@pytest.mark.skipif(IGNORES_LOGISTIC, reason="this build computes it otherwise, so it is refused")
 def test_a_logistic_classifier_of_one_row_trains_on_the_files_probabilities():
     model, data = linear_node(1, "LOGISTIC", "classlabels_ints=[0, 1],"), np.float32(X)
     y = (TARGETS["binary"] == "yes").astype(int)

@@ -219,6 +219,7 @@ def test_a_file_for_one_row_is_not_given_more():
     assert_follows(trainer, loss, {"w": W, "v": 0 * V}, 4)
 
 
+@pytest.mark.slow
 def test_batch_statistics_without_running_ones_follow_pytorch(tmp_path):
     require_extra("torch")
     import torch

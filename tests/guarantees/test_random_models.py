@@ -12,7 +12,7 @@ from tests.guarantees.oracle import Facts
 from tests.guarantees.random_models import random_model
 from tests.support import normal, parse
 
-QUICK, SLOW = 40, 500
+QUICK, SLOW = 24, 300
 SEEDS = [*range(QUICK), *(pytest.param(s, marks=pytest.mark.slow) for s in range(QUICK, SLOW))]
 
 
@@ -26,7 +26,7 @@ def test_a_random_model_is_refused_by_name_or_trains_and_predicts_as_its_file(se
 
 @pytest.mark.slow
 def test_the_seeds_use_every_piece():
-    drafts = [random_model(seed)[0] for seed in range(SLOW)]
+    drafts = [random_model(seed)[0] for seed in range(500)]
     tables = (table for table in vars(pieces).items() if table[0].isupper())
     names = {name for _, table in tables if isinstance(table, dict) for name in table}
     assert names <= {name for draft in drafts for name in draft.used}

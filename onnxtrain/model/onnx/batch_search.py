@@ -149,7 +149,9 @@ class _Trial:
             and (model.tensor(batching.scores).shape or shape).count(seen.size) > 1
         )
         confirmed = not seen.size and _agree(model, pair, expected[:2])
-        if guessed and mixing and (batching.flattened or alike) and not confirmed:
+        # Past a scramble, a merged axis is no better a place for them than one of their own size.
+        rivalled = batching.flattened and (seen.size or 1) > 1 and seen.size in shape
+        if mixing and (rivalled or (guessed and (batching.flattened or alike))) and not confirmed:
             raise UnsupportedModelError(
                 f"it is not clear where {batching.scores!r} has the rows in its shape "
                 f"{list(shape)}. Name another tensor with output=, or export a dynamic batch axis"
