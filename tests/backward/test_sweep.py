@@ -169,6 +169,7 @@ def test_a_recurrent_layer_has_the_same_gradient_inside_a_subgraph():
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     chain = " ".join(f"h{i + 1} = Tanh(h{i})" for i in range(10_000))
     g, inputs, y = traced(f"h0 = Mul(x, w) {chain} y = Neg(h10000)")

@@ -368,7 +368,7 @@ def test_a_linear_node_is_read_as_onnxruntime_runs_it_or_is_refused(rows, labels
                 lower_linear_models(model)
             continue
         if IGNORES_LOGISTIC and transform == "LOGISTIC" and rows == 1 and labels:
-            with pytest.raises(UnsupportedModelError, match="other values .* than the file does"):
+            with pytest.raises(UnsupportedModelError, match="it gives other values for"):
                 OrtClassifier(model).fit(data, run(model, data)[0])
             continue
         *found_labels, found = run(lower_linear_models(model)[0], data)
