@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.graph.builder import Builder, Lowering
-from onnxtrain.graph.values import ABSENT, UnknownShapeError, Value
+from onnxtrain.graph.importer.domains import lower
+from onnxtrain.graph.values import ABSENT, Value
 
 _END = np.iinfo(np.int64).max
 
@@ -15,15 +16,10 @@ def build_experimental(
     g: Builder, kind: str, inputs: Sequence[Value], attributes: dict[str, Any]
 ) -> Sequence[Value] | None:
     """Build an operator's formula. Return None if it has none, or that needs an unknown rank."""
-    if kind not in _FORMULAS:
-        return None
     try:
-        result = _FORMULAS[kind](g, *inputs, **attributes)
-    except UnknownShapeError:
-        return None
+        return lower(g, kind, inputs, attributes, _FORMULAS)
     except (TypeError, ValueError, IndexError) as error:  # No schema has checked the node.
         raise ValueError(f"{kind} node {g.node_name!r} is malformed: {error}") from None
-    return [result] if isinstance(result, Value) else result
 
 
 def _crop(g: Builder, x: Value, border: Sequence[int] = (), scale: Sequence[int] = ()) -> Value:

@@ -1,9 +1,9 @@
 """The registry of non-standard operators that every reader of a model gets in standard ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.builder import Builder, Lowering
 from onnxtrain.graph.importer.domains import microsoft, ml
 from onnxtrain.graph.values import UnknownShapeError, Value
 
@@ -11,13 +11,17 @@ LOWERINGS = ml.LOWERINGS | microsoft.LOWERINGS
 
 
 def lower(
-    g: Builder, kind: str, inputs: Sequence[Value], attributes: dict[str, Any]
+    g: Builder,
+    kind: str,
+    inputs: Sequence[Value],
+    attributes: dict[str, Any],
+    formulas: Mapping[str, Lowering] = LOWERINGS,
 ) -> Sequence[Value] | None:
     """Build an operator's formula. Return None if it has none, or that needs an unknown rank."""
-    if kind not in LOWERINGS:
+    if kind not in formulas:
         return None
     try:
-        result = LOWERINGS[kind](g, *inputs, **attributes)
+        result = formulas[kind](g, *inputs, **attributes)
     except UnknownShapeError:
         return None
     return [result] if isinstance(result, Value) else result
