@@ -92,7 +92,23 @@ def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -
         return lm.SGDClassifier(loss=loss.kind, penalty=None)
     if isinstance(loss, learning.NegLogLearningLoss) and loss.multi_class == "ovr":
         return lm.SGDClassifier(loss="log_loss", penalty=None)
-    return lm.LogisticRegression(C=np.inf)
+    return logistic_regression(alpha=0)
+
+
+def logistic_regression(alpha: float, **params: Any) -> lm.LogisticRegression:
+    """Make one with the penalty ``alpha``, which was ``1/C`` before scikit-learn 1.10."""
+    if hasattr(model := lm.LogisticRegression(**params), "alpha"):
+        return model.set_params(alpha=alpha)
+    return model.set_params(C=1 / alpha if alpha else np.inf)
+
+
+def _c_of(predictor: Any) -> float:
+    """From scikit-learn 1.10 to 1.13, LogisticRegression takes either ``C`` or ``alpha``."""
+    if isinstance(c := getattr(predictor, "C", "deprecated"), str):
+        return float(1 / predictor.alpha) if predictor.alpha else np.inf
+    if getattr(predictor, "alpha", 1) != 1:
+        raise ValueError("LogisticRegression takes alpha or the deprecated C, but not both.")
+    return float(c)
 
 
 def is_multilabel(predictor: Any) -> bool:
@@ -157,14 +173,12 @@ def loss_of(predictor: Any, scale: DataScale) -> learning.BaseLearningLoss:
 def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty:
     """Every model's penalty is ``strength·(ratio·Σ|w| + (1 − ratio)·Σw²/2)`` on our scale."""
     total_weight = scale.n_rows * scale.mean_weight
-    named = getattr(predictor, "penalty", "l2")
+    named = getattr(predictor, "penalty", "elasticnet")
     ratio = {"l1": 1, "l2": 0}.get(named, getattr(predictor, "l1_ratio", None) or 0)
     if named is None or isinstance(predictor, lm.LinearRegression):
         strength = 0.0
-    elif isinstance(predictor, lm.ElasticNet):
-        strength, ratio = predictor.alpha, predictor.l1_ratio
     elif isinstance(predictor, lm.LogisticRegression | LinearSVC | LinearSVR):
-        strength = 1 / (predictor.C * total_weight)
+        strength = 1 / (_c_of(predictor) * total_weight)
     elif isinstance(predictor, lm.Ridge | lm.RidgeClassifier | lm.HuberRegressor):
         strength = np.ravel(predictor.alpha)[0] * scale.residual / total_weight
     elif isinstance(predictor, MLPS):
