@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from onnxtrain import skl2onnx_import as _skl2onnx_import
 from onnxtrain.errors import ConvergenceError, DeviceError, OnnxTrainError, UnsupportedModelError
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from onnxtrain.model.inspection import inspect_model
 
 __version__ = "0.1.0"
+
+_skl2onnx_import.watch()
 
 __all__ = [
     "AbsoluteLearningLoss",

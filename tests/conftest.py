@@ -3,6 +3,8 @@ import os
 import numpy as np
 import pytest
 
+import onnxtrain  # noqa: F401  On scikit-learn 1.10, skl2onnx can only be imported after it.
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
