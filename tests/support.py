@@ -10,7 +10,7 @@ import pytest
 
 #: The modules that each optional extra installs.
 EXTRAS = {
-    "cli": ["pyarrow"],
+    "cli": ["openpyxl", "pyarrow"],
     "dask": ["dask", "distributed"],
     "plot": ["matplotlib"],
     "pyop": ["onnxruntime_extensions"],

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 
 from onnxtrain import __version__
 
+_DATA = "a CSV, TSV, .csv.gz, .xlsx, Parquet, Feather or .npz file, or a folder of Parquet files"
+
 
 class Component(NamedTuple):
     """A loss, penalty or rate, from ``NAME`` or ``NAME:KEY=VALUE,...``."""
@@ -64,6 +66,7 @@ def _fit(parser: ArgumentParser) -> None:
         help="the share of rows to hold out; 0 trains on all (default: 0.1)",
     )
     held_out("--validation-data", metavar="FILE", help="a table of held-out rows")
+    add("--validation-sheet", metavar="NAME", help="the sheet of held-out rows in a workbook")
     _add_data(parser)
     _add_model(parser)
     _add_training(parser.add_argument_group("training", argument_default=SUPPRESS))
@@ -108,7 +111,8 @@ def _add_training(group: Any) -> None:
 
 def _predict(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", help=".csv, .tsv, .parquet or .npz (default: print CSV)")
+    endings = ".csv, .tsv, .csv.gz, .xlsx, .parquet, .feather or .npz"
+    add("-o", "--output", metavar="FILE", help=f"{endings} (default: print CSV)")
     _add_overwrite(parser)
     add("--probabilities", action="store_true", help="add the probability of each class")
     _add_columns(parser, "--keep", "copy this column, such as an id, to the result")
@@ -160,11 +164,12 @@ def _add_use(parser: ArgumentParser) -> None:
 
 
 def _add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a CSV, TSV, Parquet or .npz file")
+    parser.add_argument("data", metavar="DATA", help=_DATA)
     columns = parser.add_argument_group("columns (names or glob patterns; repeat a flag for more)")
     _add_columns(columns, "--features", "feed these to the model, in this order")
     _add_columns(columns, "--ignore", "do not feed these to the model")
-    add = parser.add_argument_group("text files (found from the file unless given)").add_argument
+    add = parser.add_argument_group("text files and workbooks (found unless given)").add_argument
+    add("--sheet", metavar="NAME", help="the sheet of a workbook that has several")
     add("--separator", metavar="CHARACTER", type=_separator, help="such as ';' or tab")
     add("--decimal", choices=["point", "comma"], help="the decimal mark")
     add("--encoding", metavar="NAME", help="such as cp1252")

@@ -29,10 +29,12 @@ class Examples:
         return Examples({name: x[rows] for name, x in self.X.items()}, self.y[rows], weights)
 
 
-def open_table(path: str, arguments: Namespace, empty_rows: bool = False) -> Table:
+def open_table(
+    path: str, arguments: Namespace, empty_rows: bool = False, sheet: str | None = None
+) -> Table:
     decimal = {"point": ".", "comma": ",", None: None}[arguments.decimal]
     given = arguments.encoding, arguments.separator, decimal, arguments.header_line
-    table = read_table(path, Dialect(*given, empty_rows))
+    table = read_table(path, Dialect(*given, empty_rows, sheet or arguments.sheet))
     for note in table.notes:
         say(f"{path}: {note}.")
     return table

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from onnxtrain.atomic import is_stream
+from onnxtrain.cli.tables.formats import Format
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import stored_tensors
 
@@ -25,6 +26,11 @@ def check_outputs(arguments: Namespace) -> None:
                 raise ValueError(
                     f"{output} is {role}. Choose another name, or pass --overwrite-input."
                 )
+            if source.is_dir() and source.resolve() in path.parents:
+                raise ValueError(
+                    f"{output} would become part of {source}, which is {role}. Choose another "
+                    "folder, or pass --overwrite-input."
+                )
         if path.is_dir() or output.endswith(("/", os.sep)):
             raise ValueError(f"Cannot write {output}: it is a folder. Give the name of a file.")
         if is_stream(output):
@@ -33,6 +39,13 @@ def check_outputs(arguments: Namespace) -> None:
             raise ValueError(f"Cannot write {output}: the folder {path.parent} does not exist.")
         if not all(os.access(part, os.W_OK) for part in (path.parent, path) if part.exists()):
             raise ValueError(f"Cannot write {output}: permission denied.")
+
+
+def check_model_name(path: str) -> None:
+    """Refuse to save a model under a name that promises a table or a compressed file."""
+    form = Format.of(path)
+    if form.compression or (form.ending and form.kind):
+        raise ValueError(f"Cannot write {path}: the result is a model. Use the ending .onnx.")
 
 
 def _inputs(model: str, data: Sequence[str | None]) -> dict[Path, str]:

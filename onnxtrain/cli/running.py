@@ -11,7 +11,7 @@ from onnxtrain.cli.arguments import build_parser
 from onnxtrain.cli.messages import say, with_flags
 from onnxtrain.errors import OnnxTrainError
 
-_EXTRAS = {"charset_normalizer": "cli", "pyarrow": "cli", "matplotlib": "plot"}
+_EXTRAS = {"charset_normalizer": "cli", "openpyxl": "cli", "pyarrow": "cli", "matplotlib": "plot"}
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

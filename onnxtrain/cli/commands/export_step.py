@@ -13,6 +13,7 @@ from onnxtrain.cli.saved import SavedModel
 
 def run(arguments: Namespace) -> None:
     files.check_outputs(arguments)
+    files.check_model_name(arguments.output)
     parameters = estimator_parameters(arguments)
     if "learning_rate" not in parameters:
         raise ValueError("--learning-rate auto needs a fit. Give a rule, such as adam:eta0=1e-4.")

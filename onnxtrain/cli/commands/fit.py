@@ -39,6 +39,9 @@ _COMPONENTS: dict[str, Any] = {
 
 def run(arguments: Namespace) -> None:
     files.check_outputs(arguments)
+    files.check_model_name(arguments.output)
+    if arguments.validation_sheet is not None and arguments.validation_data is None:
+        arguments.validation_data = arguments.data
     figure = None if arguments.plot is None else _blank_figure(arguments.plot)
     parameters = estimator_parameters(arguments)
     loss = parameters.get("learning_loss")
@@ -110,7 +113,9 @@ def _read_held_out(
     training: Examples,
     arguments: Namespace,
 ) -> Examples:
-    table = examples.open_table(arguments.validation_data, arguments)
+    table = examples.open_table(
+        arguments.validation_data, arguments, sheet=arguments.validation_sheet
+    )
     features = [table.column(column.name, "a feature of the model") for column in features]
     targets = [table.column(column.name, "the target") for column in targets]
     known = np.unique(training.y) if training.y.dtype == object else None

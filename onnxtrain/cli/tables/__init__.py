@@ -1,4 +1,4 @@
-"""Read and write tables: CSV, TSV, Parquet and .npz."""
+"""Read and write tables: CSV, TSV, .xlsx, Parquet, Feather and .npz."""
 
 from onnxtrain.cli.tables.reading import read_table
 from onnxtrain.cli.tables.table import Column, Dialect, Table

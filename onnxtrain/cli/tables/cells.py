@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxtrain.cli.tables.table import Array, Column
+from onnxtrain.cli.tables.table import Array, Column, Place
 from onnxtrain.cli.tables.typed import as_integers, may_be_rounded
 from onnxtrain.data.text import Vocabulary
 
@@ -49,10 +48,8 @@ def _composed(text: str) -> str:
 class Sheet:
     """Hold what the columns of one file share."""
 
-    path: str
-    #: The line on which each row starts.
-    lines: Sequence[int]
-    separator: str
+    place: Place
+    separator: str | None
     #: The decimal mark, if the user gave it.
     decimal: str | None
     columns: dict[str, TextColumn] = field(default_factory=dict)
@@ -65,14 +62,10 @@ class Sheet:
 
 class TextColumn(Column):
     def __init__(self, sheet: Sheet, name: str, cells: Any) -> None:
-        self.sheet, self.name = sheet, name
+        self.sheet, self.place, self.name = sheet, sheet.place, name
         # Each distinct cell is parsed once.
         encoded = cells.combine_chunks().dictionary_encode()
         self._cells, self._rows = encoded.dictionary, encoded.indices.to_numpy()
-
-    def error(self, row: int, problem: str) -> ValueError:
-        line = self.sheet.lines[row]
-        return ValueError(f"{self.sheet.path}, line {line}, column {self.name!r}: {problem}.")
 
     def stored(self) -> Array:
         return self._by_row(self._cells)

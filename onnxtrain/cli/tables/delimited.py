@@ -1,23 +1,22 @@
-"""Read separated text as people save it: find its encoding, its separator and its header."""
+"""Read separated text as people save it: unpack it, and find its encoding and its separator."""
 
 import csv
 import io
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
 
-from onnxtrain.cli.messages import counted
-from onnxtrain.cli.tables.cells import BLANKS, Sheet, TextColumn, looks_numeric
-from onnxtrain.cli.tables.table import Dialect, Table, check_names
+from onnxtrain.cli.tables.cells import BLANKS, Sheet, TextColumn
+from onnxtrain.cli.tables.formats import Format
+from onnxtrain.cli.tables.grid import Grid, Row, sample_of
+from onnxtrain.cli.tables.table import Dialect, Table
 
 # Legacy code pages are left out, because a wrong guess among them would pass unnoticed.
 _UNICODE = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
@@ -28,25 +27,9 @@ _WIDE_TEXT = re.compile(rb"^[\xfe\xff]{2}|\0[^\0]\0{1,3}\w|\r\0\n\0")
 _NOT_PADDING = re.compile(rb"\w\0+\w|[\x01-\x08\x0e-\x1f]")
 # In a tie the comma loses, since it may be a decimal mark. CleverCSV and DuckDB let it win.
 _SEPARATORS = "\t;,|"
-_SAMPLE_ROWS = 100
 _CHUNK_CELLS = 500_000
 # The most that a C long holds on Windows. The csv module's own limit is 131,072 characters.
 _LONGEST_CELL = 2**31 - 1
-# What pandas calls an index that it saved and then read as a column.
-_OLD_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def filled(self) -> set[int]:
-        return {position for position, cell in enumerate(self.cells) if cell.strip(BLANKS)}
-
-    @property
-    def is_blank(self) -> bool:
-        return not any(cell.strip(BLANKS) for cell in self.cells)
 
 
 class _Text:
@@ -54,7 +37,7 @@ class _Text:
 
     def __init__(self, path: str, encoding: str | None) -> None:
         self.path = path
-        content = Path(path).read_bytes()
+        content = _unpacked(path)
         encoding = encoding or _find_encoding(content).replace("_", "-")
         try:
             self._content = content.decode(encoding).encode()
@@ -67,7 +50,7 @@ class _Text:
                 "Name its encoding, such as --encoding cp1252 for Western European Windows."
             ) from None
 
-    def rows(self, separator: str, strict: bool = True) -> Iterator[_Row]:
+    def rows(self, separator: str, strict: bool = True) -> Iterator[Row]:
         lines = io.TextIOWrapper(io.BytesIO(self._content), "utf-8-sig", newline="")
         csv.field_size_limit(_LONGEST_CELL)
         # Unless strict, a quote that is never closed swallows the rest of the file.
@@ -75,7 +58,7 @@ class _Text:
         line = 1
         try:
             for cells in reader:
-                yield _Row(line, cells)
+                yield Row(line, cells)
                 line = reader.line_num + 1
         except csv.Error as error:
             if strict:
@@ -84,39 +67,44 @@ class _Text:
                     f"({error})."
                 ) from None
 
-    def sample(self, separator: str, first_line: int) -> list[_Row]:
-        rows = self.rows(separator, strict=False)
-        return list(
-            islice((r for r in rows if r.line >= first_line and not r.is_blank), _SAMPLE_ROWS)
-        )
-
 
 def read_delimited(path: str, dialect: Dialect) -> Table:
-    text = _Text(path, dialect.encoding)
-    first_line = dialect.header_line or 1
-    separator = dialect.separator or _find_separator(text, first_line)
-    if not (sample := text.sample(separator, first_line)):
-        raise ValueError(
-            f"{path} is empty" + f" from line {first_line} on" * (first_line > 1) + "."
-        )
-    if dialect.header_line is None:
-        header = _find_header(path, sample)
-    elif dialect.header_line:
-        header = sample[0]
-    else:
-        header = _Row(0, [str(n + 1) for n in range(max(max(row.filled) for row in sample) + 1)])
-    names = _names(path, header)
-    lines, chunks, notes = _read_body(text, separator, header.line, len(names), dialect.empty_rows)
-    sheet = Sheet(path, lines, separator, dialect.decimal)
-    for position, name in enumerate(names):
-        cells = pa.chunked_array([chunk[position :: len(names)] for chunk in chunks])
-        column = TextColumn(sheet, name or str(position + 1), pc.utf8_trim(cells, BLANKS))
-        if name:
-            sheet.columns[name] = column
-        else:
-            column.refuse(column.stored() != "", "{} is in a column that has no name")
-    index = [name for name in names if _OLD_INDEX.fullmatch(name)]
-    return Table(path, sheet.columns, len(lines), index, notes)
+    text, grid = _Text(path, dialect.encoding), Grid(path, "line", dialect)
+    separator = dialect.separator or _find_separator(text, dialect)
+    header = grid.header(text.rows(separator, strict=False))
+    chunks = list(_in_chunks(grid.body(text.rows(separator), header)))
+    sheet = Sheet(grid.place, separator, dialect.decimal)
+    columns = []
+    for position, name in enumerate(header.cells):
+        cells = pa.chunked_array([chunk[position :: len(header.cells)] for chunk in chunks])
+        columns.append(TextColumn(sheet, name or str(position + 1), pc.utf8_trim(cells, BLANKS)))
+    sheet.columns = {column.name: column for column in columns}
+    return grid.table(header, columns)
+
+
+def _in_chunks(rows: Iterable[list[str]]) -> Iterator[pa.Array]:
+    """Yield the cells row by row. Python's strings take many times the memory of Arrow's."""
+    pending: list[str] = []
+    for cells in rows:
+        pending += cells
+        if len(pending) >= _CHUNK_CELLS:
+            yield pa.array(pending, pa.string())
+            pending.clear()
+    yield pa.array(pending, pa.string())
+
+
+def _unpacked(path: str) -> bytes:
+    content, compression = Path(path).read_bytes(), Format.of(path).compression
+    if compression is None:
+        if content.startswith((b"\x1f\x8b", b"PK\3\4")):
+            raise ValueError(
+                f"{path} is compressed. Give it its true ending, such as .gz or .xlsx."
+            )
+        return content
+    try:
+        return bytes(pa.input_stream(pa.py_buffer(content), compression).read())
+    except OSError as error:
+        raise ValueError(f"{path} is not a {compression} file, or is damaged: {error}") from None
 
 
 def _find_encoding(content: bytes) -> str:
@@ -136,80 +124,16 @@ def _is_padded_utf_8(start: bytes) -> bool:
     return is_utf_8 and bool(re.search(rb"\w\w", start)) and not _NOT_PADDING.search(start)
 
 
-def _find_separator(text: _Text, first_line: int) -> str:
+def _find_separator(text: _Text, dialect: Dialect) -> str:
     """Return the separator that splits the most rows into the same number of cells."""
 
     def evenly_split(separator: str) -> int:
-        widths = Counter(len(row.cells) for row in text.sample(separator, first_line))
+        sample = sample_of(text.rows(separator, strict=False), dialect)
+        widths = Counter(len(row.cells) for row in sample)
         width, count = max(widths.items(), key=lambda item: item[::-1], default=(1, 0))
         return count if width > 1 else 0
 
     scores = {separator: evenly_split(separator) for separator in _SEPARATORS}
     if any(scores.values()):
         return max(scores, key=scores.__getitem__)
-    return "\t" if text.path.lower().endswith(".tsv") else ","
-
-
-def _find_header(path: str, sample: Sequence[_Row]) -> _Row:
-    """Find the first row that names every column with data. A title or an index leaves gaps."""
-    body = sample[len(sample) // 2 :]
-    counts = Counter(position for row in body for position in row.filled)
-    used = {position for position, count in counts.items() if position and 2 * count > len(body)}
-    header = next((row for row in sample if used <= row.filled), sample[0])
-    numbers = [cell.strip() for cell in header.cells if looks_numeric(cell)]
-    has_title = header is not sample[0]
-    # pandas numbers the columns that have no names.
-    numbered = len(numbers) > 1 and numbers == [str(n) for n in range(len(numbers))]
-    if numbers and not numbered and (has_title or 2 * len(numbers) >= len(header.filled)):
-        above = sample[sample.index(header) - 1]
-        gap = (
-            f" Line {above.line} has no name for column {min(used - above.filled) + 1}."
-            if has_title
-            else ""
-        )
-        raise ValueError(
-            f"{path}, line {header.line}: expected the names of the columns, but found numbers."
-            f"{gap} Give the line of the names with --header-line, or 0 if there are none."
-        )
-    return header
-
-
-def _names(path: str, header: _Row) -> list[str]:
-    names = [cell.strip(BLANKS) for cell in header.cells[: max(header.filled) + 1]]
-    if not names[0]:
-        names[0] = f"Unnamed: 0.{len(names)}" if "Unnamed: 0" in names else "Unnamed: 0"
-    check_names(f"{path}, line {header.line}", filter(None, names))
-    return names
-
-
-def _read_body(
-    text: _Text, separator: str, header_line: int, width: int, empty_rows: bool
-) -> tuple[list[int], list[pa.Array], list[str]]:
-    """Return each row's line, the cells row by row in chunks, and notes on what was skipped."""
-    lines: list[int] = []
-    chunks: list[pa.Array] = []
-    pending: list[str] = []
-    skipped: Counter[str] = Counter()
-    for row in text.rows(separator):
-        may_be_empty = empty_rows and len(row.cells) >= width and row.line > header_line
-        if row.is_blank and not may_be_empty:
-            skipped["that held nothing"] += row.line > header_line
-        elif row.line <= header_line:
-            skipped[f"above the header on line {header_line}"] += row.line < header_line
-        elif len(row.cells) < width or (
-            len(row.cells) > width and max(row.filled, default=0) >= width
-        ):
-            raise ValueError(
-                f"{text.path}, line {row.line}: the table has {counted(width, 'column')}, but this "
-                f"row, which starts with {row.cells[0][:30]!r}, has {len(row.cells)}."
-            )
-        else:
-            lines.append(row.line)
-            pending += row.cells[:width]
-            # Python's strings take many times the memory of Arrow's.
-            if len(pending) >= _CHUNK_CELLS:
-                chunks.append(pa.array(pending, pa.string()))
-                pending.clear()
-    chunks.append(pa.array(pending, pa.string()))
-    notes = [f"skipped {counted(count, 'row')} {why}" for why, count in skipped.items() if count]
-    return lines, chunks, notes
+    return "\t" if Format.of(text.path).ending == ".tsv" else ","

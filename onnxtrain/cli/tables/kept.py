@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.cli.tables import writing
+from onnxtrain.cli.tables.formats import FEATHER, PARQUET, Format
 from onnxtrain.cli.tables.table import Array, Column
 from onnxtrain.cli.tables.typed import ArrowColumn
 
 
 def values_of(column: Column, path: str) -> Array | ArrowColumn:
     """Give the column in a form that the file at `path` can hold: as it is, or else as text."""
-    if not isinstance(column, ArrowColumn):
+    if not isinstance(column := column.to_keep(), ArrowColumn):
         return column.stored()
-    if writing.is_parquet(path):
+    if Format.of(path).kind in (PARQUET, FEATHER):
         return column
     import pyarrow as pa
 

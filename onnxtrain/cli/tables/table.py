@@ -4,7 +4,7 @@ import fnmatch
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,11 +15,13 @@ from onnxtrain.cli.messages import listed
 from onnxtrain.data.text import Vocabulary
 
 Array: TypeAlias = NDArray[Any]
+#: Names the file, and the line or the row in it, that a row of the table came from.
+Place: TypeAlias = Callable[[int], str]
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """Describe how a text file is written. Whatever is None is found from the file."""
+    """Describe a text file or a workbook. Whatever is None is found from the file."""
 
     encoding: str | None = None
     separator: str | None = None
@@ -28,18 +30,24 @@ class Dialect:
     header_line: int | None = None
     #: Whether a row with all its cells, and nothing in them, is data. An empty line never is.
     empty_rows: bool = False
+    sheet: str | None = None
 
 
 class Column(ABC):
     """A column holds a value, or an array of values, for each row."""
 
     name: str
+    place: Place
     #: The shape of one row's values.
     shape: tuple[int, ...] = ()
 
-    @abstractmethod
     def error(self, row: int, problem: str) -> ValueError:
         """Build an error that names the file, the row and the column."""
+        return ValueError(f"{self.place(row)}, column {self.name!r}: {problem}.")
+
+    def to_keep(self) -> "Column":
+        """Give the column as it is to be copied to a result."""
+        return self
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Read the formats that store types: Parquet and .npz."""
+"""Read the formats that store types: Parquet, Feather and .npz."""
 
 import contextlib
 import zipfile
@@ -9,23 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.cli.tables.table import Array, Column, Table, check_names
+from onnxtrain.cli.tables.formats import PARQUET
+from onnxtrain.cli.tables.table import Array, Column, Place, Table, check_names
 from onnxtrain.data.text import Vocabulary, is_missing
 
 
 class TypedColumn(Column):
     """`load` waits until the column is used, so that a fault in an unused one does no harm."""
 
-    def __init__(self, path: str, name: str, load: Callable[[Column], Array]) -> None:
-        self.path, self.name = path, name
+    def __init__(self, place: Place, name: str, load: Callable[[Column], Array]) -> None:
+        self.place, self.name = place, name
         self._load = cache(partial(load, self))
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.stored().shape[1:]
-
-    def error(self, row: int, problem: str) -> ValueError:
-        return ValueError(f"{self.path}, row {row + 1}, column {self.name!r}: {problem}.")
 
     @property
     def is_numeric(self) -> bool:
@@ -55,10 +53,10 @@ class TypedColumn(Column):
 
 
 class ArrowColumn(TypedColumn):
-    """A column of a Parquet file, whose nulls and types NumPy does not all have."""
+    """A column of a Parquet or Feather file, whose nulls and types NumPy does not all have."""
 
-    def __init__(self, path: str, name: str, values: Any, pandas: dict[str, Any] | None) -> None:
-        super().__init__(path, name, lambda column: _from_arrow(column, values.combine_chunks()))
+    def __init__(self, place: Place, name: str, values: Any, pandas: dict[str, Any] | None) -> None:
+        super().__init__(place, name, lambda column: _as_array(column, values.combine_chunks()))
         self.values = values
         #: What pandas noted in the file, in order to give the column its dtype again.
         self.pandas = pandas
@@ -81,28 +79,40 @@ def read_npz(path: str) -> Table:
         array: Array = arrays[column.name]
         return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
-    return Table(path, {name: TypedColumn(path, name, load) for name in arrays}, n_rows)
+    place = partial(_row_of, path)
+    return Table(path, {name: TypedColumn(place, name, load) for name in arrays}, n_rows)
 
 
-def read_parquet(path: str) -> Table:
-    """A column of lists holds an array for each row."""
+def load_arrow(path: str, kind: str) -> Any:
+    """Load a Parquet or a Feather file as a table of Arrow's."""
     import pyarrow as pa
-    from pyarrow import parquet
+    from pyarrow import feather, parquet
 
     with open(path, "rb") as file:
         try:
-            table = parquet.ParquetFile(file).read()
+            table = (
+                parquet.ParquetFile(file).read() if kind == PARQUET else feather.read_table(file)
+            )
         except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{path} is not a Parquet file, or is damaged: {error}") from None
+            raise ValueError(f"{path} is not a {kind} file, or is damaged: {error}") from None
     check_names(path, table.column_names)
-    pandas = table.schema.pandas_metadata or {}
+    return table
+
+
+def from_arrow(path: str, table: Any, place: Place | None = None) -> Table:
+    """A column of lists holds an array for each row."""
+    place, pandas = place or partial(_row_of, path), table.schema.pandas_metadata or {}
     notes = {note.get("field_name"): note for note in pandas.get("columns", [])}
-    columns = {n: ArrowColumn(path, n, table[n], notes.get(n)) for n in table.column_names}
+    columns = {n: ArrowColumn(place, n, table[n], notes.get(n)) for n in table.column_names}
     saved = pandas.get("index_columns", [])
     return Table(path, columns, table.num_rows, [name for name in columns if name in saved])
 
 
-def _from_arrow(column: Column, values: Any) -> Array:
+def _row_of(path: str, row: int) -> str:
+    return f"{path}, row {row + 1}"
+
+
+def _as_array(column: Column, values: Any) -> Array:
     import pyarrow as pa
 
     shape = [len(values)]

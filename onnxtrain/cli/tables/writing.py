@@ -4,11 +4,11 @@ import json
 import re
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from onnxtrain.cli.tables.formats import NPZ, PARQUET, TEXT, WORKBOOK, Format
 from onnxtrain.cli.tables.table import Array
 from onnxtrain.cli.tables.typed import ArrowColumn
 
@@ -17,40 +17,58 @@ _SIGNED_NUMBER = re.compile(r"[-+][0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 def check_format(path: str) -> None:
-    suffix = Path(path).suffix.lower()
-    if suffix not in ("", ".csv", ".tsv", ".txt", ".parquet", ".pq", ".npz"):
-        raise ValueError(f"Cannot write {path}: use the ending .csv, .tsv, .parquet or .npz.")
+    form = Format.of(path)
+    # A workbook with macros has another content type, without which Excel does not open it.
+    if form.kind is None or form.ending == ".xlsm" or (form.compression and form.kind != TEXT):
+        raise ValueError(
+            f"Cannot write {path}: use the ending .csv, .tsv, .xlsx, .parquet, .feather or .npz. "
+            "The first two may be followed by .gz, .bz2, .zst or .lz4."
+        )
 
 
 def holds_arrays(path: str) -> bool:
     """Tell whether a column may have an array for each row."""
-    return Path(path).suffix.lower() == ".npz"
-
-
-def is_parquet(path: str) -> bool:
-    return Path(path).suffix.lower() in (".parquet", ".pq")
+    return Format.of(path).kind == NPZ
 
 
 def write_table(columns: Mapping[str, Array | ArrowColumn], file: BinaryIO, path: str) -> None:
     values = {n: c.values if isinstance(c, ArrowColumn) else c for n, c in columns.items()}
-    if holds_arrays(path):
+    if (form := Format.of(path)).kind == NPZ:
         _write_npz(values, file)
         return
     import pyarrow as pa
-    from pyarrow import csv, parquet
+    from pyarrow import feather, parquet
 
-    if is_parquet(path):
-        parquet.write_table(pa.table(values, metadata=_pandas_metadata(columns)), file)
-        return
+    if form.kind == TEXT:
+        _write_text(values, file, form)
+    elif form.kind == WORKBOOK:
+        from onnxtrain.cli.tables.xlsx.writing import write_workbook
+
+        write_workbook(pa.table(values), file, path)
+    else:
+        write = parquet.write_table if form.kind == PARQUET else feather.write_feather
+        write(pa.table(values, metadata=_pandas_metadata(columns)).unify_dictionaries(), file)
+
+
+def _write_text(columns: Mapping[str, Any], file: BinaryIO, form: Format) -> None:
+    import pyarrow as pa
+    from pyarrow import csv
+
     safe = [
         [_as_text(item) for item in array.tolist()]
         if isinstance(array, np.ndarray) and array.dtype.kind in "OU"
         else array
-        for array in values.values()
+        for array in columns.values()
     ]
     table = pa.table(safe, names=[_as_text(name) for name in columns])
-    is_tsv = Path(path).suffix.lower() == ".tsv"
-    csv.write_csv(table, file, csv.WriteOptions(delimiter="\t" if is_tsv else ","))
+    options = csv.WriteOptions(delimiter="\t" if form.ending == ".tsv" else ",")
+    if form.compression is None:
+        csv.write_csv(table, file, options)
+        return
+    packed = pa.BufferOutputStream()  # The compressor closes what it writes to.
+    with pa.output_stream(packed, form.compression) as stream:
+        csv.write_csv(table, stream, options)
+    file.write(packed.getvalue())
 
 
 def _pandas_metadata(columns: Mapping[str, Array | ArrowColumn]) -> dict[str, str] | None:

@@ -1,0 +1,1 @@
+"""Read and write .xlsx workbooks, through openpyxl."""
