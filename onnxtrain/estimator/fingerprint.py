@@ -16,7 +16,7 @@ from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
-from onnxtrain.training.auto_rate import AutoRate
+from onnxtrain.training.auto.schedule import AutoRate
 from onnxtrain.training.step import Recipe
 
 _LIBRARIES = ("onnxtrain", "sklearn", "abc", "builtins")

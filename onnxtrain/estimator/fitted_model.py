@@ -24,7 +24,7 @@ from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
-from onnxtrain.training.auto_rate import AutoRate, schedule_for
+from onnxtrain.training.auto.schedule import AutoRate, schedule_for
 from onnxtrain.training.evaluation import Evaluator, Predictor
 from onnxtrain.training.exported_step import step_model
 from onnxtrain.training.objective import Objective, Term

@@ -21,7 +21,7 @@ from onnxtrain.model.network import Network
 from onnxtrain.model.selection import select_weights, selection_notes
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
 from onnxtrain.model.source import Source
-from onnxtrain.training.auto_rate import schedule_for
+from onnxtrain.training.auto.schedule import schedule_for
 from onnxtrain.training.optimizer import Conditioning
 from onnxtrain.training.state import TrainState
 

@@ -13,7 +13,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.errors import warn
 from onnxtrain.graph import Arrays
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
-from onnxtrain.training.conditioning import condition
+from onnxtrain.training.auto.conditioning import condition
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer
