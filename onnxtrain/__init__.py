@@ -31,8 +31,10 @@ if TYPE_CHECKING:
         NegLogLearningLoss,
         NoLearningPenalty,
         PoissonLearningLoss,
+        QuantileLearningLoss,
         SquareLearningLoss,
         Step,
+        TweedieLearningLoss,
     )
     from onnxtrain.model.inspection import inspect_model
 
@@ -64,8 +66,10 @@ __all__ = [
     "OrtGradientForwardBackwardOptimizer",
     "OrtRegressor",
     "PoissonLearningLoss",
+    "QuantileLearningLoss",
     "SquareLearningLoss",
     "Step",
+    "TweedieLearningLoss",
     "UnsupportedModelError",
     "Value",
     "inspect_model",

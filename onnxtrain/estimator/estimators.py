@@ -503,6 +503,11 @@ def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
         shown = repr(owner) if plain else f"a {type(owner).__name__}"
         advice = f" Pass {_EXAMPLES[name]} as {name} first." if name in _EXAMPLES else ""
         raise ValueError(f"Cannot set {name}__{next(iter(params))}: {name} is {shown}.{advice}")
+    if any(hasattr(part, "best_estimator_") for part in (owner, *owner.get_params().values())):
+        raise ValueError(
+            f"Cannot set {name}__{next(iter(params))}: a fitted search has chosen its parameters. "
+            f"Pass its best_estimator_ as {name}."
+        )
     changed: Any = copy.deepcopy(owner)
     thawed = isinstance(changed, FrozenEstimator) and "estimator" not in params
     (changed.estimator if thawed else changed).set_params(**params)

@@ -4,10 +4,14 @@ import copy
 from dataclasses import replace
 
 from onnxtrain import learning
-from onnxtrain.data.targets import Coding, Link
+from onnxtrain.data.tables import Dataset
+from onnxtrain.data.targets import TARGET, Coding, Link
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
+from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
+from onnxtrain.model.sklearn.source import SklearnSource
+from onnxtrain.model.source import Source
 
 
 def resolve_loss(
@@ -32,12 +36,12 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
     name = type(loss).__name__
     if loss.task == "classification" and coding.labels is None:
         raise ValueError(f"{name} is for classifiers, but this is a regressor.")
-    if isinstance(loss, learning.PoissonLearningLoss) and link != "exp":
+    if reads_logarithm(loss) and link != "exp":
         raise ValueError(f"{name} needs a model that ends in Exp, such as PoissonRegressor.")
-    if not isinstance(loss, learning.PoissonLearningLoss) and link == "exp":
+    if not reads_logarithm(loss) and link == "exp":
         raise ValueError(
-            f"{name} would fit the logarithm of this model's prediction to y. Use the Poisson "
-            "loss, or a subclass of PoissonLearningLoss."
+            f"{name} would fit the logarithm of this model's prediction to y. Use the Poisson or "
+            "the gamma loss, Tweedie's with link='log', or a subclass of one of them."
         )
     if coding.labels is None or link == "identity" or loss.task is None:
         return
@@ -53,20 +57,34 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
         )
 
 
-def resolve_penalty(settings: Settings, scale: DataScale) -> learning.BaseLearningPenalty:
+def check_domain(loss: learning.BaseLearningLoss, *parts: Dataset | None) -> None:
+    """Raise ValueError if the loss is not defined for the targets, as Poisson's is not below 0."""
+    poisson = isinstance(loss, learning.PoissonLearningLoss)
+    power = loss.power if isinstance(loss, learning.TweedieLearningLoss) else int(poisson)
+    for part in filter(None, parts) if power > 0 else ():
+        least = part.targets.take(slice(None))[TARGET].min()
+        if least < 0 or (least == 0 and power >= 2):
+            name = {1: "The Poisson loss", 2: "The gamma loss"}.get(power, repr(loss))
+            raise ValueError(f"{name} needs y {'>' if power >= 2 else '≥'} 0, but y holds {least}.")
+
+
+def resolve_penalty(
+    settings: Settings, source: Source, scale: DataScale
+) -> learning.BaseLearningPenalty:
     if settings.penalty is not None:
         return settings.penalty
-    if settings.predictor is None:
+    if not isinstance(source, SklearnSource):
         return learning.NoLearningPenalty()
-    return penalty_of(settings.predictor, scale)
+    return penalty_of(source.predictor, scale)  # It holds what any search chose.
 
 
-def warn_of_a_strong_penalty(settings: Settings, scale: DataScale) -> None:
+def warn_of_a_strong_penalty(settings: Settings, source: Source, scale: DataScale) -> None:
     """Warn that the penalty of a small first `partial_fit` stays, however much data follows."""
     if scale.n_rows >= 200 or settings.penalty is not None:
         return
-    more = replace(scale, n_rows=2 * scale.n_rows)
-    if vars(resolve_penalty(settings, scale)) != vars(resolve_penalty(settings, more)):
+    scales = scale, replace(scale, n_rows=2 * scale.n_rows)
+    now, later = (vars(resolve_penalty(settings, source, each)) for each in scales)
+    if now != later:
         warn(
             f"The penalty is set as if the first partial_fit's {scale.n_rows} rows were all "
             "the data, which makes it strong. Give it more rows, or set learning_penalty."

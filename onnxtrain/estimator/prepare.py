@@ -8,11 +8,16 @@ import numpy as np
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, hold_out
-from onnxtrain.data.tables import Dataset, Table
+from onnxtrain.data.tables import Dataset
 from onnxtrain.data.targets import TARGET, Coding, check_rows
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.fitted_model import FittedModel
-from onnxtrain.estimator.objectives import resolve_loss, resolve_penalty, warn_of_a_strong_penalty
+from onnxtrain.estimator.objectives import (
+    check_domain,
+    resolve_loss,
+    resolve_penalty,
+    warn_of_a_strong_penalty,
+)
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened, open_model
 from onnxtrain.estimator.warm_start import checked_identity, reopen_model, warm_start
@@ -57,7 +62,7 @@ def prepare(
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
-        warn_of_a_strong_penalty(settings, scale)
+        warn_of_a_strong_penalty(settings, source, scale)
         schedule.check_first_rows(scale.n_rows)
     elif not settings.partial and settings.batch_size is None:
         size = schedule.batch_size(size, len(rows))
@@ -71,12 +76,13 @@ def prepare(
         row_shapes={name: spec.shape or () for name, spec in rows.features.types.items()},
         target_shape=rows.targets.types[TARGET].shape or (),
         loss=resolve_loss(settings, source.link, coding, scale),
-        penalty=resolve_penalty(settings, scale),
+        penalty=resolve_penalty(settings, source, scale),
         schedule=schedule,
         scale=scale,
         conditioning=Conditioning(),
         state=TrainState(network.initial, seed, int(settings.max_iter)),
     )
+    check_domain(model.loss, rows, datasets.validation)
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
     return warm_start(model, previous, settings.partial) if previous else model, data
 
@@ -123,16 +129,10 @@ def _check_classes(classes: Any, coding: Coding) -> None:
         )
 
 
-def encode_targets(source: Source, coding: Coding, y: Array) -> Table:
-    if source.link == "exp" and y.min() < 0:
-        raise ValueError(f"The Poisson loss needs y ≥ 0, but y holds {y.min()}.")
-    return coding.encode(y, source.dtype)
-
-
 def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> Split[Dataset]:
     """Encode the targets, weigh the rows, and read or hold out any validation rows."""
     source, coding = opened.source, opened.coding
-    targets = encode_targets(source, coding, opened.y)
+    targets = coding.encode(opened.y, source.dtype)
     sample_weight = read_sample_weight(given.sample_weight, len(targets))
     counted = None if balances_by_count(settings.predictor) else sample_weight
     factors = class_weights(settings.class_weight, coding, targets, counted)
@@ -140,7 +140,7 @@ def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> 
     if given.X_val is not None:
         rows = source.read_features(opened.schema, given.X_val)
         check_rows(rows, y_val := coding.read(given.y_val, "y_val"))
-        held = encode_targets(source, coding, y_val)
+        held = coding.encode(y_val, source.dtype)
         data = Split(data.train, Dataset(rows, held, row_weights(held, None, factors)))
     elif settings.early_stopping:
         group = source.group if source.mixing and source.mixing.known else 1

@@ -13,6 +13,7 @@ from sklearn.pipeline import Pipeline
 from onnxtrain.data import inputs
 from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
+from onnxtrain.data.sample_weights import read_sample_weight
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
 from onnxtrain.data.text import Vocabularies
@@ -22,7 +23,7 @@ from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
-from onnxtrain.learning import PoissonLearningLoss
+from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.head import attach
@@ -35,6 +36,7 @@ from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
 from onnxtrain.model.selection import draw_weights, select_weights
 from onnxtrain.model.sklearn import objectives
+from onnxtrain.model.sklearn.searches import SEARCHES, run_search
 from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
 from onnxtrain.model.source import Source
 
@@ -120,13 +122,21 @@ def _open_sklearn(
         predictor = clone(predictor)
         if steps:
             steps, matrix = _fit_steps(steps, name, X, y)
+        if isinstance(predictor, SEARCHES):
+            matrix = inputs.transformed(steps, copy.deepcopy(X)) if matrix is None else matrix
+            weights = read_sample_weight(data.sample_weight, len(y))
+            shared = {"class_weight": settings.class_weight, "random_state": rng.integers(2**31)}
+            predictor = run_search(predictor, matrix, y, weights, **shared)
     if steps:
         schema.note_columns(X, reset=True)
     width = (inputs.first_row_after(steps, X) if matrix is None else matrix).shape[1]
     dtype = settings.dtype or np.dtype(np.float32)
-    source = SklearnSource.open(
-        predictor, steps, name, columns, n_features=width, outputs=outputs, dtype=dtype, rng=rng
-    )
+    shape: dict[str, Any] = {"n_features": width, "outputs": outputs, "dtype": dtype}
+    source = SklearnSource.open(predictor, steps, name, columns, **shape, fresh=not fitted, rng=rng)
+    if not fitted and source.link == "identity" and getattr(predictor, "power", 0):
+        # Random weights would predict means below 0, where Tweedie's deviance is steepest.
+        start = {"coef_": np.zeros((1, width)), "intercept_": y.mean(keepdims=True).ravel()}
+        source = source.with_params(start) if predictor.fit_intercept else source
     if matrix is None:
         rows = source.read_features(schema, X)
     else:
@@ -171,7 +181,7 @@ def _open_onnx(
     classifies = not undecided and classifies is not False
     y = read_target(data.y, None if undecided else classifies)
     check_rows(rows, y)
-    log = isinstance(settings.loss, PoissonLearningLoss)
+    log = reads_logarithm(settings.loss)
     if settings.head is not None:
         if undecided and (y.dtype.kind != "f" or (not (y % 1).any() and len(np.unique(y)) <= 2)):
             raise _undecided()

@@ -21,6 +21,7 @@ from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
+from onnxtrain.model.sklearn.searches import SEARCHES
 from onnxtrain.model.sklearn.source import ARCHITECTURE, is_fitted, read_weights
 
 # Each partial_fit makes an outline of the model, in which larger tensors count by shape alone.
@@ -182,6 +183,9 @@ def architecture(model: Any) -> dict[str, Any]:
     steps, _, predictor = split_pipeline(model)
     keys = (key for key in ARCHITECTURE if hasattr(predictor, key))
     shape = {key: np.ravel(getattr(predictor, key)).tolist() for key in keys}
+    if isinstance(predictor, SEARCHES):  # The search is not run again.
+        params = predictor.get_params(deep=False)
+        shape |= {k: str(v) for k, v in params.items() if _is_plain(v) and k != "class_weight"}
     for name, step in working_steps(steps):
         params = step.get_params() if hasattr(step, "get_params") else {}
         shape[name] = type(step).__name__

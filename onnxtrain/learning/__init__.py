@@ -9,11 +9,14 @@ from onnxtrain.learning.losses import (
     HuberLearningLoss,
     NegLogLearningLoss,
     PoissonLearningLoss,
+    QuantileLearningLoss,
     SquareLearningLoss,
+    TweedieLearningLoss,
 )
 from onnxtrain.learning.penalties import (
     BaseLearningPenalty,
     ElasticLearningPenalty,
+    GroupLearningPenalty,
     NoLearningPenalty,
 )
 from onnxtrain.learning.rates import (
@@ -32,6 +35,7 @@ __all__ = [
     "ElasticLearningLoss",
     "ElasticLearningPenalty",
     "EpsilonInsensitiveLearningLoss",
+    "GroupLearningPenalty",
     "HingeLearningLoss",
     "HuberLearningLoss",
     "LearningRateAdam",
@@ -40,6 +44,8 @@ __all__ = [
     "NegLogLearningLoss",
     "NoLearningPenalty",
     "PoissonLearningLoss",
+    "QuantileLearningLoss",
     "SquareLearningLoss",
     "Step",
+    "TweedieLearningLoss",
 ]

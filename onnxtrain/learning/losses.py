@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -219,6 +220,28 @@ def _huber(g: Builder, residual: Value, delta: float) -> Value:
     return inside * (residual - 0.5 * inside)
 
 
+class QuantileLearningLoss(BaseLearningLoss):
+    """The pinball loss: ``q·|d|`` where the prediction is too low, and ``(1 − q)·|d|`` elsewhere.
+
+    Parameters
+    ----------
+    quantile : float, default=0.5
+        ``q``, the share of the targets that should lie below the prediction.
+    """
+
+    task = "regression"
+
+    def __init__(self, quantile: float = 0.5) -> None:
+        self.quantile = quantile
+
+    def check(self) -> None:
+        check_number(self, "quantile", high=1, above=True)
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        residual = predicted - expected
+        return 0.5 * abs(residual) + (0.5 - self.quantile) * residual
+
+
 class EpsilonInsensitiveLearningLoss(BaseLearningLoss):
     """The loss of support vector regression: ``max(0, |d| − epsilon)``.
 
@@ -264,8 +287,63 @@ class PoissonLearningLoss(BaseLearningLoss):
     task = "regression"
 
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
-        log_expected = g.Log(g.Max(expected, 1e-30))
-        return g.Exp(predicted) - _times(g, expected, predicted + (1 - log_expected), predicted)
+        return _half_deviance(g, predicted, expected, 1)
+
+
+class TweedieLearningLoss(BaseLearningLoss):
+    """Half the deviance of targets whose variance is ``μ^p``, as in TweedieRegressor.
+
+    That is ``y^(2−p)/((1−p)(2−p)) − y·μ^(1−p)/(1−p) + μ^(2−p)/(2−p)``, or its limit.
+
+    Parameters
+    ----------
+    power : float, default=1.5
+        ``p``: 0 is normal, 1 Poisson, 2 gamma and 3 inverse Gaussian. Above 0 it needs ``y ≥ 0``,
+        and from 2 on ``y > 0``.
+    link : {"auto", "log", "identity"}, default="auto"
+        With ``"log"`` the model must end in Exp, and the loss reads its input. With ``"identity"``
+        it reads ``μ``, and unless ``p`` is 0 goes on as a straight line below ``μ = y/100``, so
+        that it stays finite. ``"auto"`` is ``"log"`` if ``p > 0``.
+    """
+
+    task = "regression"
+
+    def __init__(self, power: float = 1.5, link: str = "auto") -> None:
+        self.power = power
+        self.link = link
+
+    def check(self) -> None:
+        check_number(self, "power", -math.inf, above=True)
+        check_choice(self, "link", ["auto", "log", "identity"])
+
+    def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        log = reads_logarithm(self)
+        if self.power == 0:
+            return 0.5 * ((g.Exp(predicted) if log else predicted) - expected) ** 2
+        if log:
+            return _half_deviance(g, predicted, expected, self.power)
+        floor = g.Relu(expected) / 100 + 1e-6 * g.cast(g.LessOrEqual(expected, 0), expected.dtype)
+        slope = abs(expected - floor) / floor**self.power
+        mean = g.Max(predicted, floor)
+        return _half_deviance(g, g.Log(mean), expected, self.power) + slope * (mean - predicted)
+
+
+def _half_deviance(g: Builder, log_mean: Value, y: Value, power: float) -> Value:
+    if power == 1:
+        log_y = g.Log(g.Max(y, 1e-30))
+        return g.Exp(log_mean) - _times(g, y, log_mean + (1 - log_y), log_mean)
+    if power == 2:
+        excess = log_mean - g.Log(y)
+        return excess + g.Exp(-excess) - 1
+    a, b = 1 - power, 2 - power
+    return g.Relu(y) ** b / (a * b) - y * g.Exp(a * log_mean) / a + g.Exp(b * log_mean) / b
+
+
+def reads_logarithm(loss: BaseLearningLoss | None) -> bool:
+    """Tell whether a loss reads the logarithm of the prediction, ahead of a model's final Exp."""
+    if isinstance(loss, TweedieLearningLoss):
+        return loss.link == "log" or (loss.link == "auto" and loss.power > 0)
+    return isinstance(loss, PoissonLearningLoss)
 
 
 class NegLogLearningLoss(BaseLearningLoss):
@@ -332,7 +410,10 @@ _NAMES: dict[str, Callable[..., BaseLearningLoss]] = {
     "huber": HuberLearningLoss,
     "epsilon_insensitive": EpsilonInsensitiveLearningLoss,
     "squared_epsilon_insensitive": partial(EpsilonInsensitiveLearningLoss, squared=True),
+    "quantile": QuantileLearningLoss,
     "poisson": PoissonLearningLoss,
+    "tweedie": TweedieLearningLoss,
+    "gamma": partial(TweedieLearningLoss, power=2),
     "log_loss": NegLogLearningLoss,
     "log": NegLogLearningLoss,
     **{kind: partial(HingeLearningLoss, kind) for kind in _HINGES},

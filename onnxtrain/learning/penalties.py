@@ -137,6 +137,29 @@ class ElasticLearningPenalty(BaseLearningPenalty):
         return self.l2 * g.ReduceSumSquare(weight, keepdims=0)
 
 
+class GroupLearningPenalty(ElasticLearningPenalty):
+    """``l1·Σ‖column‖ + l2·Σw²``, as in MultiTaskElasticNet: it drops a feature for all targets."""
+
+    def total(self, g: Builder, weight: Value) -> Value:
+        return self.penalty(g, weight) + self.l1 * g.sum(g.ReduceL2(weight, [0]))
+
+    def shrink(self, g: Builder, weight: Value, step: Value) -> Value:
+        """Scale each weight by ``r/(r + l1·step)``, where ``r`` is its column's new norm.
+
+        Under Adam each weight has its own step, and ``r`` has no closed form. It solves
+        ``‖w/(r + l1·step)‖ = 1``, which Newton's method approaches from below, and is 0 if that
+        has no positive root. With equal steps, one iteration is exact.
+        """
+        threshold = g.Max(self.l1 * step, 1e-30)
+        norm = g.ReduceMax(g.Relu(abs(weight) - threshold), [0])
+        for _ in range(3):
+            spread = norm + threshold
+            squares = (weight / spread) ** 2
+            total, slope = (g.sum(x, [0], keepdims=True) for x in (squares, squares / spread))
+            norm = norm + g.Relu(g.Sqrt(total) - 1) * total / g.Max(slope, 1e-30)
+        return weight * (norm / (norm + threshold))
+
+
 _NAMES: dict[str, Callable[..., BaseLearningPenalty]] = {
     "none": NoLearningPenalty,
     **dict.fromkeys(["elastic", "l1l2", "penalty"], ElasticLearningPenalty),

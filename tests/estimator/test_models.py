@@ -263,7 +263,7 @@ def test_models_without_gradients_say_why(model, why):
     [
         (KernelRidge(), "kernel model"),
         (lm.Ridge(positive=True), "positive=True"),
-        (lm.MultiTaskLasso(), "does not know its objective"),
+        (lm.BayesianRidge(), "does not know its objective"),
         (LinearSVC(multi_class="crammer_singer"), "crammer_singer"),
     ],
 )

@@ -23,14 +23,15 @@ from onnxtrain.data.targets import distinct, labels_in, read_target, require_tar
 from onnxtrain.errors import listed
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
-from onnxtrain.estimator.objectives import resolve_penalty
-from onnxtrain.estimator.prepare import batches_of, encode_targets, prepare
+from onnxtrain.estimator.objectives import check_domain, resolve_penalty
+from onnxtrain.estimator.prepare import batches_of, prepare
 from onnxtrain.estimator.settings import DEFAULT_BATCH_SIZE, Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.tasks import guess_classifies, is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, split_pipeline
+from onnxtrain.model.sklearn.searches import SEARCHES
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
@@ -69,6 +70,11 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
         )
     if previous is None and not is_onnx(settings.model):
         steps, _, predictor = split_pipeline(settings.model)
+        if isinstance(predictor, SEARCHES) and not is_fitted(predictor):
+            raise ValueError(
+                f"{type(predictor).__name__} cannot choose its penalty on a cluster. Fit it first, "
+                "on a sample, or pass a model whose penalty is set."
+            )
         if (names := steps_to_fit(steps)) and not is_fitted(predictor):
             raise ValueError(
                 f"The pipeline's steps {listed(names)} cannot be fitted on a cluster. Fit them "
@@ -173,9 +179,10 @@ class _Job:
         source, coding = self.model.source, self.model.coding
         xs, ys, ws = zip(*blocks, strict=True)
         rows = Joined([self.model.read(X) for X in xs])
-        targets = encode_targets(source, coding, coding.read(stack_rows(ys)))
+        targets = coding.encode(coding.read(stack_rows(ys)), source.dtype)
         given = read_sample_weight(None if ws[0] is None else stack_rows(ws), len(rows))
         data = Dataset(rows, targets, row_weights(targets, given, self.factors))
+        check_domain(self.model.loss, data)
         return data.scaled(self.model.scale.mean_weight)
 
     def tuned(self, sample: Parts, n_rows: int) -> _Job:
@@ -225,5 +232,5 @@ def _open(
     if previous is None:
         check_mean(mean_weight)
         scale = DataScale(n_rows, size, mean_weight, model.scale.residual)
-        model = replace(model, scale=scale, penalty=resolve_penalty(settings, scale))
+        model = replace(model, scale=scale, penalty=resolve_penalty(settings, model.source, scale))
     return _Job(settings, model, size, factors, holds_out).tuned((X, y, w), n_rows)

@@ -35,12 +35,14 @@ def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
         # skl2onnx fails on the plain 0.0 that `fit_intercept=False` leaves.
         width = len(np.atleast_2d(predictor.coef_))
         predictor.intercept_ = np.broadcast_to(predictor.intercept_, width).copy()
+    if len(classes) > 2 and getattr(predictor, "solver", None) == "liblinear":
+        predictor.solver = "lbfgs"  # Or skl2onnx would write sigmoids in place of the softmax.
     exponential = getattr(predictor, "out_activation_", None) == "exp"
     if exponential:
         predictor.out_activation_ = "identity"
     options = {}
     if is_classifier(predictor):
-        scores_only = type(predictor).__name__ in ("RidgeClassifier", "LinearSVC")
+        scores_only = type(predictor).__name__.startswith(("RidgeClassifier", "LinearSVC"))
         options[id(predictor)] = {"raw_scores": True} if scores_only else {"zipmap": False}
     whole = Pipeline([*steps, (name, predictor)]) if steps else predictor
     proto = run_skl2onnx(whole, columns, dtype, options)

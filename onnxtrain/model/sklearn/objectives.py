@@ -18,15 +18,18 @@ from onnxtrain.data.inputs import Steps
 from onnxtrain.data.targets import Link, Outputs
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array
+from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.model.sklearn.searches import SEARCHES, logistic_regression, with_chosen_penalty
 
 MLPS = (MLPClassifier, MLPRegressor)
 _SGDS = (lm.SGDClassifier, lm.SGDRegressor, lm.Perceptron)
+RIDGE_CLASSIFIERS = (lm.RidgeClassifier, lm.RidgeClassifierCV)
+_GLMS = (lm.PoissonRegressor, lm.GammaRegressor, lm.TweedieRegressor)
 _SUPPORTED = (
-    lm.LinearRegression, lm.Ridge, lm.Lasso, lm.ElasticNet, lm.HuberRegressor, lm.PoissonRegressor,
-    LinearSVR, lm.LogisticRegression, lm.RidgeClassifier, LinearSVC, *_SGDS, *MLPS,
+    lm.LinearRegression, lm.Ridge, lm.Lasso, lm.LassoLars, lm.ElasticNet, lm.MultiTaskLasso,
+    lm.MultiTaskElasticNet, lm.HuberRegressor, lm.QuantileRegressor, *_GLMS, LinearSVR,
+    lm.LogisticRegression, lm.RidgeClassifier, LinearSVC, *_SGDS, *MLPS,
 )  # fmt: skip
-# Subclasses of supported models that minimize something else.
-_IMPOSTORS = (lm.LogisticRegressionCV, lm.MultiTaskElasticNet)
 _WHY_NOT = {
     "tree": "a tree's output is piecewise constant, so it has no gradient",
     "ensemble": "an ensemble of trees or other models has no weights with a gradient",
@@ -39,9 +42,12 @@ _WHY_NOT = {
 
 
 def split_pipeline(model: Any) -> tuple[Steps, str | None, Any]:
-    """Split a model into the steps ahead of its predictor, the predictor's name, and that."""
-    while isinstance(model, FrozenEstimator):
-        model = model.estimator
+    """Split a model into the steps ahead of its predictor, the predictor's name, and that.
+
+    A fitted search, such as GridSearchCV, stands for its best estimator.
+    """
+    while isinstance(model, FrozenEstimator) or hasattr(model, "best_estimator_"):
+        model = getattr(model, "best_estimator_", model.estimator)
     if not isinstance(model, Pipeline):
         return [], None, model
     *steps, (name, last) = model.steps
@@ -65,15 +71,22 @@ def working_steps(steps: Steps) -> Steps:
 
 def check_supported(predictor: Any) -> None:
     name = type(predictor).__name__
-    if not isinstance(predictor, _SUPPORTED) or isinstance(predictor, _IMPOSTORS):
+    if hasattr(predictor, "estimator") and hasattr(predictor, "refit"):
+        raise UnsupportedModelError(
+            f"{name} has no best_estimator_ to train. Fit it first, with refit=True, or put the "
+            "trainer inside the search, with parameters such as model__alpha."
+        )
+    if not isinstance(predictor, _SUPPORTED + SEARCHES):
         family = [*type(predictor).__module__.split("."), ""][1]
         why = _WHY_NOT.get(family, "onnxtrain does not know its objective")
         raise UnsupportedModelError(
             f"{name} cannot be trained by gradient descent: {why}. The supported models are "
-            f"{', '.join(model.__name__ for model in _SUPPORTED)}, alone or in a Pipeline."
+            f"{', '.join(model.__name__ for model in _SUPPORTED)} and their CV variants, alone "
+            "or in a Pipeline."
         )
     params = predictor.get_params()
-    for key, value in (("positive", True), ("multi_class", "crammer_singer")):
+    refused = {"positive": True, "multi_class": "crammer_singer", "alpha_per_target": True}
+    for key, value in refused.items():
         if params.get(key) == value:
             raise UnsupportedModelError(f"{name}({key}={value!r}) cannot be honoured in training.")
     if isinstance(predictor, lm.Ridge | lm.RidgeClassifier) and np.unique(predictor.alpha).size > 1:
@@ -84,6 +97,8 @@ def check_supported(predictor: Any) -> None:
 def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -> BaseEstimator:
     """Make the unpenalized model that ``model=None`` stands for."""
     if outputs.classes is None:
+        if isinstance(loss, learning.TweedieLearningLoss):
+            return lm.TweedieRegressor(power=loss.power, link=loss.link, alpha=0)
         poisson = isinstance(loss, learning.PoissonLearningLoss)
         return lm.PoissonRegressor(alpha=0) if poisson else lm.LinearRegression()
     if outputs.multilabel:
@@ -93,13 +108,6 @@ def linear_model_for(loss: learning.BaseLearningLoss | None, outputs: Outputs) -
     if isinstance(loss, learning.NegLogLearningLoss) and loss.multi_class == "ovr":
         return lm.SGDClassifier(loss="log_loss", penalty=None)
     return logistic_regression(alpha=0)
-
-
-def logistic_regression(alpha: float, **params: Any) -> lm.LogisticRegression:
-    """Make one with the penalty ``alpha``, which was ``1/C`` before scikit-learn 1.10."""
-    if hasattr(model := lm.LogisticRegression(**params), "alpha"):
-        return model.set_params(alpha=alpha)
-    return model.set_params(C=1 / alpha if alpha else np.inf)
 
 
 def _c_of(predictor: Any) -> float:
@@ -119,12 +127,14 @@ def is_multilabel(predictor: Any) -> bool:
 
 def balances_by_count(predictor: Any) -> bool:
     """Tell whether ``class_weight="balanced"`` counts rows. Other models sum their weights."""
-    return isinstance(predictor, (lm.RidgeClassifier, *_SGDS))
+    return isinstance(predictor, (*RIDGE_CLASSIFIERS, *_SGDS))
 
 
 def link_of(predictor: Any, outputs: Outputs) -> Link:
     loss = getattr(predictor, "loss", None)
-    if isinstance(predictor, lm.PoissonRegressor) or loss == "poisson":
+    if loss == "poisson" or (
+        isinstance(predictor, _GLMS) and reads_logarithm(_deviance(predictor))
+    ):
         return "exp"
     if isinstance(predictor, MLPClassifier | lm.LogisticRegression):
         return "logistic" if outputs.multilabel or outputs.width == 1 else "softmax"
@@ -159,9 +169,11 @@ def residual_scale(predictor: Any, sample: Callable[[], tuple[Array, Array]]) ->
 def loss_of(predictor: Any, scale: DataScale) -> learning.BaseLearningLoss:
     if isinstance(predictor, lm.HuberRegressor):
         return learning.HuberLearningLoss(predictor.epsilon * scale.residual)
-    if isinstance(predictor, lm.PoissonRegressor):
-        return learning.PoissonLearningLoss()
-    if isinstance(predictor, lm.RidgeClassifier):
+    if isinstance(predictor, _GLMS):
+        return _deviance(predictor)
+    if isinstance(predictor, lm.QuantileRegressor):
+        return learning.QuantileLearningLoss(predictor.quantile)
+    if isinstance(predictor, RIDGE_CLASSIFIERS):
         return learning.SquareLearningLoss()
     name = getattr(predictor, "loss", "log_loss" if is_classifier(predictor) else "squared_error")
     if name == "huber":
@@ -170,8 +182,17 @@ def loss_of(predictor: Any, scale: DataScale) -> learning.BaseLearningLoss:
     return learning.BaseLearningLoss.select(name, **options)
 
 
+def _deviance(glm: Any) -> learning.BaseLearningLoss:
+    if isinstance(glm, lm.TweedieRegressor):
+        return learning.TweedieLearningLoss(glm.power, glm.link)
+    poisson = isinstance(glm, lm.PoissonRegressor)
+    return learning.BaseLearningLoss.select("poisson" if poisson else "gamma")
+
+
 def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty:
     """Every model's penalty is ``strength·(ratio·Σ|w| + (1 − ratio)·Σw²/2)`` on our scale."""
+    if isinstance(predictor, SEARCHES):
+        predictor = with_chosen_penalty(predictor)
     total_weight = scale.n_rows * scale.mean_weight
     named = getattr(predictor, "penalty", "elasticnet")
     ratio = {"l1": 1, "l2": 0}.get(named, getattr(predictor, "l1_ratio", None) or 0)
@@ -181,6 +202,8 @@ def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty
         strength = 1 / (_c_of(predictor) * total_weight)
     elif isinstance(predictor, lm.Ridge | lm.RidgeClassifier | lm.HuberRegressor):
         strength = np.ravel(predictor.alpha)[0] * scale.residual / total_weight
+    elif isinstance(predictor, lm.QuantileRegressor | lm.LassoLars):
+        strength, ratio = predictor.alpha, 1
     elif isinstance(predictor, MLPS):
         strength = predictor.alpha / (_rows_per_update(predictor, scale) * scale.mean_weight)
     elif isinstance(predictor, _SGDS):
@@ -190,6 +213,8 @@ def penalty_of(predictor: Any, scale: DataScale) -> learning.BaseLearningPenalty
     if not strength:
         return learning.NoLearningPenalty()
     l1, l2 = float(strength * ratio), float(strength * (1 - ratio) / 2)
+    if l1 and isinstance(predictor, lm.MultiTaskElasticNet):
+        return learning.GroupLearningPenalty(l1, l2)
     return learning.ElasticLearningPenalty(l1, l2)
 
 

@@ -29,7 +29,7 @@ from onnxtrain.model.source import Source
 
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
 #: The parameters that a fitted model's weights depend on.
-ARCHITECTURE = ("hidden_layer_sizes", "activation", "fit_intercept")
+ARCHITECTURE = ("hidden_layer_sizes", "activation", "fit_intercept", "power", "link")
 
 
 def is_fitted(predictor: Any) -> bool:
@@ -83,16 +83,17 @@ class SklearnSource(Source):
         n_features: int,
         outputs: Outputs,
         dtype: DType,
+        fresh: bool,
         rng: np.random.Generator,
     ) -> Self:
-        """Take the weights of a fitted predictor, or draw those of an unfitted one."""
-        if is_fitted(predictor):
+        """Take the weights of a fitted predictor, or draw `fresh` ones."""
+        if not fresh:
             return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
         _check_outputs(predictor, outputs)
         blank = _blank_weights(predictor, n_features, outputs.width)
         source = cls(predictor, steps, name, columns, outputs, blank, dtype)
-        fresh = {key: array for key, array in blank.items() if key in source.roles}
-        source.arrays = blank | draw_weights(fresh, source.roles, rng)
+        trained = {key: array for key, array in blank.items() if key in source.roles}
+        source.arrays = blank | draw_weights(trained, source.roles, rng)
         return source
 
     @cached_property
@@ -144,6 +145,8 @@ class SklearnSource(Source):
         if is_fitted(self.predictor):
             return self.predictor
         y = _made_up_targets(self.outputs)
+        if not get_tags(self.predictor).target_tags.single_output:
+            y = y.reshape(len(y), -1)
         params = self.predictor.get_params()
         # Its solver's settings are not used in training, so they may not even be valid together.
         defaults = inspect.signature(type(self.predictor)).parameters
@@ -209,7 +212,7 @@ class SklearnSource(Source):
 def _reset_solver(predictor: Any, losses: list[float]) -> None:
     """Make what scikit-learn's solver reports, and would go on from, fit the new weights."""
     state = vars(predictor)
-    for stale in ("_optimizer", "outliers_", "dual_gap_"):
+    for stale in ("_optimizer", "outliers_", "dual_gap_", "active_", "coef_path_"):
         state.pop(stale, None)
     if state.get("n_iter_") is not None:
         state["n_iter_"] = np.full(np.shape(state["n_iter_"]), len(losses))[()]

@@ -13,7 +13,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.tables import row_bytes
 from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.values import values_after
-from onnxtrain.learning import PoissonLearningLoss
+from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cost import size_of
@@ -56,7 +56,7 @@ def condition(
     if fresh and first is not None and first is last:
         weights[first.kernel] = weights[first.kernel] * 0.01  # No symmetry to break.
     if last is not None and not term.classifies:
-        log = isinstance(term.loss, PoissonLearningLoss)
+        log = reads_logarithm(term.loss)
         y = data.targets.take(rows)[term.target]
         _suit_targets(last, y, log, gains, weights if fresh else {})
     means = None

@@ -99,7 +99,7 @@ def regression_output(outputs: Tensors, chosen: Value | None, log: bool) -> Endi
     if chosen is not None and chosen not in outputs.values():
         return Ending(chosen, "exp")
     raise ValueError(
-        "The Poisson loss reads the logarithm of the mean, so the model must end in Exp. "
+        "The loss reads the logarithm of the mean, so the model must end in Exp. "
         "If another tensor holds that logarithm, name it with output=."
     )
 
