@@ -22,7 +22,7 @@ from onnxtrain.learning.base import gradient_of_sum
 from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.learning.penalties import penalty_step
 from onnxtrain.learning.step import Memory
-from onnxtrain.utils.opsets import export_at
+from onnxtrain.utils.opsets import export_at, maskable
 
 _Outputs: TypeAlias = dict[str, Value]
 
@@ -31,7 +31,7 @@ class _Graph:
     """A builder that lists its inputs as they are declared."""
 
     def __init__(self, opset: int, dtype: DType) -> None:
-        self.g, self.dtype = Builder(opset), dtype
+        self.g, self.opset, self.dtype = Builder(opset), opset, dtype
         self.inputs: dict[str, Value] = {}
 
     def input(
@@ -82,7 +82,8 @@ def _loss(
     weight = None if weight_name is None else graph.input(weight_name, [None])
     # Reshape fails where targets of another size would broadcast.
     expected = g.assume(g.reshape_like(g.cast(expected, graph.dtype), predicted), predicted)
-    losses = multiply * weighted_losses(g, loss, predicted, expected, weight)
+    scores = maskable(graph.opset, g, predicted) if name in ("log", "poisson") else predicted
+    losses = multiply * weighted_losses(g, loss, scores, expected, weight)
     return {"Y": g.reshape(g.sum(losses), [1]), "Y_grad": gradient_of_sum(g, losses, predicted)}
 
 

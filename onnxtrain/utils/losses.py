@@ -23,7 +23,7 @@ from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.endings.probabilities import scores_of
 from onnxtrain.model.onnx.prepared import refuse_weightless
-from onnxtrain.utils.opsets import export_at
+from onnxtrain.utils.opsets import export_at, maskable
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]
 
@@ -65,7 +65,7 @@ def add_loss_output(
         - ``"elastic"``: ``l1_weight·Σ|d| + l2_weight·Σd²``.
         - ``"log"``: log loss, from the logits behind the model's Softmax or Sigmoid. Several
           columns behind a Sigmoid are each one class against the rest. An output with no such
-          activation is taken for logits.
+          activation is taken for logits. From opset 9 on, the model may mask a class to −∞.
     loss_name : str, default="loss"
         The new output, which comes first and has shape ``[1, 1]``.
     label_name : str, default="label"
@@ -109,6 +109,7 @@ def add_loss_output(
     inputs = {name: _stand_in(g, name, tensors) for name in read}
     label, predicted, expected = _targets(g, label_name, inputs[read[0]], classifies)
     predicted = scores_of(g, predicted, inverted) if inverted else predicted
+    predicted = maskable(opset, g, predicted) if classifies else predicted
     new = {label_name: label}
     if weight_name is not None:
         new[weight_name] = g.input(weight_name, predicted.dtype, [None])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -40,6 +41,11 @@ def get_onnx_opset(onx: onnx.ModelProto, domain: str = "") -> int:
     return versions[key]
 
 
+def maskable(opset: int, g: Builder, scores: Value) -> Value:
+    """Tell a loss that `scores` may hold −∞, if `opset` has the Where that it then needs."""
+    return g.distinct(scores) if find_schema("Where", opset) else scores
+
+
 def export_at(
     opset: int, g: Builder, inputs: Tensors, outputs: Tensors, name: str
 ) -> onnx.ModelProto:
@@ -49,6 +55,8 @@ def export_at(
         raise ValueError(f"The opset must be from {OLDEST_OPSET} to {newest}, not {opset}.")
 
     def portable(op: Op, operands: tuple[Value, ...]) -> list[Value] | None:
+        if op.kind == "Equal" and opset < 11 and operands[1].scalar == 0:  # It took no floats.
+            return [g.Not(g.cast(operands[0], np.bool_))]
         # onnxruntime has these kernels in float64 only from some version or opset on, if at all.
         lacking = op.kind in ("Clip", "ReduceL1", "Softplus") and op.input.dtype.itemsize == 8
         if lacking and op.kind == "Clip":
