@@ -12,6 +12,8 @@ import onnxtrain
 import onnxtrain.autodiff
 import onnxtrain.utils
 from onnxtrain.cli.arguments import build_parser
+from onnxtrain.estimator.base.attributes import FittedAttributes
+from onnxtrain.estimator.base.protocols import Protocols
 
 # The members that the manual and the docstrings offer, of classes that have internal ones too.
 OFFERED = {
@@ -38,7 +40,8 @@ def describe(name, thing):
         return
     made_for_you = thing.__name__ in (*OFFERED, "Step") or issubclass(thing, Exception | enum.Enum)
     yield name if made_for_you else call(name, thing)
-    for key, member in vars(thing).items():
+    own = (thing, FittedAttributes) if Protocols in thing.__bases__ else (thing,)
+    for key, member in (item for cls in own for item in vars(cls).items()):
         if key.startswith(("_", "set_")) or key not in OFFERED.get(thing.__name__, [key]):
             continue
         member = getattr(member, "fn", getattr(member, "__func__", member))

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from scipy.sparse import issparse
-from scipy.special import expit
+from scipy.special import expit, log_expit, logsumexp
 from sklearn.exceptions import DataConversionWarning
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets
@@ -272,10 +272,18 @@ class Coding:
         scores = self._per_class(scores, np.zeros_like(scores))
         return np.asarray(scores[..., 1] - scores[..., 0]) if scores.shape[-1] == 2 else scores
 
+    def coefficients(self, kernel: Array, bias: Array) -> tuple[Array, Any]:
+        """Lay out a kernel with a column for each score as scikit-learn's linear models do."""
+        rows = np.vstack([kernel, bias])
+        if self.labels is not None:
+            rows = self.decision(rows).reshape(len(rows), -1)
+        elif self.rank == 1 and rows.shape[1] == 1:
+            rows = rows[:, 0]
+        return rows[:-1].T, rows[-1]
+
     def probabilities(self, scores: Array, link: Link) -> Array:
         scores = scores.astype(np.float64)
-        rivals = link == "softmax" or not self.indicators
-        normalizes = rivals if self.normalizes is None else self.normalizes
+        normalizes = self._normalizes(link)
         if link == "softmax" and scores.shape[-1] > 1:
             chances = np.exp(scores - (scores.max(-1, keepdims=True) if normalizes else 0))
         else:
@@ -286,6 +294,23 @@ class Coding:
             return np.asarray(chances)
         chances = chances + np.finfo(np.float64).tiny
         return np.asarray(chances / chances.sum(-1, keepdims=True))
+
+    def log_probabilities(self, scores: Array, link: Link) -> Array:
+        if link == "clipped":
+            with np.errstate(divide="ignore"):
+                return np.log(self.probabilities(scores, link))
+        scores = scores.astype(np.float64)
+        logs = scores if link == "softmax" and scores.shape[-1] > 1 else log_expit(scores)
+        if not self.indicators:
+            logs = self._per_class(logs, log_expit(-scores))
+        if self._normalizes(link):
+            logs = logs - logs.max(-1, keepdims=True)
+            logs -= logsumexp(logs, -1, keepdims=True)
+        return np.asarray(logs)
+
+    def _normalizes(self, link: Link) -> bool:
+        rivals = link == "softmax" or not self.indicators
+        return rivals if self.normalizes is None else self.normalizes
 
     def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:
         """Compute the accuracy of labels, over positions if there are any, or the R² of values."""

@@ -1,46 +1,36 @@
 """The estimators."""
 
-import copy
 import inspect
 import os
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike, DTypeLike
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
-from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from sklearn.utils.metaestimators import available_if
 
 from onnxtrain.atomic import atomic_write
 from onnxtrain.data.dask import check_order, has_dask, in_step
-from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.targets import check_rows
+from onnxtrain.errors import warn
 from onnxtrain.estimator import tasks
+from onnxtrain.estimator.base.protocols import Protocols
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData, vocabularies_of
-from onnxtrain.estimator.warm_start import architecture
+from onnxtrain.estimator.sources import FitData
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.model.selection import Selection
-from onnxtrain.model.sklearn.objectives import split_pipeline
-from onnxtrain.model.sklearn.source import is_fitted
+from onnxtrain.model.sklearn.solver import note_on_ignored
 from onnxtrain.runtime import Backend, Device
-from onnxtrain.training.evaluation import Predictor
 from onnxtrain.training.exported_step import read_step_state
-from onnxtrain.training.trainer import LocalTrainer
 
-_SCHEMA_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 _Method: TypeAlias = Callable[..., Array]
 
 
@@ -48,7 +38,7 @@ def _only_if(condition: Callable[[Any], bool]) -> Callable[[_Method], _Method]:
     return available_if(condition)  # type: ignore[no-any-return]
 
 
-class OrtGradientForwardBackwardOptimizer(BaseEstimator):
+class OrtGradientForwardBackwardOptimizer(Protocols):
     """Train a scikit-learn model or an ONNX model by stochastic gradient descent on onnxruntime.
 
     It minimizes ``mean(s·loss) + l1·Σ|w| + l2·Σw²``, where ``s`` is sample weight times class
@@ -67,8 +57,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         number of last layers. None trains every weight, but not masks, epsilons, running
         statistics or fitted preprocessing.
     learning_loss : str or BaseLearningLoss, default="auto"
-        ``"auto"`` is the scikit-learn model's own loss, else log loss to classify and square loss
-        to regress.
+        ``"auto"`` is the scikit-learn model's own loss or the one that an ONNX file records, else
+        log loss to classify and square loss to regress.
     learning_rate : str, float or BaseLearningRate, default="auto"
         A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam with a step size found
         by short trial runs and then decayed; it copes with unscaled features and targets, and a
@@ -94,7 +84,8 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     class_weight : dict, "balanced" or None, default=None
         None takes the scikit-learn model's.
     random_state : int, RandomState or None, default=None
-        Seeds fresh weights, shuffling, the validation split and Dropout.
+        Seeds fresh weights, shuffling, the validation split and Dropout. None takes the
+        scikit-learn model's.
     verbose : int, default=0
         If set, a progress bar shows the loss.
     warm_start : bool, default=False
@@ -129,6 +120,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     ----------
     trained_coef_ : dict of str to ndarray
         The trained weights, under the file's own names or scikit-learn's attribute names.
+    coef_, intercept_ : ndarray
+        In scikit-learn's shapes, if the model is linear in the columns of `X`.
+    loss_curve_ : list of float
+        `train_losses_`, as scikit-learn's MLPs have it.
     train_losses_ : ndarray
         Each epoch's mean objective, taken before each batch's update.
     validation_losses_ : ndarray
@@ -141,10 +136,6 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
     feature_names_in_ : ndarray
         Set if the columns of `X` have names.
     """
-
-    #: Fixed by the subclasses.
-    _classifies: ClassVar[bool | None] = None
-    _predictor: Predictor
 
     def __init__(
         self,
@@ -249,6 +240,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         settings = Settings.of(self, partial)
         previous = vars(self).get("_fitted") if warm else None
         previous = previous and replace(previous, schema=self._input_schema())
+        if previous is None and (
+            note := note_on_ignored(settings.predictor, settings.owner, vars(self))
+        ):
+            warn(note)
         if has_dask(*vars(data).values()):
             from onnxtrain.estimator.dask.fit import fit_on_cluster  # It needs the extra.
 
@@ -259,19 +254,6 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         outcome.close()
         return self
 
-    def _keep(self, model: FittedModel, trainer: LocalTrainer | None = None) -> None:
-        """Store a fit. Nothing else writes to the estimator."""
-        for name in _SCHEMA_ATTRIBUTES:
-            vars(self).pop(name, None)
-        compiled: dict[str, Any] = {"_trainer": trainer, "_predictor": model.predictor()}
-        compiled["_vocabularies"] = vocabularies_of(model.source)
-        vars(self).update(model.schema.attributes, _fitted=model, **compiled)
-
-    def _input_schema(self) -> InputSchema:
-        """Take the columns from the attributes, which users edit to accept renamed ones."""
-        columns = {name: vars(self)[name] for name in _SCHEMA_ATTRIBUTES if name in vars(self)}
-        return InputSchema(type(self).__name__, columns, vars(self).get("_vocabularies", {}))
-
     # Using the trained model
 
     def predict(self, X: Any) -> Array:
@@ -280,13 +262,22 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         return self._apply(partial(model.coding.predict, link=model.link), X, labels=True)
 
     def _has_probabilities(self) -> bool:
-        return self._is_classifier() and tasks.gives_probabilities(self.model, self.learning_loss)
+        loss, fitted = self.learning_loss, vars(self).get("_fitted")
+        if fitted is not None and fitted.source.link == "identity" and tasks.is_onnx(self.model):
+            loss = fitted.loss  # Under "auto" it may be the one that the file records.
+        return self._is_classifier() and tasks.gives_probabilities(self.model, loss)
 
     @_only_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Array:
         """Compute the probability of each of `classes_`, on the last axis."""
         model = self._fitted_model
         return self._apply(partial(model.coding.probabilities, link=model.link), X)
+
+    @_only_if(_has_probabilities)
+    def predict_log_proba(self, X: Any) -> Array:
+        """Compute the logarithm of `predict_proba`, exactly even where that rounds to 0."""
+        model = self._fitted_model
+        return self._apply(partial(model.coding.log_probabilities, link=model.link), X)
 
     @_only_if(lambda self: self._is_classifier())
     def decision_function(self, X: Any) -> Array:
@@ -332,9 +323,10 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         """Make a new ONNX model with the trained weights.
 
         An ONNX `model` comes back in inference mode, and otherwise unchanged but for its weights
-        and any new head. A scikit-learn one is converted by skl2onnx.
+        and any new head. A scikit-learn one is converted by skl2onnx. The metadata entry
+        ``onnxtrain`` records a frame's column names, and a loss that the graph does not imply.
         """
-        return self._fitted_model.source.to_onnx(self._fitted_model.state.params)
+        return replace(self._fitted_model, schema=self._input_schema()).to_onnx()
 
     def get_trained_sklearn(self) -> Any:
         """Make a new, fitted scikit-learn model or pipeline with the trained weights."""
@@ -378,86 +370,7 @@ class OrtGradientForwardBackwardOptimizer(BaseEstimator):
         self._keep(replace(model, state=reached), vars(self)["_trainer"])
         return self
 
-    # Fitted attributes
-
-    @property
-    def _fitted_model(self) -> FittedModel:
-        if (model := vars(self).get("_fitted")) is None:
-            raise NotFittedError(f"This {type(self).__name__} is not fitted yet. Call fit first.")
-        return model  # type: ignore[no-any-return]
-
-    @property
-    def trained_coef_(self) -> dict[str, Array]:
-        fitted = self._fitted_model
-        views = {name: fitted.state.params[name].view() for name in fitted.network.params}
-        for view in views.values():
-            view.flags.writeable = False
-        return fitted.source.present(views)
-
-    @property
-    def train_losses_(self) -> Array:
-        return np.array(self._fitted_model.state.train_losses)
-
-    @property
-    def validation_losses_(self) -> Array:
-        return np.array(self._fitted_model.state.validation_losses)
-
-    @property
-    def n_iter_(self) -> int:
-        return self._fitted_model.state.epoch
-
-    @property
-    def classes_(self) -> Array:
-        if (labels := self._fitted_model.coding.labels) is None:
-            raise AttributeError("A regressor has no classes_.")
-        return np.sort(labels)
-
-    # scikit-learn's protocols
-
-    def _is_classifier(self) -> bool:
-        if self._classifies is not None:
-            return self._classifies
-        if (fitted := vars(self).get("_fitted")) is not None:
-            return fitted.coding.labels is not None
-        return tasks.guess_classifies(self.model, self.learning_loss, self.output)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return "_fitted" in vars(self)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags: Tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.target_tags.required = True
-        if self._is_classifier():
-            tags.estimator_type = "classifier"
-            tags.classifier_tags = ClassifierTags(multi_label=True)
-        else:
-            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
-            tags.target_tags.multi_output = True
-        return tags
-
-    def __sklearn_clone__(self) -> Self:
-        """Clone as scikit-learn does, but keep a fitted `model` fitted."""
-        shell = copy.copy(self)
-        shell.model = None
-        twin: Self = BaseEstimator.__sklearn_clone__(shell)
-        twin.model = copy.deepcopy(self.model)
-        return twin
-
-    def set_params(self, **params: Any) -> Self:
-        """Set parameters. Nested ones, like ``model__alpha``, are set on a copy of their owner."""
-        plain = {key: value for key, value in params.items() if "__" not in key}
-        nested: dict[str, dict[str, Any]] = defaultdict(dict)
-        for key, value in params.items():
-            owner, separator, rest = key.partition("__")
-            if separator:
-                nested[owner][rest] = value
-        for owner, given in nested.items():
-            known = owner in self._get_param_names()
-            plain[owner] = known and _with_nested(
-                owner, plain.get(owner, getattr(self, owner)), given
-            )
-        super().set_params(**plain)
-        return self
+    # Copies and pickles
 
     def __copy__(self) -> Self:
         """Share the fit, instead of saving and loading it."""
@@ -494,36 +407,3 @@ class OrtRegressor(OrtGradientForwardBackwardOptimizer):
     """`OrtGradientForwardBackwardOptimizer` that always regresses."""
 
     _classifies = False
-
-
-def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
-    """Set `params` on a copy of `owner`, which is the value of the parameter `name`."""
-    if not isinstance(owner, BaseEstimator):
-        plain = isinstance(owner, str | float | None)
-        shown = repr(owner) if plain else f"a {type(owner).__name__}"
-        advice = f" Pass {_EXAMPLES[name]} as {name} first." if name in _EXAMPLES else ""
-        raise ValueError(f"Cannot set {name}__{next(iter(params))}: {name} is {shown}.{advice}")
-    if any(hasattr(part, "best_estimator_") for part in (owner, *owner.get_params().values())):
-        raise ValueError(
-            f"Cannot set {name}__{next(iter(params))}: a fitted search has chosen its parameters. "
-            f"Pass its best_estimator_ as {name}."
-        )
-    changed: Any = copy.deepcopy(owner)
-    thawed = isinstance(changed, FrozenEstimator) and "estimator" not in params
-    (changed.estimator if thawed else changed).set_params(**params)
-    if name == "model" and is_fitted(split_pipeline(changed)[2]):
-        before, after = architecture(owner), architecture(changed)
-        if different := [key for key in after if after[key] != before.get(key)]:
-            raise ValueError(
-                f"Cannot change {different[0]} of a fitted model: its weights belong to this "
-                "architecture. Pass an unfitted model, such as sklearn.clone(model)."
-            )
-    return changed
-
-
-_EXAMPLES = {
-    "model": "a scikit-learn estimator",
-    "learning_loss": "an instance such as HuberLearningLoss()",
-    "learning_penalty": "an instance such as ElasticLearningPenalty()",
-    "learning_rate": "an instance such as LearningRateAdam()",
-}

@@ -36,7 +36,7 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
     # In float32, since the last bit of a power or a cosine depends on the machine.
     steps = [np.array(sizes, np.float32), rule.learning_rate == "adaptive", rule.warmup_steps]
     name = _digest(model, data, others, [_formulas(model.recipe, data.train.shape), steps])[:40]
-    older = {path.stem for path in folder.glob("?" * 32 + ".npz")}
+    older = older_entries(folder)
     if not older or (folder / f"{name}.npz").exists():
         return name
     # That release knew the loss, the penalty and the rule by their attributes and bytecode.
@@ -52,6 +52,11 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
             "since, stop and delete it."
         )
     return old
+
+
+def older_entries(folder: Path) -> set[str]:
+    """Name the entries that release 0.1.0 wrote."""
+    return {path.stem for path in folder.glob("?" * 32 + ".npz")}
 
 
 def _digest(

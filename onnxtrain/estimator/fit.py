@@ -10,7 +10,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.conversion import refuse_changing_rows
 from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
-from onnxtrain.estimator.fingerprint import entry_name
+from onnxtrain.estimator.fingerprint import entry_name, older_entries
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
@@ -91,6 +91,12 @@ def _prepare_with_checkpoint(
 ) -> tuple[FittedModel, Split[Batches], Checkpoint | None]:
     if settings.checkpoint is None:
         return *prepare(settings, given, previous), None
+    if previous is None and settings.inherits_seed and older_entries(Path(settings.checkpoint)):
+        # Release 0.1.0 took no seed from the model, and so stored this fit as an unseeded one.
+        older = replace(settings, random_state=None, inherits_seed=False)
+        found = _prepare_with_checkpoint(older, given, None)
+        if found[2] and found[2].path.stem in older_entries(Path(settings.checkpoint)):
+            return found
     # An unseeded fit is fingerprinted with a fixed placeholder seed, and resumes with its own.
     unseeded = previous is None and settings.random_state is None
     model, data = prepare(settings, given, previous, 0 if unseeded else None)

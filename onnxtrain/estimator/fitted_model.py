@@ -12,6 +12,7 @@ from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, Table
 from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
 from onnxtrain.errors import warn
+from onnxtrain.estimator.objectives import is_implied
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
 from onnxtrain.graph.rows import Mixing
@@ -19,6 +20,7 @@ from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearn
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import SCORES, Network
 from onnxtrain.model.onnx.format_1 import review_format_1
+from onnxtrain.model.onnx.recorded import record_fit
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
@@ -100,6 +102,31 @@ class FittedModel:
     def mixing(self) -> Mixing | None:
         """Where the rows of a batch affect each other, in the model or in the loss."""
         return self.recipe.objective.mixing(self.network, self.batch_shape("rows"))
+
+    def to_onnx(self) -> onnx.ModelProto:
+        """Make the trained ONNX model, with a record of its loss and its columns."""
+        names = list(self.schema.attributes.get("feature_names_in_", ()))
+        shapes, inputs = list(self.row_shapes.values()), list(self.source.inputs)
+        # A converted model has its names already, and so has one with an input for each column.
+        is_matrix = len(shapes) == 1 and np.prod(shapes[0]) == len(names) and names != inputs
+        named = is_matrix and isinstance(self.source, OnnxSource)
+        return self.recorded_in(self.source.to_onnx(self.state.params), names if named else None)
+
+    def recorded_in(
+        self, model: onnx.ModelProto, features: list[str] | None = None
+    ) -> onnx.ModelProto:
+        """Note in `model`, which ends as this one does, what training it again needs to know."""
+        new_head = self.identity["head"] is not None
+        record_fit(
+            model,
+            classifies=self.coding.labels is not None,
+            output=None if new_head else self.identity["output"],
+            new_head=new_head,
+            link=self.link,
+            loss=None if is_implied(self.loss, self.source.link, self.coding) else self.loss,
+            features=features,
+        )
+        return model
 
     def training_step(
         self, settings: Settings, batch_size: int | None, weighted: bool

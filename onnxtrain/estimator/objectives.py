@@ -8,27 +8,43 @@ from onnxtrain.data.tables import Dataset
 from onnxtrain.data.targets import TARGET, Coding, Link
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import Opened
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 
 
-def resolve_loss(
-    settings: Settings, link: Link, coding: Coding, scale: DataScale
-) -> learning.BaseLearningLoss:
-    classifies, predictor = coding.labels is not None, settings.predictor
+def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learning.BaseLearningLoss:
+    link, coding = opened.source.link, opened.coding
     loss = copy.copy(settings.loss)
-    if loss is None and predictor is not None:
-        loss = loss_of(predictor, scale)
+    if loss is None and settings.predictor is not None:
+        loss = loss_of(settings.predictor, scale)
+    # The link shows which log loss suits, also after a new label has changed it.
+    shown = link != "identity" and isinstance(opened.loss, learning.NegLogLearningLoss)
+    if loss is None and not shown:
+        loss = opened.loss
+    loss = _completed(loss, link, coding)
+    _check_loss(loss, link, coding)
+    return loss
+
+
+def is_implied(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> bool:
+    """Tell whether "auto" would find this loss in the graph alone, where an Exp tells nothing."""
+    usual = _completed(None, link, coding)
+    return link != "exp" and type(loss) is type(usual) and vars(loss) == vars(usual)
+
+
+def _completed(
+    loss: learning.BaseLearningLoss | None, link: Link, coding: Coding
+) -> learning.BaseLearningLoss:
     if loss is None:
-        usual = "log_loss" if classifies else "squared_error"
+        usual = "squared_error" if coding.labels is None else "log_loss"
         by_link = {"clipped": "modified_huber", "exp": "poisson"}
         loss = learning.BaseLearningLoss.select(by_link.get(link, usual))
     if isinstance(loss, learning.NegLogLearningLoss) and loss.multi_class == "auto":
         by_label = link == "logistic" or (coding.indicators and link != "softmax")
         loss.multi_class = "ovr" if by_label else "softmax"
-    _check_loss(loss, link, coding)
     return loss
 
 

@@ -44,4 +44,4 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
             "A pipeline cannot be joined to a model that has constant_inputs, or its rows on "
             "another axis than the first. Save the model alone, with get_trained_onnx."
         )
-    return source.to_onnx_after(steps, columns, model.state.params)
+    return model.recorded_in(source.to_onnx_after(steps, columns, model.state.params))

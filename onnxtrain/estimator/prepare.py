@@ -75,7 +75,7 @@ def prepare(
         identity=identity,
         row_shapes={name: spec.shape or () for name, spec in rows.features.types.items()},
         target_shape=rows.targets.types[TARGET].shape or (),
-        loss=resolve_loss(settings, source.link, coding, scale),
+        loss=resolve_loss(settings, opened, scale),
         penalty=resolve_penalty(settings, source, scale),
         schedule=schedule,
         scale=scale,

@@ -50,7 +50,9 @@ class Settings:
     n_iter_no_change: int
     early_stopping: bool
     validation_fraction: float
+    #: The estimator's own, or else the predictor's, and whether it is the latter.
     random_state: Any
+    inherits_seed: bool
     verbose: int
     reinitialize: bool
     output: str | None
@@ -66,6 +68,8 @@ class Settings:
         _check_parameters(estimator)
         predictor = None if is_onnx(estimator.model) else split_pipeline(estimator.model)[2]
         inherited = getattr(predictor, "class_weight", None)
+        # Drawing from a RandomState would change the caller's model.
+        seed = copy.deepcopy(getattr(predictor, "random_state", None))
         resolved = {
             "owner": type(estimator).__name__,
             "classifies": estimator._classifies,
@@ -78,6 +82,8 @@ class Settings:
             "rule": _component(BaseLearningRate, estimator.learning_rate),
             "batch_size": None if is_auto(estimator.batch_size) else int(estimator.batch_size),
             "class_weight": inherited if estimator.class_weight is None else estimator.class_weight,
+            "random_state": seed if estimator.random_state is None else estimator.random_state,
+            "inherits_seed": estimator.random_state is None and seed is not None,
             "train_mode": bool(estimator.train_mode),
             "checkpoint": None if partial else estimator.checkpoint,
         }

@@ -23,6 +23,7 @@ from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
+from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.doubts import mode_notes
@@ -31,6 +32,7 @@ from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
 from onnxtrain.model.onnx.readings import read_rows
+from onnxtrain.model.onnx.recorded import Recorded
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -72,6 +74,8 @@ class Opened:
     fresh: bool = False
     #: That of the model's file, which need then not be read again.
     digest: str | None = None
+    #: The loss that the file records, if the estimator has none of its own.
+    loss: BaseLearningLoss | None = None
 
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
@@ -174,6 +178,10 @@ def _open_onnx(
         refuse_weightless(model)
     model, rows = read_rows(model, schema, data.X)
     sample = sample_for(model, rows)
+    loss = settings.loss
+    if settings.head is None and (recorded := record_for(settings, model, classifies)):
+        recorded.warn_of_an_own_loss()
+        classifies, loss = recorded.classifies, recorded.loss()
     undecided = False
     if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:
         # Numbers between 0 and 1 may be probabilities or a bounded prediction, so y must tell.
@@ -181,7 +189,7 @@ def _open_onnx(
     classifies = not undecided and classifies is not False
     y = read_target(data.y, None if undecided else classifies)
     check_rows(rows, y)
-    log = reads_logarithm(settings.loss)
+    log = reads_logarithm(loss)
     if settings.head is not None:
         if undecided and (y.dtype.kind != "f" or (not (y % 1).any() and len(np.unique(y)) <= 2)):
             raise _undecided()
@@ -206,7 +214,15 @@ def _open_onnx(
         y = read_target(y, False)
     for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
         warn(note)
-    return Opened(source, schema, coding, rows, y, digest=digest)
+    return Opened(source, schema, coding, rows, y, digest=digest, loss=loss)
+
+
+def record_for(
+    settings: Settings, model: PreparedModel, classifies: bool | None
+) -> Recorded | None:
+    """Find the record that ``learning_loss="auto"`` follows, unless it is of another task."""
+    recorded = Recorded.find(model, settings.output) if settings.loss is None else None
+    return recorded if recorded and classifies in (None, recorded.classifies) else None
 
 
 def vocabularies_of(source: Source) -> Vocabularies:

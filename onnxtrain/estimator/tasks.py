@@ -11,6 +11,7 @@ from onnxtrain.errors import OnnxTrainError
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.recorded import Recorded
 from onnxtrain.model.sklearn.objectives import split_pipeline
 
 # scikit-learn asks for tags at every turn, and tracing a large model takes a while.
@@ -46,9 +47,9 @@ def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
         if (key := (_structure(model), output)) not in _endings:
             if len(_endings) > 64:
                 _endings.clear()
-            _endings[key] = (
-                PreparedModel(load_model(model)).ending(output, classifies=True).classifies
-            )
+            prepared = PreparedModel(load_model(model))
+            found = Recorded.find(prepared, output) or prepared.ending(output, classifies=True)
+            _endings[key] = found.classifies
         return _endings[key]
     except (OnnxTrainError, ValueError, TypeError, AttributeError, LookupError, OSError):
         return False
@@ -57,7 +58,8 @@ def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
 def _structure(model: Any) -> Hashable:
     if isinstance(model, onnx.ModelProto):
         nodes = tuple((n.op_type, *n.input, *n.output) for n in model.graph.node)
-        return hash((nodes, *(output.name for output in model.graph.output)))
+        notes = (entry.value for entry in model.metadata_props)
+        return hash((nodes, *notes, *(output.name for output in model.graph.output)))
     if isinstance(model, bytes):
         return hash(model)
     status = os.stat(model)

@@ -15,7 +15,7 @@ from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData, Opened
+from onnxtrain.estimator.sources import FitData, Opened, record_for
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
@@ -163,7 +163,11 @@ def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Op
     source = previous.source.with_settings(settings.predictor)
     rows = source.read_features(previous.schema, data.X)
     check_rows(rows, y := previous.coding.read(data.y))
-    return Opened(source, previous.schema, previous.coding, rows, y)
+    recorded = None
+    if isinstance(source, OnnxSource) and previous.identity["head"] is None:
+        recorded = record_for(settings, source.model, previous.coding.labels is not None)
+    loss = recorded.loss() if recorded else None
+    return Opened(source, previous.schema, previous.coding, rows, y, loss=loss)
 
 
 def warm_start(model: FittedModel, previous: FittedModel, partial: bool) -> FittedModel:

@@ -118,6 +118,10 @@ class Source(ABC):
         """Make a fitted scikit-learn model with these weights and this curve of training losses."""
         raise TypeError("The model is an ONNX graph, not a scikit-learn one. Use get_trained_onnx.")
 
+    @abstractmethod
+    def linear_weights(self, params: Arrays, coding: Coding) -> tuple[Array, Any] | None:
+        """Give scikit-learn's ``coef_`` and ``intercept_``, if the scores are linear in X."""
+
     def present(self, params: Arrays) -> dict[str, Array]:
         """Give the weights the shapes that the user knows them by."""
         return dict(params)

@@ -17,6 +17,7 @@ from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_search import find_batching
 from onnxtrain.model.onnx.batching import Batching
+from onnxtrain.model.onnx.dense import Dense
 from onnxtrain.model.onnx.doubts import review_model, review_result
 from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.endings.links import Ending
@@ -153,6 +154,15 @@ class OnnxSource(Source):
         model = self.model.edited(self.model.with_tensors(self.changed(params)))
         decision = self.decision and replace(self.decision, model=model)
         return replace(self, batching=replace(self.batching, model=model), decision=decision)
+
+    @cached_property
+    def _dense(self) -> Dense | None:
+        return Dense.behind(self.model, self.batching.scores)
+
+    def linear_weights(self, params: Arrays, coding: Coding) -> tuple[Array, Any] | None:
+        if self.wrapped or self.model.layout.is_moved or not (self._dense and self._dense.alone):
+            return None
+        return coding.coefficients(*self._dense.weights({**self.arrays, **self.as_stored(params)}))
 
     def to_onnx(self, params: Arrays) -> onnx.ModelProto:
         proto = self.model.with_tensors(self.changed(params))

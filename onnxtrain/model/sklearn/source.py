@@ -18,13 +18,20 @@ from sklearn.utils import get_tags
 
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.data.tables import RowType
-from onnxtrain.data.targets import Outputs
+from onnxtrain.data.targets import Coding, Outputs
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import draw_weights
 from onnxtrain.model.sklearn.export import convert
-from onnxtrain.model.sklearn.objectives import MLPS, check_supported, is_multilabel, link_of
+from onnxtrain.model.sklearn.objectives import (
+    MLPS,
+    check_supported,
+    is_multilabel,
+    link_of,
+    split_pipeline,
+    working_steps,
+)
 from onnxtrain.model.source import Source
 
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
@@ -128,6 +135,14 @@ class SklearnSource(Source):
 
     def with_params(self, params: Arrays) -> Self:
         return replace(self, arrays={**self.arrays, **self.changed(params)})
+
+    def linear_weights(self, params: Arrays, coding: Coding) -> tuple[Array, Any] | None:
+        if len(self._layers) > 1 or working_steps(self.steps):
+            return None
+        predictor = split_pipeline(self.to_sklearn(params))[2]
+        if isinstance(predictor, MLPS):
+            return coding.coefficients(predictor.coefs_[0], predictor.intercepts_[0])
+        return predictor.coef_, predictor.intercept_
 
     def present(self, params: Arrays) -> dict[str, Array]:
         if isinstance(self.predictor, MLPS) or self.outputs.width > 1:

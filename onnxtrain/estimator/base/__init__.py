@@ -1,0 +1,1 @@
+"""What the estimators inherit: their stored fit, and scikit-learn's protocols."""

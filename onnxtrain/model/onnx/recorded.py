@@ -1,0 +1,100 @@
+"""The loss that a file was trained with, which its graph does not show."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx
+
+from onnxtrain import learning
+from onnxtrain.data.targets import Link
+from onnxtrain.errors import shortened, warn
+from onnxtrain.model.metadata import KEY, read_entry, write_entry
+from onnxtrain.model.onnx.prepared import PreparedModel
+
+_TASKS = {True: "classification", False: "regression"}
+#: The items of the metadata entry that are about the inputs, or about the entry itself.
+_LASTING = ("format", "graph", "features", "targets", "constant_inputs")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What the metadata entry says of the task and the loss."""
+
+    classifies: bool
+    #: The name and the parameters of one of our losses, or else the name of a user's own.
+    learning_loss: Any
+    own_loss: str | None
+
+    @classmethod
+    def find(cls, model: PreparedModel, output: str | None) -> Self | None:
+        """Read the record, unless there is none or it is about other scores than `output`'s."""
+        items = read_entry(model.original) or {}
+        if items.get("task") not in _TASKS.values():
+            return None
+        classifies = items["task"] == _TASKS[True]
+        if (theirs := items.get("output")) != output:
+            try:
+                a, b = (model.ending(name, classifies).scores for name in (theirs, output))
+            except ValueError:  # The tensor is gone, or is one of several outputs.
+                return None
+            if a is not b:
+                return None
+        return cls(classifies, items.get("learning_loss"), items.get("own_loss"))
+
+    def loss(self) -> learning.BaseLearningLoss | None:
+        if self.learning_loss is None:
+            return None
+        try:
+            name, parameters = self.learning_loss
+            loss = learning.BaseLearningLoss.select(name, **parameters)
+            loss.check()
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The loss in the file's metadata entry {KEY!r} cannot be rebuilt, so set "
+                f"learning_loss. {shortened(error)}"
+            ) from None
+        return loss
+
+    def warn_of_an_own_loss(self) -> None:
+        if self.own_loss:
+            warn(
+                f"The file was trained with {self.own_loss}, which it cannot hold, so 'auto' takes "
+                f"the usual loss for {_TASKS[self.classifies]}. Pass that class as learning_loss."
+            )
+
+
+def record_fit(
+    model: onnx.ModelProto,
+    *,
+    classifies: bool,
+    output: str | None,
+    new_head: bool,
+    link: Link,
+    loss: learning.BaseLearningLoss | None,
+    features: list[str] | None,
+) -> None:
+    """Bring the metadata entry up to date. A model with nothing to record gets no entry.
+
+    `loss` is None if it is the one that the graph implies. `features` is None if unknown.
+    """
+    found = read_entry(model) or {}
+    about = {"task": _TASKS[classifies], "output": output}
+    same = not new_head and all(found.get(key, now) == now for key, now in about.items())
+    # Only the command line writes "link", and with it how scores turn into labels.
+    whole = same and "link" in found
+    kept = {key: item for key, item in found.items() if whole or key in _LASTING}
+    news: dict[str, Any] = {"link": link, "learning_loss": None, "own_loss": None} if whole else {}
+    if features is not None:
+        news["features"] = features
+    if loss is not None:
+        name = type(loss).__name__
+        if getattr(learning, name, None) is type(loss):
+            parameters = {key: np.asarray(x).tolist() for key, x in loss.get_params().items()}
+            news |= about | {"learning_loss": [name, parameters]}
+        else:
+            news |= about | {"own_loss": name}
+    if kept.keys() <= {"format", "graph", *news}:
+        kept = {}  # Nothing older is left, so the digest of the new graph vouches for all.
+    if found or news:
+        write_entry(model, kept | news)
