@@ -11,6 +11,9 @@ from onnxtrain import LearningRateAdam, LearningRateSGD, LearningRateSGDNesterov
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from tests.estimator.samples import TARGETS, X
 
+# The same models go to scikit-learn's solvers, which need their settings.
+pytestmark = pytest.mark.filterwarnings("ignore:.*solver does not run")
+
 WEIGHTS = np.random.default_rng(0).uniform(0, 6, len(X))
 EXACT = {"tol": 1e-10, "max_iter": 100_000}
 RULES = [

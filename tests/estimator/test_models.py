@@ -32,6 +32,9 @@ from onnxtrain.graph.importer.domains.ml import lower_linear_models
 from tests.estimator.samples import CODES, TARGETS, X, network, without_weights
 from tests.support import normal, parse, run
 
+# The same models go to scikit-learn's solvers, which need their settings.
+pytestmark = pytest.mark.filterwarnings("ignore:.*solver does not run")
+
 SMALL = {"hidden_layer_sizes": (6,), "max_iter": 5, "random_state": 0}
 MODELS = [
     (lm.LinearRegression(), "single"),

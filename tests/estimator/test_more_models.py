@@ -29,7 +29,8 @@ from onnxtrain.runtime import Backend
 from tests.estimator.samples import TARGETS, X
 from tests.support import normal, run
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+# The same models go to scikit-learn's solvers, which need their settings.
+pytestmark = pytest.mark.filterwarnings("ignore:.*solver does not run", "ignore::FutureWarning")
 
 Y = TARGETS | {"positive": np.random.default_rng(0).gamma(8, (5 + X[:, 0] - 0.5 * X[:, 1]) / 10)}
 WEIGHTS = np.random.default_rng(0).uniform(0.2, 3, len(X))
