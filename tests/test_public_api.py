@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnxtrain
 import onnxtrain.autodiff
+import onnxtrain.compat
 import onnxtrain.utils
 from onnxtrain.cli.arguments import build_parser
 from onnxtrain.estimator.base.attributes import FittedAttributes
@@ -55,6 +56,15 @@ def public_api():
     for module in (onnxtrain, onnxtrain.autodiff, onnxtrain.utils):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for name in onnxtrain.compat.__all__:
+        thing, label = getattr(onnxtrain.compat, name), f"onnxtrain.compat.{name}"
+        if not thing.__module__.startswith("onnxtrain.compat"):
+            yield label  # It is described where it comes from.
+            continue
+        yield from describe(label, thing)
+        for key in ("get_trained_onnx", "save_onnx_graph", "set_state"):  # `describe` skips them.
+            if hasattr(thing, key):
+                yield call(f"{label}.{key}", getattr(thing, key))
     (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
     for command, parser in commands.choices.items():
         for action in parser._actions:
@@ -78,7 +88,7 @@ def test_what_was_pinned_is_still_there():
 
 
 def test_every_public_name_is_documented():
-    for module in (onnxtrain, onnxtrain.autodiff, onnxtrain.utils):
+    for module in (onnxtrain, onnxtrain.autodiff, onnxtrain.utils, onnxtrain.compat):
         assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
