@@ -180,7 +180,8 @@ def _open_onnx(
     sample = sample_for(model, rows)
     loss = settings.loss
     if settings.head is None and (recorded := record_for(settings, model, classifies)):
-        recorded.warn_of_an_own_loss()
+        if recorded.note:
+            warn(recorded.note)
         classifies, loss = recorded.classifies, recorded.loss()
     undecided = False
     if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:

@@ -26,7 +26,9 @@ def read_entry(model: onnx.ModelProto) -> dict[str, Any] | None:
 
 def write_entry(model: onnx.ModelProto, items: Mapping[str, Any]) -> None:
     entries = {entry.key: entry.value for entry in model.metadata_props}
-    entries[KEY] = json.dumps({"format": FORMAT, "graph": digest(model), **items})
+    # Release 0.1.0 left the loss as it was through any training in Python, and wrote no such mark.
+    mark = {"loss_is_current": True} if items.get("learning_loss") else {}
+    entries[KEY] = json.dumps({"format": FORMAT, "graph": digest(model), **items, **mark})
     onnx.helper.set_model_props(model, entries)
 
 

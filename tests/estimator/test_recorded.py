@@ -107,6 +107,15 @@ def test_a_users_own_loss_is_named():
         Trainer(saved, **STILL).fit(X, Y)
 
 
+def test_a_loss_that_release_0_1_0_recorded_is_named_but_not_followed():
+    saved = upper_quantile().get_trained_onnx()
+    older = {"format": 1, "task": "regression", "learning_loss": ["HuberLearningLoss", {}]}
+    onnx.helper.set_model_props(saved, {"onnxtrain": json.dumps(older)})
+    with pytest.warns(UserWarning, match="recorded HuberLearningLoss"):
+        trainer = Trainer(saved, **STILL).fit(X, Y)
+    np.testing.assert_allclose(trainer.losses(X, Y), squares(trainer), atol=1e-4)
+
+
 def test_a_loss_that_cannot_be_rebuilt_is_refused():
     saved = upper_quantile().get_trained_onnx()
     changed = entry(saved) | {"learning_loss": ["FutureLearningLoss", {}]}

@@ -8,7 +8,7 @@ import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.targets import Link
-from onnxtrain.errors import shortened, warn
+from onnxtrain.errors import shortened
 from onnxtrain.model.metadata import KEY, read_entry, write_entry
 from onnxtrain.model.onnx.prepared import PreparedModel
 
@@ -22,17 +22,18 @@ class Recorded:
     """What the metadata entry says of the task and the loss."""
 
     classifies: bool
-    #: The name and the parameters of one of our losses, or else the name of a user's own.
-    learning_loss: Any
-    own_loss: str | None
+    #: The name and the parameters of the loss to go on with.
+    learning_loss: Any = None
+    #: A warning about a loss that is not followed.
+    note: str | None = None
 
     @classmethod
     def find(cls, model: PreparedModel, output: str | None) -> Self | None:
         """Read the record, unless there is none or it is about other scores than `output`'s."""
         items = read_entry(model.original) or {}
-        if items.get("task") not in _TASKS.values():
+        if (task := items.get("task")) not in _TASKS.values():
             return None
-        classifies = items["task"] == _TASKS[True]
+        classifies = task == _TASKS[True]
         if (theirs := items.get("output")) != output:
             try:
                 a, b = (model.ending(name, classifies).scores for name in (theirs, output))
@@ -40,7 +41,16 @@ class Recorded:
                 return None
             if a is not b:
                 return None
-        return cls(classifies, items.get("learning_loss"), items.get("own_loss"))
+        loss, usual = items.get("learning_loss"), f"so 'auto' takes the usual loss for {task}"
+        if own := items.get("own_loss"):
+            note = f"The file was trained with {own}, which it cannot hold, {usual}."
+        elif items.get("loss_is_current"):
+            return cls(classifies, loss)
+        elif loss and loss[0] not in ("SquareLearningLoss", "NegLogLearningLoss"):
+            note = f"Release 0.1.0 recorded {loss[0]}, but did not keep that up to date, {usual}."
+        else:
+            return None
+        return cls(classifies, note=f"{note} Set learning_loss to choose.")
 
     def loss(self) -> learning.BaseLearningLoss | None:
         if self.learning_loss is None:
@@ -55,13 +65,6 @@ class Recorded:
                 f"learning_loss. {shortened(error)}"
             ) from None
         return loss
-
-    def warn_of_an_own_loss(self) -> None:
-        if self.own_loss:
-            warn(
-                f"The file was trained with {self.own_loss}, which it cannot hold, so 'auto' takes "
-                f"the usual loss for {_TASKS[self.classifies]}. Pass that class as learning_loss."
-            )
 
 
 def record_fit(
