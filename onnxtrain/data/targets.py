@@ -236,7 +236,7 @@ class Coding:
         if unknown := [label for label in present.tolist() if label not in codes]:
             raise ValueError(
                 f"y has labels that the model does not know: {listed(unknown)}. Its classes are "
-                f"{listed(self.labels)}."
+                f"{listed(self.labels)}. To add outputs for new labels, train with head='extend'."
             )
         table = np.array([codes[label] for label in present.tolist()], np.int32)
         types = {TARGET: RowType(table.dtype, (*y.shape[1:], 1))}
@@ -341,7 +341,7 @@ def _labels_for(found: Array, count: int) -> Array:
     raise ValueError(
         f"The model has scores for {count} classes, but y has the {len(found)} labels "
         f"{listed(found)}. Give column numbers from 0 to {count - 1} as labels, or pass "
-        "head='replace' for a new last layer."
+        "head='extend' to add columns, or head='replace' for a new last layer."
     )
 
 

@@ -95,9 +95,10 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     output : str or None, default=None
         The tensor of an ONNX model that the loss, or a new head, reads. None finds it: for a
         classifier, the logits behind Softmax, Sigmoid, ArgMax or ZipMap.
-    head : {"replace", "append"} or None, default=None
+    head : {"replace", "append", "extend"} or None, default=None
         Replace an ONNX model's last linear layer by one that fits `y`, or append pooling and such
-        a layer.
+        a layer. ``"extend"`` keeps the last layer of any classifier, and adds an output for each
+        label that it lacks, also in a continued fit.
     train_mode : bool, default=False
         Whether Dropout drops, and BatchNormalization uses and records batch statistics.
     dtype : {"float32", "float64"} or None, default=None
@@ -232,7 +233,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     ) -> Self:
         """Train for one epoch on these rows, continuing any earlier fit.
 
-        `classes` lists every label. The first call needs it, unless the model knows its classes.
+        `classes` lists every label. The first call needs it, unless the model knows its classes
+        or ``head="extend"``.
         """
         return self._fit(FitData(X, y, sample_weight, classes=classes), warm=True, partial=True)
 

@@ -10,6 +10,7 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import Opened
 from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.model.onnx.recorded import followed
 from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
@@ -20,11 +21,7 @@ def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learni
     loss = copy.copy(settings.loss)
     if loss is None and settings.predictor is not None:
         loss = loss_of(settings.predictor, scale)
-    # The link shows which log loss suits, also after a new label has changed it.
-    shown = link != "identity" and isinstance(opened.loss, learning.NegLogLearningLoss)
-    if loss is None and not shown:
-        loss = opened.loss
-    loss = _completed(loss, link, coding)
+    loss = _completed(loss or followed(opened.loss, link), link, coding)
     _check_loss(loss, link, coding)
     return loss
 

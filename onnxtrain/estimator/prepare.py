@@ -96,7 +96,7 @@ def _choose_network(
     if previous is None:
         for note in selection_notes(source.roles, settings.weights_to_train):
             warn(note)
-    else:
+    elif opened.coding is previous.coding:  # Or else an extended source has those results.
         before = previous.network
         if trained != list(before.params) or settings.train_mode != before.train_mode:
             source = source.with_params(previous.state.params)
@@ -125,7 +125,7 @@ def _check_classes(classes: Any, coding: Coding) -> None:
     if not set(np.ravel(classes).tolist()) <= set(known := coding.labels.tolist()):
         raise ValueError(
             f"classes={listed(np.ravel(classes))} is not the same as the model's classes, "
-            f"{listed(known)}."
+            f"{listed(known)}. To add outputs for new labels, pass head='extend'."
         )
 
 

@@ -56,7 +56,9 @@ class Settings:
     verbose: int
     reinitialize: bool
     output: str | None
+    #: "replace" or "append". ``head="extend"`` makes no new head, and sets `extends`.
     head: str | None
+    extends: bool
     train_mode: bool
     autodiff: str
     checkpoint: str | os.PathLike[str] | None
@@ -84,6 +86,8 @@ class Settings:
             "class_weight": inherited if estimator.class_weight is None else estimator.class_weight,
             "random_state": seed if estimator.random_state is None else estimator.random_state,
             "inherits_seed": estimator.random_state is None and seed is not None,
+            "head": None if estimator.head == "extend" else estimator.head,
+            "extends": estimator.head == "extend",
             "train_mode": bool(estimator.train_mode),
             "checkpoint": None if partial else estimator.checkpoint,
         }
@@ -129,10 +133,12 @@ def _check_parameters(estimator: Any) -> None:
     check_choice(estimator, "autodiff", ["builtin", "onnxruntime-training"])
     if not isinstance(folder := estimator.checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be the path of a folder, not {shortened(repr(folder))}.")
-    check_choice(estimator, "head", [None, "replace", "append"])
+    check_choice(estimator, "head", [None, "replace", "append", "extend"])
     if not isinstance(constants := estimator.constant_inputs, Mapping | None):
         raise TypeError(f"constant_inputs must be a dict, not {type(constants).__name__}.")
-    for name in ("head", "output", "constant_inputs"):
+    if estimator.head in ("replace", "append") and not is_onnx(model):
+        raise ValueError("head applies to ONNX models only, but for 'extend'. Leave it at None.")
+    for name in ("output", "constant_inputs"):
         if getattr(estimator, name) is not None and not is_onnx(model):
             raise ValueError(f"{name} applies to ONNX models only. Leave it at None.")
 

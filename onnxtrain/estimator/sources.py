@@ -20,19 +20,21 @@ from onnxtrain.data.text import Vocabularies
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
-from onnxtrain.learning import BaseLearningLoss
+from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.model.extension import Extension, column_numbers
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.doubts import mode_notes
+from onnxtrain.model.onnx.edits.extend import extend
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
 from onnxtrain.model.onnx.readings import read_rows
-from onnxtrain.model.onnx.recorded import Recorded
+from onnxtrain.model.onnx.recorded import Recorded, followed
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -81,6 +83,8 @@ class Opened:
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of the model, with any new weights drawn from `rng`."""
     opened = _open(settings, data, rng)
+    if settings.extends:
+        opened = with_new_labels(settings, opened, data.classes, settings.output, {})
     if not settings.reinitialize:
         return opened
     source = opened.source
@@ -116,7 +120,8 @@ def _open_sklearn(
         if not objectives.working_steps(steps):
             inputs.check_names(predictor, columns.names)
     else:
-        if classifies and settings.partial and data.classes is None and y.ndim == 1:
+        unknown = classifies and settings.partial and data.classes is None and y.ndim == 1
+        if unknown and not settings.extends:
             raise ValueError("classes must be passed on the first call to partial_fit.")
         outputs = outputs_for(y, classifies, data.classes)
         if classifies and outputs.width == 2 and not outputs.multilabel:
@@ -184,6 +189,8 @@ def _open_onnx(
             warn(recorded.note)
         classifies, loss = recorded.classifies, recorded.loss()
     undecided = False
+    if classifies is None and settings.extends:
+        classifies = True
     if classifies is None and not (ending := model.ending(output, classifies=True)).classifies:
         # Numbers between 0 and 1 may be probabilities or a bounded prediction, so y must tell.
         undecided = ending.link == "identity" or read_target(data.y, None).dtype.kind == "f"
@@ -204,8 +211,10 @@ def _open_onnx(
         _check_not_continuous(y)
 
         def code(source: OnnxSource) -> Coding:
-            shape = source.batching.row_shape
-            return Coding.for_classifier(y, shape, source.classes, classes, source.class_axis)
+            shape, known = source.batching.row_shape, source.classes
+            if known is None and settings.extends and y.ndim == max(len(shape), 1):
+                known = column_numbers(shape[-1] if y.ndim > 1 else math.prod(shape), y, classes)
+            return Coding.for_classifier(y, shape, known, classes, source.class_axis)
 
         source, coding = OnnxSource.open_classifier(model, ending, sample, code)
     else:
@@ -216,6 +225,33 @@ def _open_onnx(
     for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
         warn(note)
     return Opened(source, schema, coding, rows, y, digest=digest, loss=loss)
+
+
+def with_new_labels(
+    settings: Settings, opened: Opened, classes: Any, output: str | None, trained: Arrays
+) -> Opened:
+    """Extend the model by any labels that it lacks. It then holds the weights `trained` so far."""
+    source, coding, y = opened.source, opened.coding, opened.y
+    if coding.labels is None:
+        raise ValueError("head='extend' adds labels to a classifier, but this is a regressor.")
+    if coding.indicators or not (extension := Extension.find(coding.labels, y, classes)):
+        return opened
+    source = source.with_params(trained) if trained else source
+    if isinstance(source, SklearnSource):
+        coding = replace(coding, labels=extension.labels)
+        return replace(opened, source=source.extended(extension), coding=coding)
+    assert isinstance(source, OnnxSource)
+    loss = settings.loss or followed(opened.loss, source.link) or NegLogLearningLoss()
+    softmax = isinstance(loss, NegLogLearningLoss) and loss.multi_class != "ovr"
+    model = source.model.edited(extend(source.model, output, extension, softmax))
+
+    def code(source: OnnxSource) -> Coding:
+        shape = source.batching.row_shape
+        return Coding.for_classifier(y, shape, extension.labels, None, source.class_axis)
+
+    ending, sample = model.ending(output, classifies=True), sample_for(model, opened.features)
+    source, coding = OnnxSource.open_classifier(model, ending, sample, code)
+    return replace(opened, source=source, coding=coding)
 
 
 def record_for(

@@ -15,7 +15,7 @@ from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData, Opened, record_for
+from onnxtrain.estimator.sources import FitData, Opened, record_for, with_new_labels
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
@@ -52,6 +52,8 @@ def checked_identity(
         now["content"] = digest or _content(settings.model)
         return now
     before = previous.identity
+    if settings.extends:  # Any head can be extended.
+        now["head"] = before.get("head")
     changed = [name for name in now if now[name] != before.get(name)]
     if "model" not in changed and _needs_no_reading(now, before, settings.partial):
         now["content"] = before.get("content")
@@ -167,7 +169,11 @@ def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Op
     if isinstance(source, OnnxSource) and previous.identity["head"] is None:
         recorded = record_for(settings, source.model, previous.coding.labels is not None)
     loss = recorded.loss() if recorded else None
-    return Opened(source, previous.schema, previous.coding, rows, y, loss=loss)
+    opened = Opened(source, previous.schema, previous.coding, rows, y, loss=loss)
+    if not settings.extends:
+        return opened
+    output = settings.output if previous.identity["head"] is None else None
+    return with_new_labels(settings, opened, data.classes, output, previous.state.params)
 
 
 def warm_start(model: FittedModel, previous: FittedModel, partial: bool) -> FittedModel:

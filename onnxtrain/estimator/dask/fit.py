@@ -211,8 +211,8 @@ def _open(
     columns = zip(*(survey.sample for survey in surveys), strict=True)
     X, y, w = (None if parts[0] is None else stack_rows(parts) for parts in columns)
     found = [survey.labels for survey in surveys if survey.labels is not None]
-    if found and previous is None and not settings.partial:
-        classes = distinct(np.concatenate(found))
+    if found and (settings.extends or (previous is None and not settings.partial)):
+        classes = distinct(np.concatenate(found if classes is None else [*found, classes]))
     model, _ = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
     check_rows_apart(model.mixing)

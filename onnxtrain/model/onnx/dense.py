@@ -16,6 +16,7 @@ _SAME_VALUES = ("Cast", "Identity")
 class Dense:
     """``features·kernel + bias``, by the names of its tensors."""
 
+    node: str
     features: str
     kernel: str
     bias: str | None
@@ -57,13 +58,16 @@ class Dense:
             return None
         if bias is not None and any(size != 1 for size in bias.dims[:-1]):
             return None
-        features = look_past(op.input, *_SAME_VALUES)
+        features = op.input
+        while is_float(features.dtype) and (cast := features.made_by(*_SAME_VALUES)):
+            features = cast.input
         names = {value: name for name, value in reversed(tensors.items())}
         if features not in names:
             return None
         inputs = [tensors.get(name) for name in model.inputs]
         alone = inputs == [_before_reshapes(features)] and len(features.shape or ()) == 2
-        return cls(names[features], weights[kernel], weights.get(bias), transposed, alone)  # type: ignore[arg-type]
+        shift = None if bias is None else weights[bias]
+        return cls(op.name, names[features], weights[kernel], shift, transposed, alone)
 
     def weights(self, arrays: Arrays) -> tuple[Array, Array]:
         """Give the kernel with a column for each score, and a bias for each."""

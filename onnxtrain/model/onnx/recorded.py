@@ -67,6 +67,14 @@ class Recorded:
         return loss
 
 
+def followed(
+    recorded: learning.BaseLearningLoss | None, link: Link
+) -> learning.BaseLearningLoss | None:
+    """Leave the kind of log loss to a model's link, if it has one: a third class may change it."""
+    shown = link != "identity" and isinstance(recorded, learning.NegLogLearningLoss)
+    return None if shown else recorded
+
+
 def record_fit(
     model: onnx.ModelProto,
     *,

@@ -14,12 +14,14 @@ import onnx
 from scipy.sparse import issparse
 from sklearn.base import clone, is_classifier
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import get_tags
 
 from onnxtrain.data.inputs import Columns, Steps
 from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import Coding, Outputs
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.model.extension import Extension
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.roles import Role, find_roles
 from onnxtrain.model.selection import draw_weights
@@ -97,6 +99,8 @@ class SklearnSource(Source):
         if not fresh:
             return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
         _check_outputs(predictor, outputs)
+        if is_fitted(predictor) and outputs.classes is not None and not outputs.multilabel:
+            predictor = _relabelled(predictor, outputs.classes)  # A search saw only those in y.
         blank = _blank_weights(predictor, n_features, outputs.width)
         source = cls(predictor, steps, name, columns, outputs, blank, dtype)
         trained = {key: array for key, array in blank.items() if key in source.roles}
@@ -135,6 +139,20 @@ class SklearnSource(Source):
 
     def with_params(self, params: Arrays) -> Self:
         return replace(self, arrays={**self.arrays, **self.changed(params)})
+
+    def extended(self, extension: Extension) -> Self:
+        """Make the same classifier with more labels."""
+        labels, predictor = extension.labels, self.predictor
+        outputs = replace(self.outputs, width=len(labels), classes=labels)
+        last, shift = self._layers[-1]
+        is_mlp = isinstance(predictor, MLPS)
+        kernel = self.arrays[last] if is_mlp else self.arrays[last].T
+        softmax = link_of(predictor, outputs) == "softmax"
+        kernel, bias = extension.widen(kernel, self.arrays[shift], softmax)
+        bias = bias if getattr(predictor, "fit_intercept", True) else np.zeros_like(bias)
+        arrays = {**self.arrays, last: kernel if is_mlp else kernel.T.copy(), shift: bias}
+        predictor = _relabelled(predictor, labels) if is_fitted(predictor) else predictor
+        return replace(self, predictor=predictor, outputs=outputs, arrays=arrays)
 
     def linear_weights(self, params: Arrays, coding: Coding) -> tuple[Array, Any] | None:
         if len(self._layers) > 1 or working_steps(self.steps):
@@ -222,6 +240,22 @@ class SklearnSource(Source):
         records = Columns(**state["columns"]), Outputs(**state["outputs"])
         pipeline = state["predictor"], state["steps"], state["name"]
         return cls(*pipeline, *records, state["arrays"], np.dtype(state["dtype"]))
+
+
+def _relabelled(fitted: Any, labels: Array) -> Any:
+    """Copy a fitted classifier for these labels. `to_sklearn` gives it the weights to match."""
+    state = vars(predictor := copy.deepcopy(fitted))
+    if len(labels) == len(fitted.classes_):
+        return predictor
+    if "classes_" in state:  # A RidgeClassifier may ask its binarizer.
+        state["classes_"] = labels
+    if "_label_binarizer" in state:
+        state["_label_binarizer"] = LabelBinarizer(**fitted._label_binarizer.get_params()).fit(
+            labels
+        )
+    if isinstance(predictor, MLPS):
+        state.update(n_outputs_=len(labels), out_activation_="softmax")
+    return predictor
 
 
 def _reset_solver(predictor: Any, losses: list[float]) -> None:

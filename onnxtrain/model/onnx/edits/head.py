@@ -40,7 +40,7 @@ def attach(
         x = edit.op("Add", edit.op("MatMul", x, kernel), bias)
     rank = 2 + per_position * len(site.positions)
     results = _predictions(edit, x, outputs, rank, dtype, log)
-    model = _ending_in(list(results.values()), model, site.model.original)
+    model = ending_in(list(results.values()), model, site.model.original)
     taken = tensor_names(model.graph)
     rename(model.graph, {info.name: claim(name, taken) for name, info in results.items()})
     nodes: set[str] = set()  # An earlier head's nodes may have kept the names of the new ones.
@@ -49,7 +49,7 @@ def attach(
     return model
 
 
-def _ending_in(
+def ending_in(
     outputs: list[onnx.ValueInfoProto], model: onnx.ModelProto, original: onnx.ModelProto
 ) -> onnx.ModelProto:
     """Give `model` new outputs, and drop the nodes and weights that only the old ones needed.
