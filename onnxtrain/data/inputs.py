@@ -12,7 +12,9 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator
+from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_array, validate_data
 
 from onnxtrain.data.conversion import column_names as column_names
@@ -120,7 +122,7 @@ def read_inputs(
 ) -> Table:
     """Match `X` to a model's inputs, and check its values. Arrays are not copied."""
     fields = _fields(X)
-    if len(inputs) == 1 and not (fields and (_is_record(X) or fields == list(inputs))):
+    if len(inputs) == 1 and not (fields and (_is_record(X) or _has_column_for(inputs, fields))):
         ((name, spec),) = inputs.items()
         refuse_masked("X", X)
         matrix = exact_integers("X", X, _read_only_input(schema, X, spec, reset), spec.dtype)
@@ -130,7 +132,7 @@ def read_inputs(
             f"The model has several inputs, {listed(inputs)}. Pass X as a dict, a frame or a "
             "structured array with those names. Any that have no rows go in constant_inputs."
         )
-    columns = {name: _column(X, _match(name, fields), spec) for name, spec in inputs.items()}
+    columns = {name: _column(X, match_column(name, fields), spec) for name, spec in inputs.items()}
     if len(lengths := {column.shape[0] for column in columns.values()}) > 1 or 0 in lengths:
         found = shortened({name: column.shape[0] for name, column in columns.items()})
         raise ValueError(
@@ -141,6 +143,12 @@ def read_inputs(
         names = np.array(fields, object)
         schema.attributes.update(n_features_in_=len(names), feature_names_in_=names)
     return as_table(columns, inputs, allows_nan, schema.vocabularies)
+
+
+def _has_column_for(inputs: Mapping[str, RowType], fields: list[str]) -> bool:
+    """Tell whether a model's only input is one column of a frame, and not the whole of it."""
+    ((name, spec),) = inputs.items()
+    return fields == [name] or (spec.shape == (1,) and bool(_like(name, fields)))
 
 
 def _read_only_input(schema: InputSchema, X: Any, spec: RowType, reset: bool) -> Any:
@@ -165,12 +173,16 @@ def _fields(X: Any) -> list[str] | None:
     return column_names(X)
 
 
-def _match(name: str, fields: list[str]) -> str:
-    """Find an input's column. Converters turn a column's name into an identifier."""
-    if name in fields:
-        return name
+def _like(name: str, fields: list[str]) -> list[str]:
+    """Converters turn a column's name into an identifier."""
     spellings = (name, name.removeprefix("_"))
     similar = [each for each in fields if re.sub(r"\W", "_", str(each)) in spellings]
+    return [name] if name in fields else similar
+
+
+def match_column(name: str, fields: list[str]) -> str:
+    """Find an input's column."""
+    similar = _like(name, fields)
     if len(similar) != 1:
         raise ValueError(
             f"X has nothing for the model's input {name!r}. It has {listed(fields)}. An input "
@@ -324,10 +336,19 @@ class Transformed:
         return as_table({"X": rows}, self.types, allows_nan=False).take(slice(None))
 
 
+def _picks_by_name(steps: Steps) -> bool:
+    """Tell whether the first step finds the columns that it needs, and asks for no others."""
+    first = steps[0][1]
+    while isinstance(first, FrozenEstimator | Pipeline):
+        first = first.steps[0][1] if isinstance(first, Pipeline) else first.estimator
+    return isinstance(first, ColumnTransformer) and hasattr(first, "feature_names_in_")
+
+
 def read_through(schema: InputSchema, X: Any, steps: Steps, inputs: Mapping[str, RowType]) -> Rows:
     """Put `X` through a pipeline's fitted steps: now, or batch by batch if it is too large."""
     refuse_masked("X", X)
-    schema.note_columns(X, reset=False)
+    if not (column_names(X) and _picks_by_name(steps)):
+        schema.note_columns(X, reset=False)
     if is_on_disk(X):
         return Transformed(np.asarray(X), steps, inputs)
     if issparse(X) and X.shape[0] * row_bytes(inputs) > CACHE_BUDGET:

@@ -283,7 +283,7 @@ class Coding:
 
     def probabilities(self, scores: Array, link: Link) -> Array:
         scores = scores.astype(np.float64)
-        normalizes = self._normalizes(link)
+        normalizes = self.sums_to_one(link)
         if link == "softmax" and scores.shape[-1] > 1:
             chances = np.exp(scores - (scores.max(-1, keepdims=True) if normalizes else 0))
         else:
@@ -303,12 +303,12 @@ class Coding:
         logs = scores if link == "softmax" and scores.shape[-1] > 1 else log_expit(scores)
         if not self.indicators:
             logs = self._per_class(logs, log_expit(-scores))
-        if self._normalizes(link):
+        if self.sums_to_one(link):
             logs = logs - logs.max(-1, keepdims=True)
             logs -= logsumexp(logs, -1, keepdims=True)
         return np.asarray(logs)
 
-    def _normalizes(self, link: Link) -> bool:
+    def sums_to_one(self, link: Link) -> bool:
         rivals = link == "softmax" or not self.indicators
         return rivals if self.normalizes is None else self.normalizes
 

@@ -19,6 +19,7 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.base.protocols import Protocols
 from onnxtrain.estimator.dask import predict as lazy
+from onnxtrain.estimator.export.protocol import declare_outputs, register_later
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -372,6 +373,16 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         self._keep(replace(model, state=reached), vars(self)["_trainer"])
         return self
 
+    # skl2onnx's protocols
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        register_later(cls)
+
+    def onnx_parser(self) -> Callable[..., Any] | None:
+        """Tell skl2onnx that a classifier has two outputs, which it would not see by the class."""
+        return declare_outputs if self._is_classifier() else None
+
     # Copies and pickles
 
     def __copy__(self) -> Self:
@@ -397,6 +408,9 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         vars(self).update({name: p.default for name, p in parameters.items()} | state)
         if "_fitted" in state:
             self._keep(FittedModel.load(state["_fitted"], self._input_schema()))
+
+
+register_later(OrtGradientForwardBackwardOptimizer)
 
 
 class OrtClassifier(OrtGradientForwardBackwardOptimizer):

@@ -1,25 +1,42 @@
-"""Export a whole pipeline that ends in one of our estimators."""
+"""Export a whole pipeline or meta-estimator that holds our estimators."""
 
+import re
 from typing import Any
 
 import onnx
+from sklearn.base import is_classifier
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
 
 from onnxtrain.data.inputs import Columns, check_names
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer
+from onnxtrain.estimator.export.comparison import check_features, check_predictions
+from onnxtrain.estimator.export.composition import (
+    Composer,
+    is_ours,
+    ours_in,
+    precision_of,
+    readers_in,
+    unwrapped,
+)
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.graph import Builder, to_model
+from onnxtrain.graph.io.editor import claim
 from onnxtrain.model.onnx.source import OnnxSource
-from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
+from onnxtrain.model.sklearn.export import convertible, declare_inputs, record_columns, run_skl2onnx
 
 
 def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
-    """Convert a fitted pipeline that ends in one of our estimators, transformers included.
+    """Convert a fitted pipeline or meta-estimator that holds our estimators, with all its parts.
 
     Parameters
     ----------
-    pipeline : Pipeline or estimator
+    pipeline : Pipeline, meta-estimator or estimator
         It may also be a fitted search, whose best estimator is then converted.
     X : array or frame
-        Some rows, which give the model's inputs their names and types.
+        Some rows, which give the model's inputs their names and types. The result is tried on the
+        first 200. If it differs from scikit-learn's, that is an error for a meta-estimator, and a
+        warning for the transformers of a pipeline.
 
     Returns
     -------
@@ -27,15 +44,13 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
         It has one input, or one for each column of a frame whose columns are picked by name or
         hold text.
     """
-    steps, _, estimator = split_pipeline(getattr(pipeline, "best_estimator_", pipeline))
-    if not isinstance(estimator, OrtGradientForwardBackwardOptimizer):
-        raise TypeError(
-            f"The pipeline ends in {type(estimator).__name__}, not in an estimator of onnxtrain. "
-            "Convert it with skl2onnx."
-        )
-    if not (steps := working_steps(steps)):
-        return estimator.get_trained_onnx()
-    model, columns = estimator._fitted_model, Columns.of(X)
+    steps, estimator = unwrapped(pipeline)
+    if not is_ours(estimator):
+        return _compose(Pipeline([*steps, ("last step", estimator)]) if steps else estimator, X)
+    if not steps:
+        return estimator.get_trained_onnx()  # type: ignore[no-any-return]
+    model: FittedModel = estimator._fitted_model
+    columns = Columns.of(X)
     check_names(steps[0][1], columns.names)
     if isinstance(source := model.source, OnnxSource) and (
         source.model.constants or source.model.layout.is_moved
@@ -44,4 +59,35 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
             "A pipeline cannot be joined to a model that has constant_inputs, or its rows on "
             "another axis than the first. Save the model alone, with get_trained_onnx."
         )
-    return model.recorded_in(source.to_onnx_after(steps, columns, model.state.params))
+    proto = model.recorded_in(source.to_onnx_after(steps, columns, model.state.params))
+    front = Pipeline(convertible(steps))
+    inputs = declare_inputs([front[0]], columns, source.dtype)
+    check_features(run_skl2onnx(front, inputs), steps, X, columns)
+    return proto
+
+
+def _compose(model: Any, X: Any) -> onnx.ModelProto:
+    """Export a meta-estimator."""
+    wrapper = unwrapped(model)[1]
+    if not (ours := list(ours_in(wrapper))):
+        if any(is_ours(part) for part in wrapper.get_params().values()):
+            check_is_fitted(wrapper)
+        raise TypeError(
+            f"The pipeline ends in {type(wrapper).__name__}, not in an estimator of onnxtrain or a "
+            "meta-estimator around one. Convert it with skl2onnx."
+        )
+    g, columns = Builder(), Columns.of(X)
+    check_names(model, columns.names)
+    dtype = precision_of(each._fitted_model.source.dtype for each in ours)
+    declared = declare_inputs(list(readers_in(model)), columns, dtype)
+    x = {name: row.value(g, name, "rows") for name, row in declared.items()}
+    results = Composer(g, dtype).outputs(model, x)
+    # The names are those that skl2onnx gives.
+    taken: set[str] = set()
+    inputs = {claim(re.sub(r"^(?=\d)|\W", "_", name), taken): value for name, value in x.items()}
+    names = ("label", "probabilities") if is_classifier(model) else ("variable",)
+    outputs = {claim(name, taken): value for name, value in zip(names, results, strict=True)}
+    proto = to_model(g, inputs, outputs, name=type(wrapper).__name__)
+    record_columns(proto, model, columns)
+    check_predictions(proto, model, X, columns)
+    return proto

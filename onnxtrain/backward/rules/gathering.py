@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxtrain.backward.registry import Gradients, rule
+from onnxtrain.backward.registry import Gradients, decomposition, rule
 from onnxtrain.graph import Builder, Op, Value
 
 #: Up to this many rows, a product with a one-hot matrix is faster than ScatterElements.
@@ -91,6 +91,13 @@ def unpick(g: Builder, dy: Value, x: Value, pick: Callable[[Value], Value]) -> V
     """The gradient of `x` in ``pick(x)``, for any `pick` that only copies elements."""
     sources = flat(g, pick(positions(g, x)))
     return g.reshape_like(_add_at(g, flat(g, dy), sources, 0, flat(g, g.Size(x))), x)
+
+
+@decomposition("ai.onnx.ml::ArrayFeatureExtractor")
+def _array_feature_extractor(g: Builder, op: Op) -> list[Value]:
+    x, indices = op.inputs
+    rows = g.Unsqueeze(x, [0]) if x.shape is not None and x.rank == 1 else x
+    return [g.Gather(rows, flat(g, indices), axis=-1)]
 
 
 @rule("Gather")

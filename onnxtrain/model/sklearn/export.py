@@ -1,7 +1,7 @@
 """Convert a fitted scikit-learn model with skl2onnx, around the cases that it gets wrong."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,18 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import SGDClassifier
 from sklearn.pipeline import FeatureUnion, Pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.preprocessing import OrdinalEncoder
 
 from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.tables import RowType
 from onnxtrain.data.text import is_missing
 from onnxtrain.errors import UnsupportedModelError, shortened
-from onnxtrain.graph import Array, DType
-from onnxtrain.graph.io.protos import set_opsets
-from onnxtrain.graph.schemas import BASE_OPSET, to_dtype
+from onnxtrain.graph import DType
+from onnxtrain.graph.io.protos import all_graphs, set_opsets
+from onnxtrain.graph.schemas import BASE_OPSET, to_dtype, to_element_type
 from onnxtrain.model.metadata import record_features
+from onnxtrain.model.sklearn.converters import CONVERTERS
+from onnxtrain.model.sklearn.converters.categories import fuse_imputers, mark_missing
 from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
 
@@ -45,7 +48,8 @@ def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
         scores_only = type(predictor).__name__.startswith(("RidgeClassifier", "LinearSVC"))
         options[id(predictor)] = {"raw_scores": True} if scores_only else {"zipmap": False}
     whole = Pipeline([*steps, (name, predictor)]) if steps else predictor
-    proto = run_skl2onnx(whole, columns, dtype, options)
+    inputs = declare_inputs([step for _, step in steps[:1]], columns, dtype)
+    proto = run_skl2onnx(whole, inputs, options)
     if is_classifier(predictor):
         _finish_classifier(proto, predictor)
     else:
@@ -55,39 +59,50 @@ def convert(model: Any, columns: Columns, dtype: DType) -> onnx.ModelProto:
 
 
 def record_columns(proto: onnx.ModelProto, model: Any, columns: Columns) -> None:
-    """Note the names of the columns, which a model that takes one matrix has no other place for."""
-    fitted_on = list(getattr(model, "feature_names_in_", ()))
-    is_matrix = [info.name for info in proto.graph.input] == ["X"]
-    record_features(proto, (columns.names or fitted_on) if is_matrix else ())
+    """Say which columns the finished model needs.
+
+    The input of a dropped column gets a default, so that it may be fed or left out. A model with
+    one input has no other place for the names of its columns than its metadata.
+    """
+    graph = proto.graph
+    names = [info.name for info in graph.input]
+    if names == ["X"]:
+        record_features(proto, columns.names or list(getattr(model, "feature_names_in_", ())))
+        return
+    read = {name for body in all_graphs(graph) for node in body.node for name in node.input}
+    for info in graph.input:
+        if info.name not in read:
+            element = info.type.tensor_type.elem_type
+            graph.initializer.add(name=info.name, data_type=element, dims=[0, 1])
+    proto.ir_version = max(proto.ir_version, 4)
+    needed = [
+        column for column, name in zip(columns.names or (), names, strict=True) if name in read
+    ]
+    record_features(proto, needed if len(needed) == 1 < len(names) else ())
 
 
 def convertible(steps: Steps) -> Steps:
     """Copy fitted steps, and have those that handle missing values do the same in ONNX."""
-    steps = copy.deepcopy(steps)
-    for step in _transformers_in(Pipeline(steps)):
-        if isinstance(step, SimpleImputer):
-            if step.indicator_ is not None and len(step.indicator_.features_):
+    whole = Pipeline(copy.deepcopy(steps))
+    parts = list(_parts_of(whole))
+    lists = (known for part in parts for known in getattr(part, "categories_", ()))
+    categories = {str(category) for known in lists for category in known}
+    for part in parts:
+        if isinstance(part, Pipeline):
+            fuse_imputers(part)
+        elif isinstance(part, SimpleImputer):
+            if part.indicator_ is not None and len(part.indicator_.features_):
                 raise UnsupportedModelError(
                     "skl2onnx would leave out the columns of a SimpleImputer's add_indicator=True. "
                     "Turn it off to export the pipeline."
                 )
-            if is_missing(step.missing_values) and _has_text(step.statistics_):
-                # Strings have no NaN, so it gets the name that skl2onnx gives it in an encoder.
-                step.missing_values = "nan"
-        elif isinstance(step, OneHotEncoder):
-            # NaN is not equal to itself, so skl2onnx would also list it as infrequent.
-            for known in filter(_has_text, step.categories_):
-                known[:] = [str(category) for category in known]
-        elif isinstance(step, OrdinalEncoder) and _leaves_gaps(step):
+            mark_missing(part, categories)
+        elif isinstance(part, OrdinalEncoder) and _leaves_gaps(part):
             raise UnsupportedModelError(
                 "skl2onnx would give an OrdinalEncoder's missing values another code than "
                 "scikit-learn does. Set its encoded_missing_value to a whole number."
             )
-    return steps
-
-
-def _has_text(values: Array) -> bool:
-    return any(isinstance(value, str) for value in values)
+    return list(whole.steps)
 
 
 def _leaves_gaps(encoder: OrdinalEncoder) -> bool:
@@ -95,29 +110,34 @@ def _leaves_gaps(encoder: OrdinalEncoder) -> bool:
     return has_nan and is_missing(encoder.encoded_missing_value)
 
 
-def _transformers_in(step: Any) -> Iterator[Any]:
+def _parts_of(step: Any) -> Iterator[Any]:
+    """Yield a transformer and all those within it."""
+    yield step
     if isinstance(step, FrozenEstimator):
-        yield from _transformers_in(step.estimator)
+        yield from _parts_of(step.estimator)
     elif isinstance(step, Pipeline | FeatureUnion | ColumnTransformer):
         lists = ("steps", "transformer_list", "transformers_")
         for _, part, *_ in next(getattr(step, name) for name in lists if hasattr(step, name)):
-            yield from _transformers_in(part)
-    else:
-        yield step
+            yield from _parts_of(part)
 
 
 def run_skl2onnx(
-    model: Any, columns: Columns, dtype: DType, options: Any = None, opset: int = BASE_OPSET
+    model: Any,
+    inputs: Mapping[str, RowType],
+    options: Any = None,
+    opset: int = BASE_OPSET,
 ) -> onnx.ModelProto:
+    """Convert a model whose transformers have been through `convertible`."""
     import skl2onnx  # It takes a second to import, and only exporting needs it.
 
     try:
         proto: onnx.ModelProto = skl2onnx.convert_sklearn(
             model,
             name=type(model).__name__,
-            initial_types=_initial_types(model, columns, dtype),
+            initial_types=[(name, tensor_type(row)) for name, row in inputs.items()],
             options=options,
             target_opset={"": opset, "ai.onnx.ml": 3},
+            custom_conversion_functions=CONVERTERS,
         )
     except (RuntimeError, ValueError, TypeError, KeyError, AttributeError) as error:
         raise UnsupportedModelError(
@@ -130,31 +150,42 @@ def run_skl2onnx(
     return proto
 
 
-def _initial_types(model: Any, columns: Columns, dtype: DType) -> Steps:
-    """Declare one matrix, unless the model picks columns by name or some of them hold text."""
-    from skl2onnx.common import data_types
+def tensor_type(row: RowType) -> Any:
+    """Give skl2onnx's type for any number of such rows."""
+    from skl2onnx.common.data_types import _guess_type_proto
 
-    number = data_types.DoubleTensorType if dtype == np.float64 else data_types.FloatTensorType
-    types = {"string": data_types.StringTensorType, "int": number, "float": number}
-    first = model.steps[0][1] if isinstance(model, Pipeline) else model
-    if columns.names and (isinstance(first, ColumnTransformer) or "string" in columns.kinds):
-        categorical = _categorical_columns(first, columns.names)
-        found = []
-        for name, kind in zip(columns.names, columns.kinds, strict=True):
-            whole = kind == "int" and name in categorical
-            found.append((name, (data_types.Int64TensorType if whole else types[kind])([None, 1])))
-        return found
-    return [("X", types[columns.kinds[0]]([None, *columns.shape]))]
+    sizes = [size if isinstance(size, int) else None for size in row.shape or ()]
+    return _guess_type_proto(to_element_type(row.dtype), [None, *sizes])
 
 
-def _categorical_columns(step: Any, names: list[str]) -> set[str]:
-    """List the columns that go straight into an encoder, which in ONNX takes no floats."""
+def declare_inputs(readers: Sequence[Any], columns: Columns, dtype: DType) -> dict[str, RowType]:
+    """Declare one matrix, unless columns are picked by name or some of them hold text.
+
+    `readers` are the steps that are given the columns. A model with several inputs is listed as
+    their types by name.
+    """
+    types = {"string": np.dtype(object), "int": dtype, "float": dtype}
+    picks = any(isinstance(reader, ColumnTransformer | Mapping) for reader in readers)
+    if not columns.names or not (picks or "string" in columns.kinds):
+        return {"X": RowType(types[columns.kinds[0]], columns.shape)}
+    whole = {name for reader in readers for name in _whole_columns(reader, columns.names)}
+    return {
+        name: RowType(np.dtype(np.int64) if kind == "int" and name in whole else types[kind], (1,))
+        for name, kind in zip(columns.names, columns.kinds, strict=True)
+    }
+
+
+def _whole_columns(step: Any, names: list[str]) -> set[str]:
+    """List the columns that go straight into an encoder or into an input of integers."""
     while isinstance(step, Pipeline):
         step = step.steps[0][1]
+    if isinstance(step, Mapping):
+        return {name for name, row in step.items() if row.dtype.kind == "i"}
     if isinstance(step, ColumnTransformer):
         parts = (transformer for _, transformer, _ in step.transformers_)
-        return {name for part in parts for name in _categorical_columns(part, names)}
-    return set(getattr(step, "feature_names_in_", names)) if hasattr(step, "categories_") else set()
+        return {name for part in parts for name in _whole_columns(part, names)}
+    encodes = hasattr(step, "categories_") and not hasattr(step, "imputer_")
+    return set(getattr(step, "feature_names_in_", names)) if encodes else set()
 
 
 def _finish_classifier(proto: onnx.ModelProto, predictor: Any) -> None:

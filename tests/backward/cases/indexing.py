@@ -34,6 +34,8 @@ CASES = [
             (1, np.zeros(0, np.int64)),
         ]
     ),
+    Case("y = ai.onnx.ml.ArrayFeatureExtractor(x, i)", X | {"i": [3, 0, 3]}),
+    Case("y = ai.onnx.ml.ArrayFeatureExtractor(x, i)", {"x": (5,), "i": [[3], [0]]}),
     Case("y = Gather(x, i)", {"x": (5,), "i": np.array(3)}),
     Case("y = Gather(x, i)", {"x": (200, 2), "i": [[199, 0], [-1, 199]]}),
     Case("y = Gather(x, i)", {"x": (9, 2), "i": [[8, 0], [-1, 8]]}, opset=11),

@@ -9,7 +9,7 @@ from onnxtrain.graph import DType
 from onnxtrain.graph.io.editor import Editor, rename
 from onnxtrain.graph.io.protos import opsets_of, set_opsets, tensor_names
 from onnxtrain.graph.schemas import BASE_OPSET, read_type
-from onnxtrain.model.sklearn.export import convertible, record_columns, run_skl2onnx
+from onnxtrain.model.sklearn.export import convertible, declare_inputs, record_columns, run_skl2onnx
 
 
 def prepend(model: onnx.ModelProto, steps: Steps, columns: Columns, dtype: DType) -> None:
@@ -18,7 +18,7 @@ def prepend(model: onnx.ModelProto, steps: Steps, columns: Columns, dtype: DType
     standard = any(not node.domain for node in graph.node)
     opset = min(versions.get("", BASE_OPSET), BASE_OPSET) if standard else BASE_OPSET
     pipeline = Pipeline(convertible(steps))
-    front = run_skl2onnx(pipeline, columns, dtype, opset=opset)
+    front = run_skl2onnx(pipeline, declare_inputs([pipeline[0]], columns, dtype), opset=opset)
     set_opsets(model, [*versions.items(), *{**opsets_of(front), "": opset}.items()])
     model.ir_version = max(model.ir_version, front.ir_version, 4)
 
