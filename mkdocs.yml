@@ -11,6 +11,7 @@ validation:
 nav:
   - Getting started: index.md
   - scikit-learn models: scikit-learn.md
+  - Exporting: exporting.md
   - Fine-tuning ONNX files: fine-tuning.md
   - What is trained and predicted: guarantees.md
   - Losses, penalties and rates: learning.md
