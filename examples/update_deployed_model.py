@@ -2,13 +2,15 @@
 
 import numpy as np
 import onnx
-import skl2onnx
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler
 
 from onnxtrain import OrtGradientForwardBackwardOptimizer
+
+# isort: split
+import skl2onnx  # With scikit-learn 1.10, it can be imported only after onnxtrain.
 
 X, y = load_digits(return_X_y=True)
 

@@ -59,7 +59,9 @@ def _export(
         import onnxscript  # noqa: F401
         import torch
     except ImportError as error:
-        raise ImportError("export_gradient_graph needs: pip install 'onnxtrain[torch]'") from error
+        raise ImportError(
+            'export_gradient_graph needs PyTorch. In the clone of onnxtrain: pip install ".[torch]"'
+        ) from error
 
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
 

@@ -77,7 +77,9 @@ class LossCurveDisplay:
             from matplotlib import cbook, lines, pyplot, ticker
         except ImportError as error:
             raise ImportError(
-                "LossCurveDisplay needs matplotlib: pip install 'onnxtrain[plot]'", name=error.name
+                "LossCurveDisplay needs matplotlib. In the clone of onnxtrain: "
+                'pip install ".[plot]"',
+                name=error.name,
             ) from error
         if ax is None:
             ax = pyplot.subplots()[1]

@@ -92,7 +92,9 @@ def _extensions() -> ModuleType:
     try:
         import onnxruntime_extensions
     except ImportError as error:
-        raise ImportError("Python operators need: pip install 'onnxtrain[pyop]'") from error
+        raise ImportError(
+            'Python operators need an extra. In the clone of onnxtrain: pip install ".[pyop]"'
+        ) from error
     finally:
         os.environ.pop(variable, None)
         os.environ.update({variable: before} if before else {})
