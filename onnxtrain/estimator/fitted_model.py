@@ -108,7 +108,9 @@ class FittedModel:
         names = list(self.schema.attributes.get("feature_names_in_", ()))
         shapes, inputs = list(self.row_shapes.values()), list(self.source.inputs)
         # A converted model has its names already, and so has one with an input for each column.
-        is_matrix = len(shapes) == 1 and np.prod(shapes[0]) == len(names) and names != inputs
+        is_matrix = (
+            len(shapes) == 1 and np.prod(np.array(shapes[0])) == len(names) and names != inputs
+        )
         named = is_matrix and isinstance(self.source, OnnxSource)
         return self.recorded_in(self.source.to_onnx(self.state.params), names if named else None)
 

@@ -77,7 +77,7 @@ def check_domain(loss: learning.BaseLearningLoss, *parts: Dataset | None) -> Non
     for part in filter(None, parts) if power > 0 else ():
         least = part.targets.take(slice(None))[TARGET].min()
         if least < 0 or (least == 0 and power >= 2):
-            name = {1: "The Poisson loss", 2: "The gamma loss"}.get(power, repr(loss))
+            name = {1.0: "The Poisson loss", 2.0: "The gamma loss"}.get(power, repr(loss))
             raise ValueError(f"{name} needs y {'>' if power >= 2 else '≥'} 0, but y holds {least}.")
 
 

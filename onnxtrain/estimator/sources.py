@@ -142,7 +142,7 @@ def _open_sklearn(
     dtype = settings.dtype or np.dtype(np.float32)
     shape: dict[str, Any] = {"n_features": width, "outputs": outputs, "dtype": dtype}
     source = SklearnSource.open(predictor, steps, name, columns, **shape, fresh=not fitted, rng=rng)
-    if not fitted and source.link == "identity" and getattr(predictor, "power", 0):
+    if not fitted and source.link == "identity" and getattr(predictor, "power", 0) != 0:
         # Random weights would predict means below 0, where Tweedie's deviance is steepest.
         start = {"coef_": np.zeros((1, width)), "intercept_": y.mean(keepdims=True).ravel()}
         source = source.with_params(start) if predictor.fit_intercept else source

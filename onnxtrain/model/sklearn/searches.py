@@ -19,14 +19,16 @@ _PLAIN = {
     lm.MultiTaskElasticNetCV: lm.MultiTaskElasticNet,
     lm.LogisticRegressionCV: lm.LogisticRegression,
 }
-SEARCHES = tuple(_PLAIN)
+SEARCHES: tuple[type[Any], ...] = tuple(_PLAIN)
 
 
 def logistic_regression(alpha: float) -> lm.LogisticRegression:
     """Make one with the penalty ``alpha``, which was ``1/C`` before scikit-learn 1.10."""
-    if hasattr(model := lm.LogisticRegression(), "alpha"):
-        return model.set_params(alpha=alpha)
-    return model.set_params(C=1 / alpha if alpha else np.inf)
+    if hasattr(lm.LogisticRegression(), "alpha"):
+        penalty = {"alpha": alpha}
+    else:
+        penalty = {"C": 1 / alpha if alpha else np.inf}
+    return lm.LogisticRegression(**penalty)
 
 
 def with_chosen_penalty(search: Any) -> BaseEstimator:
