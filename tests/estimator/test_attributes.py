@@ -32,7 +32,9 @@ LINEAR = [
 ]
 
 
-@pytest.mark.parametrize("form", ["fitted", "unfitted", "float32", "float64"])
+@pytest.mark.parametrize(
+    "form", ["fitted", "unfitted", "float32", pytest.param("float64", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(("model", "target"), LINEAR)
 def test_coefficients_have_scikit_learns_shapes(model, target, form):
     peer = clone(model).fit(X, y := TARGETS[target])

@@ -30,7 +30,7 @@ MODELS = [
     LinearSVC(fit_intercept=False),
     MLP,
 ]
-each_count = pytest.mark.parametrize("n_known", [2, 3])
+each_count = pytest.mark.parametrize("n_known", [2, pytest.param(3, marks=pytest.mark.slow)])
 
 
 def name(model):
@@ -84,6 +84,7 @@ def test_a_fitted_model(model, n_known):
         assert twin.partial_fit(X, WORDS).score(X, WORDS) > 0.9
 
 
+@pytest.mark.slow
 @each_count
 @pytest.mark.parametrize("model", MODELS, ids=name)
 def test_our_own_export(model, n_known):
@@ -161,7 +162,7 @@ def test_a_tagger_keeps_its_other_outputs():
     ("model", "head"),
     [(None, None), (MLPClassifier(6), "extend"), (network(width=2), None), (network(), "replace")],
 )
-@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+@pytest.mark.parametrize("method", [pytest.param("fit", marks=pytest.mark.slow), "partial_fit"])
 def test_a_label_that_appears_in_a_continued_fit(model, head, method):
     trainer = OrtClassifier(model, **LEARN | {"head": head}, warm_start=True, random_state=0)
     old = pickle.loads(pickle.dumps(trainer.fit(X[CODES < 2], WORDS[CODES < 2])))

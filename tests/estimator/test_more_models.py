@@ -139,6 +139,7 @@ def test_a_quantile_regressor_has_scikit_learns_objective():
     np.testing.assert_allclose(exported.ravel(), trainer.predict(X), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "target"),
     [
@@ -184,6 +185,7 @@ def test_the_group_step_is_proximal_when_each_weight_has_its_own_step_size():
         assert cost(new) < minimize(cost, w).fun + 1e-6
 
 
+@pytest.mark.slow
 def test_a_loss_alone_stands_for_its_linear_model():
     rule = LearningRateAdam(0.1, learning_rate="cosine")
     options = {"learning_rate": rule, "max_iter": 300, "tol": None}
