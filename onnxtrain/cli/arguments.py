@@ -52,7 +52,7 @@ def build_parser() -> ArgumentParser:
 
 def _fit(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    _add_target(parser, "the column to predict; repeat it for several", required=True)
+    _add_target(parser)
     add("-o", "--output", metavar="FILE", required=True, help="where to save the trained model")
     _add_overwrite(parser)
     add("--plot", metavar="FILE", help="save the loss curve as .png, .svg or .pdf")
@@ -78,7 +78,11 @@ def _add_model(parser: ArgumentParser) -> None:
     _add_task(model)
     _add_weights(model)
     add = model.add_argument
-    add("--head", choices=["replace", "append"], help="fit a new last layer to the target")
+    add(
+        "--head",
+        choices=["replace", "append", "extend"],
+        help="fit a new last layer to the target, or extend the old one by new labels",
+    )
     add("--reinitialize", action="store_true", help="start from random weights")
     add("--train-mode", action="store_true", help="let Dropout and BatchNormalization train")
     add("--dtype", choices=["float32", "float64"], help="the precision (default: the model's)")
@@ -88,7 +92,8 @@ def _add_components(group: Any, rules: str) -> None:
     add = group.add_argument
     for name, examples in {
         "rate": f"{rules}, sgd, nesterov, adam:eta0=1e-4, or a number for SGD's step",
-        "loss": "auto (default), log_loss, squared_error, hinge, huber:delta=2, ...",
+        "loss": "auto (default), log_loss, squared_error, hinge, huber:delta=2, gamma, "
+        "quantile:quantile=0.9, tweedie:power=1.5, ...",
         "penalty": "none (default), or for example elastic:l1=0,l2=1e-4",
     }.items():
         add(f"--learning-{name}", metavar=name.upper(), type=Component.parse, help=examples)
@@ -120,7 +125,7 @@ def _predict(parser: ArgumentParser) -> None:
 
 
 def _score(parser: ArgumentParser) -> None:
-    _add_target(parser, "the column with the true values (default: as in fit)", required=False)
+    _add_target(parser)
     _add_use(parser)
 
 
@@ -130,7 +135,7 @@ def _inspect(parser: ArgumentParser) -> None:
 
 
 def _export_step(parser: ArgumentParser) -> None:
-    _add_target(parser, "the column to predict; repeat it for several", required=True)
+    _add_target(parser)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="where to save it")
     _add_overwrite(parser)
     _add_data(parser)
@@ -145,13 +150,13 @@ def _export_step(parser: ArgumentParser) -> None:
 
 
 _COMMANDS: dict[str, tuple[str, str, Callable[[ArgumentParser], None]]] = {
-    "fit": ("train a model, and save the result", "MODEL DATA --target COLUMN -o FILE", _fit),
+    "fit": ("train a model, and save the result", "MODEL DATA -o FILE", _fit),
     "predict": ("write a model's prediction for each row", "MODEL DATA", _predict),
     "score": ("measure a model's accuracy or R2, and its loss", "MODEL DATA", _score),
     "inspect": ("show which weights would train, and what stands in the way", "MODEL", _inspect),
     "export-step": (
         "write one training step as an ONNX file, to train from another language",
-        "MODEL DATA --target COLUMN -o FILE",
+        "MODEL DATA -o FILE",
         _export_step,
     ),
 }
@@ -180,10 +185,9 @@ def _add_columns(group: Any, flag: str, summary: str) -> None:
     group.add_argument(flag, metavar="COLUMN", action="append", default=[], help=summary)
 
 
-def _add_target(parser: ArgumentParser, summary: str, required: bool) -> None:
-    parser.add_argument(
-        "--target", metavar="COLUMN", action="append", required=required, help=summary
-    )
+def _add_target(parser: ArgumentParser) -> None:
+    summary = "the column to predict; repeat it for several (default: as in the model's last fit)"
+    _add_columns(parser, "--target", summary)
 
 
 def _add_overwrite(parser: ArgumentParser) -> None:

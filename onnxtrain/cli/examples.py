@@ -41,22 +41,40 @@ def open_table(
 
 
 def read_labelled(
-    model: SavedModel, target_names: Sequence[str], arguments: Namespace
+    model: SavedModel, arguments: Namespace
 ) -> tuple[SavedModel, list[Column], list[Column], Examples]:
     """Read the command's table. Return the model with its task settled, and the columns used."""
+    if not (names := arguments.target or model.record.targets):
+        raise ValueError("The model does not record its target, so name it: --target COLUMN.")
     table = open_table(arguments.data, arguments)
-    targets = table.select(target_names, "the target")
+    targets = table.select(names, "the target")
+    head = getattr(arguments, "head", None)
     # Where nothing else tells the task, a target of text can only be labels.
-    if model.task is None and len(targets) == 1 and not targets[0].is_numeric:
+    is_text = len(targets) == 1 and not targets[0].is_numeric
+    if model.task is None and (is_text or head == "extend"):
         model = replace(model, record=replace(model.record, task=CLASSIFICATION))
-    reserved, weights = list(targets), None
-    if (name := getattr(arguments, "sample_weight", None)) is not None:
-        reserved.append(table.column(name, "--sample-weight"))
-        weights = reserved[-1].numbers()
-        reserved[-1].refuse(weights < 0, "the weight {} is negative")
-    features = choose_features(table, model, arguments, reserved)
-    data = Examples(read_inputs(table, model, features), read_targets(model, targets), weights)
-    return model, features, targets, data
+    if head == "extend" and model.classes is not None and len(targets) == 1:
+        new = [label for label in targets[0].new_labels(model.classes) if label != IGNORED]
+        model = replace(model, new_labels=tuple(new))
+    weighing, weights = read_weights(table, arguments)
+    features = choose_features(table, model, arguments, [*targets, *weighing])
+    X = read_inputs(table, model, features)
+    advice = ". To add it, pass --head extend" * (arguments.command == "fit")
+    return (
+        model,
+        features,
+        targets,
+        Examples(X, read_targets(model, targets, None, advice), weights),
+    )
+
+
+def read_weights(table: Table, arguments: Namespace) -> tuple[list[Column], Array | None]:
+    """Give the column of ``--sample-weight``, if there is one, and its values."""
+    if (name := getattr(arguments, "sample_weight", None)) is None:
+        return [], None
+    column = table.column(name, "--sample-weight")
+    column.refuse((weights := column.numbers()) < 0, "the weight {} is negative")
+    return [column], weights
 
 
 def choose_features(
@@ -130,12 +148,14 @@ def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> 
     return X
 
 
-def read_targets(model: SavedModel, targets: Sequence[Column], known: Array | None = None) -> Array:
+def read_targets(
+    model: SavedModel, targets: Sequence[Column], known: Array | None = None, advice: str = ""
+) -> Array:
     """Read y. The labels in `known` stand in for the model's classes if it has none."""
     if model.task != CLASSIFICATION or len(targets) > 1 or model.record.indicators:
         return _joined([column.numbers() for column in targets])
     classes = model.classes
-    y = targets[0].labels(known if classes is None else classes)
+    y = targets[0].labels(known if classes is None else classes, advice)
     if classes is not None and model.hides_labels:
         positions = {IGNORED: IGNORED} | {label: n for n, label in enumerate(classes.tolist())}
         y = np.vectorize(lambda label: positions.get(label, -1), [int])(y)

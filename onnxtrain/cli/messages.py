@@ -15,7 +15,7 @@ _FLAGS = {
     r"(?<![\w'])constant_inputs\b": "--constant",
     r"\btrain_mode=True": "--train-mode",
     r"(?<![\w'])output=": "--output-tensor",
-    r"(?<![\w'-])weights_to_train\b": "--weights-to-train",
+    r"(?<![\w'-])(weights_to_train|learning_loss)\b": r"--\1",
 }
 
 

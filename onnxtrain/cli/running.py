@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 from onnxtrain.cli.arguments import build_parser
 from onnxtrain.cli.messages import say, with_flags
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             module = arguments.command.replace("-", "_")
             importlib.import_module(f"onnxtrain.cli.commands.{module}").run(arguments)
         sys.stdout.flush()
@@ -45,13 +46,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _show_warning(message: Warning | str, *where: object, **more: object) -> None:
-    say(f"warning: {with_flags(str(message))}")
+def _show_warning(shown: set[str], message: Warning | str, *where: object, **more: object) -> None:
+    """Say each thing once, though a command may open its model several times."""
+    if str(message) not in shown:
+        shown.add(str(message))
+        say(f"warning: {with_flags(str(message))}")
 
 
 def _describe(error: Exception) -> str:
     if isinstance(error, ImportError) and (name := (error.name or "").split(".")[0]) in _EXTRAS:
-        return f"This needs {name}. Install it with: pip install 'onnxtrain[{_EXTRAS[name]}]'"
+        return f'This needs {name}. In onnxtrain\'s clone, run: pip install ".[{_EXTRAS[name]}]"'
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, MemoryError):

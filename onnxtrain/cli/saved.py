@@ -32,6 +32,8 @@ class SavedModel:
     record: Record
     #: Whether the last layer is about to change, so that its classes no longer count.
     new_head: bool = False
+    #: The labels that ``--head extend`` is about to add.
+    new_labels: tuple[Any, ...] = ()
 
     @classmethod
     def open(cls, arguments: Namespace, task: str | None = None) -> Self:
@@ -41,7 +43,8 @@ class SavedModel:
         constants = record.constants_for(proto, arguments.constant_inputs)
         task = arguments.task or task or record.task
         output = arguments.output_tensor or record.output
-        new_head, dtype = "head" in arguments, getattr(arguments, "dtype", None)
+        head, dtype = getattr(arguments, "head", None), getattr(arguments, "dtype", None)
+        new_head = head in ("replace", "append")
         if new_head or (task, output) != (record.task, record.output):
             labels = record.labels if task == record.task and not new_head else None
             record = Record(task, record.features, record.targets, labels, output=output)
@@ -66,9 +69,10 @@ class SavedModel:
         """The label of each score, if the graph or the record gives them."""
         if self.new_head or self.task != CLASSIFICATION:
             return None
-        if self.ending.classes is not None or self.record.labels is None:
-            return self.ending.classes
-        return np.array(self.record.labels)
+        known = self.record.labels if self.ending.classes is None else self.ending.classes
+        if known is None:
+            return None
+        return np.append(known, self.new_labels) if self.new_labels else np.asarray(known)
 
     @property
     def hides_labels(self) -> bool:

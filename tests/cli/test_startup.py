@@ -50,4 +50,4 @@ def test_a_missing_extra_gives_its_install_line(fail, monkeypatch, module, flags
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, "onnxtrain.cli.tables.delimited", raising=False)
     message = fail(f"fit model.onnx data.csv --target y -o out.onnx {flags}")
-    assert f"pip install 'onnxtrain[{extra}]'" in message
+    assert f'pip install ".[{extra}]"' in message

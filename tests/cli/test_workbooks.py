@@ -55,7 +55,8 @@ def with_result():
 
 def other_sheets(book):
     book.create_sheet("empty", 0)
-    book.create_sheet("lists").append(["x"])
+    book.create_sheet("Read me", 0).append(["Measured in 2024"])
+    book.copy_worksheet(book["Sheet"]).title = "lists"
     book["lists"].sheet_state = "hidden"
 
 
@@ -77,7 +78,7 @@ SAME = {
     "formula": with_result,
     "totals": lambda: save(A6="Total", B6="=SUM(B2:B4)"),
     "totals of a table": lambda: save(C5="=SUBTOTAL(109,Table1[height])"),
-    "empty and hidden sheets": lambda: save(edit=other_sheets),
+    "sheets that are empty, hidden or notes": lambda: save(edit=other_sheets),
     "formats": lambda: save(A4=7, edit=formats),
     "fault in another column": lambda: save(D1="note", D2="=1/0", D3="#REF!"),
 }
@@ -104,6 +105,10 @@ def test_what_is_passed_over_or_filled_in_is_told():
     ]
     save(D1="so far", D3="=SUM(B$2:B2)", D4="=SUM(B$2:B3)")
     assert read().n_rows == 3
+    save(edit=other_sheets)
+    assert read().notes == ["took this sheet for the table. --sheet chooses another"]
+    save([HEADER, *BODY, ["Total:", 1224, 3.2]])
+    assert "row 5 is labelled 'Total:', and was read as data" in read().notes[0]
 
 
 def test_the_decimal_mark_applies_to_text_alone():

@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
         raise ValueError("--learning-rate auto needs a fit. Give a rule, such as adam:eta0=1e-4.")
     loss = parameters.get("learning_loss")
     model = SavedModel.open(arguments, None if loss is None else loss.task)
-    model, features, _, data = examples.read_labelled(model, arguments.target, arguments)
+    model, features, _, data = examples.read_labelled(model, arguments)
     start = metrics.untrained(settings := model.settings(**parameters), data)
     step = start.training_step(settings, settings.batch_size, arguments.weighted)
     with atomic_write(arguments.output) as file:

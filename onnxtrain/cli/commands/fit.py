@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
     parameters = estimator_parameters(arguments)
     loss = parameters.get("learning_loss")
     model = SavedModel.open(arguments, None if loss is None else loss.task)
-    model, features, targets, data = examples.read_labelled(model, arguments.target, arguments)
+    model, features, targets, data = examples.read_labelled(model, arguments)
     held_out: Examples | None
     if arguments.validation_data is not None:
         training, held_out = data, _read_held_out(model, features, targets, data, arguments)

@@ -25,3 +25,5 @@ def run(arguments: Namespace) -> None:
         for name, values in recorded.items():
             if values:
                 print(f"  {name:8}  {listed(values)}")
+        if record.learning_loss is not None:
+            print(f"  {'loss':8}  {record.loss!r}")

@@ -9,9 +9,7 @@ from onnxtrain.cli.saved import SavedModel
 def run(arguments: Namespace) -> None:
     model = SavedModel.open(arguments)
     record = model.record
-    if not (names := arguments.target or record.targets):
-        raise ValueError("Name the column with the true values: --target COLUMN.")
-    model, _, _, data = examples.read_labelled(model, names, arguments)
+    model, _, _, data = examples.read_labelled(model, arguments)
     settings = model.settings(
         weights_to_train=record.weights_to_train,
         learning_loss=record.loss,

@@ -91,10 +91,10 @@ class TextColumn(Column):
         """Codes such as 007, and a mix such as 1, 2 and 3+, are text."""
         return self.is_numeric and self.is_clean and not self._matches("^0[0-9]").any()
 
-    def labels(self, known: Array | None = None) -> Array:
+    def _labels_like(self, known: Array | None) -> Array:
         failed = self._matches("^#([A-Z/0]+[!?]|N/A)$")
         self.refuse(self._by_row(failed), "{} is a spreadsheet's error, not a label")
-        return super().labels(known)
+        return super()._labels_like(known)
 
     @cached_property
     def marks(self) -> list[str]:

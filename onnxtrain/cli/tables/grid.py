@@ -14,6 +14,7 @@ from onnxtrain.cli.tables.table import Dialect, Table, check_names
 _SAMPLE_ROWS = 100
 # What pandas calls an index that it saved and then read as a column.
 _OLD_INDEX = re.compile(r"Unnamed: 0(\.\d+)?")
+_TOTAL = re.compile(r"(grand )?(totals?|totale|sum|summe|gesamt|average)\W*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -94,7 +95,17 @@ class Grid:
                 column.refuse(column.stored() != "", "{} is in a column that has no name")
         index = [name for name in named if _OLD_INDEX.fullmatch(name)]
         skipped = [f"skipped {counted(n, 'row')} {why}" for why, n in self.skipped.items() if n]
-        return Table(self.path, named, len(self.lines), index, [*skipped, *notes])
+        notes = [*skipped, *notes, *self._doubts(columns)]
+        return Table(self.path, named, len(self.lines), index, notes)
+
+    def _doubts(self, columns: Sequence[TextColumn]) -> Iterator[str]:
+        """A last row of sums has the form of any other, and only its label gives it away."""
+        for cells in (column.stored() for column in columns[:2] if self.lines):
+            if _TOTAL.fullmatch(cells[-1]) and cells[-1] not in cells[:-1]:
+                yield (
+                    f"{self.unit} {self.lines[-1]} is labelled {cells[-1]!r}, and was read as "
+                    "data. If it sums up the others, remove it"
+                )
 
     def _at(self, line: int) -> str:
         return f"{self.path}, {self.unit} {line}"

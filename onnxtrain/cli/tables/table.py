@@ -84,8 +84,18 @@ class Column(ABC):
         self.refuse(changed, f"{{}} does not fit the model's input, which is {dtype}")
         return cast
 
-    def labels(self, known: Array | None = None) -> Array:
+    def labels(self, known: Array | None = None, advice: str = "") -> Array:
         """Return the values as class labels, which must be among the `known` ones, if any."""
+        values = self._labels_like(known)
+        if known is not None and not self.shape:
+            self.check_among(values, known, "classes", advice)
+        return values
+
+    def new_labels(self, known: Array) -> list[Any]:
+        """List the labels that are not among the `known` ones, in sorted order."""
+        return sorted(set(self._labels_like(known).ravel().tolist()) - set(known.tolist()))
+
+    def _labels_like(self, known: Array | None) -> Array:
         numeric = self._has_numeric_labels if known is None else known.dtype.kind in "biuf"
         if numeric:
             values = self.numbers()
@@ -94,13 +104,13 @@ class Column(ABC):
         else:
             values = self.text()
             self.refuse(values == "", "the label is missing. Fill it in, or remove the row")
-        if known is not None and not self.shape:
-            self.check_among(values, known, "classes")
         return values
 
-    def check_among(self, values: Array, known: Array, noun: str) -> None:
+    def check_among(self, values: Array, known: Array, noun: str, advice: str = "") -> None:
         shown = listed(known.tolist()).replace("{", "{{").replace("}", "}}")
-        self.refuse(~np.isin(values, known), f"{{}} is not one of the model's {noun}, {shown}")
+        self.refuse(
+            ~np.isin(values, known), f"{{}} is not one of the model's {noun}, {shown}{advice}"
+        )
 
     def refuse(self, wrong: Array, problem: str) -> None:
         """Raise at the first value that is `wrong`. It replaces the ``{}`` in `problem`."""

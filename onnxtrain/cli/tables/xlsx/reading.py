@@ -85,6 +85,8 @@ def read_workbook(path: str, dialect: Dialect) -> Table:
         columns.append(WorkbookColumn(sheet, name or str(n), own))
 
     notes = [f"skipped the totals in row {line}" for line in sorted(totals)]
+    if source.chosen:
+        notes.append("took this sheet for the table. --sheet chooses another")
     if hidden := len(source.hidden.intersection(grid.lines)):
         notes.append(f"read {counted(hidden, 'hidden row')} too")
     if merged := len(source.merged.intersection(grid.lines)):

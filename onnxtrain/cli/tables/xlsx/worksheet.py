@@ -31,6 +31,8 @@ EMPTY = Cell(None)
 class Worksheet:
     #: The file's, with that of the sheet if there are several.
     name: str
+    #: Whether it was picked for the user, from several that hold something.
+    chosen: bool = False
     #: The cells that hold something, by row and column, both counted from 1.
     rows: dict[int, dict[int, Cell]] = field(default_factory=dict)
     #: The rows that are hidden, and those that got a value from a merged cell.
@@ -43,6 +45,7 @@ def load_worksheet(path: str, title: str | None) -> Worksheet:
     book = _load(path, content, results=False)
     sheet = _choose_sheet(path, book, title)
     found = Worksheet(f"{path}, sheet {sheet.title!r}" if len(book.worksheets) > 1 else path)
+    found.chosen = title is None and sum(bool(_cells_of(s)) for s in book.worksheets) > 1
     cells = _cells_of(sheet)
     formulas = {place: cell for place, cell in cells.items() if cell.data_type == "f"}
     results = _results(path, content, sheet.title, formulas) if formulas else {}
@@ -84,12 +87,18 @@ def _choose_sheet(path: str, book: Any, title: str | None) -> Any:
         return sheets[title] if title in sheets else named[0]
     filled = [name for name, sheet in sheets.items() if _cells_of(sheet)]
     filled = [name for name in filled if sheets[name].sheet_state == "visible"] or filled
+    # A sheet of notes has a single row or a single column.
+    filled = [name for name in filled if _is_table(sheets[name])] or filled
     if len(filled) > 1:
         raise ValueError(f"{path} has several sheets, {listed(filled)}. Choose one with --sheet.")
     if not filled:
         strict = "" if sheets else " If it is Strict Open XML, save it as a plain Excel workbook."
         raise ValueError(f"{path} is empty.{strict}")
     return sheets[filled[0]]
+
+
+def _is_table(sheet: Any) -> bool:
+    return all(len(set(numbers)) > 1 for numbers in zip(*_cells_of(sheet), strict=True))
 
 
 def _results(
