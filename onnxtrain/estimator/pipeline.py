@@ -5,6 +5,8 @@ from typing import Any
 
 import onnx
 from sklearn.base import is_classifier
+from sklearn.ensemble import VotingRegressor
+from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
@@ -22,6 +24,8 @@ from onnxtrain.estimator.export.composition import (
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Builder, to_model
 from onnxtrain.graph.io.editor import claim
+from onnxtrain.learning import BaseLearningLoss
+from onnxtrain.model.onnx.recorded import record_fit
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.export import convertible, declare_inputs, record_columns, run_skl2onnx
 
@@ -89,5 +93,27 @@ def _compose(model: Any, X: Any) -> onnx.ModelProto:
     outputs = {claim(name, taken): value for name, value in zip(names, results, strict=True)}
     proto = to_model(g, inputs, outputs, name=type(wrapper).__name__)
     record_columns(proto, model, columns)
+    if loss := _shared_loss(wrapper):
+        record_fit(
+            proto,
+            classifies=False,
+            output=None,
+            new_head=False,
+            link="identity",
+            loss=loss,
+            features=None,
+        )
     check_predictions(proto, model, X, columns)
     return proto
+
+
+def _shared_loss(wrapper: Any) -> BaseLearningLoss | None:
+    """Find the loss of members whose values are joined or averaged, if it is the same for all."""
+    if not isinstance(wrapper, MultiOutputRegressor | VotingRegressor):
+        return None
+    ends = [unwrapped(member)[1] for member in wrapper.estimators_]
+    if not all(is_ours(end) and end._fitted_model.link == "identity" for end in ends):
+        return None
+    first, *rest = (end._fitted_model.loss for end in ends)
+    same = all(type(loss) is type(first) and vars(loss) == vars(first) for loss in rest)
+    return first if same else None

@@ -141,7 +141,8 @@ class GroupLearningPenalty(ElasticLearningPenalty):
     """``l1·Σ‖column‖ + l2·Σw²``, as in MultiTaskElasticNet: it drops a feature for all targets."""
 
     def total(self, g: Builder, weight: Value) -> Value:
-        return self.penalty(g, weight) + self.l1 * g.sum(g.ReduceL2(weight, [0]))
+        norms = g.Sqrt(g.sum(weight * weight, [0]))  # onnxruntime 1.19 has no float64 ReduceL2.
+        return self.penalty(g, weight) + self.l1 * g.sum(norms)
 
     def shrink(self, g: Builder, weight: Value, step: Value) -> Value:
         """Scale each weight by ``r/(r + l1·step)``, where ``r`` is its column's new norm.

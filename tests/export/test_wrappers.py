@@ -57,10 +57,10 @@ def mlp():
     return classifier(scaled(MLPClassifier((4,))))
 
 
-def file(width, ending="Softmax"):
+def file(width, ending="Softmax", scale=1):
     text = f"""g (float[N,3] X) => (float[N,{width}] Y) {{
         h = Clip(X, , top) z = MatMul(h, W) Y = {ending}(z) }}"""
-    return parse(text, 17, W=normal(3, width), top=np.float32(1))
+    return parse(text, 17, W=scale * normal(3, width), top=np.float32(1))
 
 
 def voters():
@@ -84,12 +84,11 @@ def target(transformer=None, **params):
     return TransformedTargetRegressor(regressor(), transformer=transformer, **params)
 
 
-#: skl2onnx's converters are right for these.
-BOTH = {
+QUICK_CASES = {
     "calibrated": (lambda: calibrated(scaled(classifier())), "two"),
     "stacking": (lambda: stacked(voters(), passthrough=True), "two"),
     "voting": (
-        lambda: ensemble.VotingClassifier(voters(), voting="soft", flatten_transform=False),
+        lambda: ensemble.VotingClassifier(voters(), voting="soft"),
         "three",
     ),
     "one-vs-rest": (
@@ -99,8 +98,10 @@ BOTH = {
     "several labels": (lambda: multioutput.MultiOutputClassifier(classifier()), "labels"),
     "several values": (lambda: multioutput.MultiOutputRegressor(regressor()), "values"),
     "log target": (lambda: target(func=np.log, inverse_func=np.exp), "value"),
+    "isotonic": (lambda: calibrated(classifier(), "isotonic"), "three"),
+    "one-vs-one": (lambda: scaled(multiclass.OneVsOneClassifier(classifier())), "three"),
 }
-BOTH_SLOW = {
+SLOW_CASES = {
     "calibrated file": (lambda: calibrated(classifier(file(3))), "three"),
     "calibrated hinge": (lambda: calibrated(hinge()), "two"),
     "stacking three": (lambda: stacked([("a", hinge()), ("b", mlp())]), "three"),
@@ -125,13 +126,7 @@ BOTH_SLOW = {
         lambda: onnxtrain.OrtGradientForwardBackwardOptimizer(file(3), **QUICK),
         "three",
     ),
-}
-#: skl2onnx's converters fail on these, or give other results.
-OURS = {
-    "isotonic": (lambda: calibrated(classifier(), "isotonic"), "three"),
-    "one-vs-one": (lambda: scaled(multiclass.OneVsOneClassifier(classifier())), "three"),
-}
-OURS_SLOW = {
+    "confident": (lambda: calibrated(classifier(file(3, scale=8), **STILL)), "three"),
     "isotonic two": (lambda: calibrated(mlp(), "isotonic"), "two"),
     "temperature": (lambda: calibrated(classifier(), "temperature"), "three"),
     "temperature two": (lambda: calibrated(classifier(), "temperature"), "two"),
@@ -169,13 +164,10 @@ OURS_SLOW = {
         "values",
     ),
 }
-
-
-def cases(quick, others):
-    return [
-        pytest.param(*case, id=name, marks=() if name in quick else slow)
-        for name, case in (quick | others).items()
-    ]
+CASES = [
+    pytest.param(*case, id=name, marks=() if name in QUICK_CASES else slow)
+    for name, case in (QUICK_CASES | SLOW_CASES).items()
+]
 
 
 def through_skl2onnx(model, rows=X, opset=21, **options):
@@ -183,7 +175,7 @@ def through_skl2onnx(model, rows=X, opset=21, **options):
     return skl2onnx.to_onnx(model, rows[:1], options=options, target_opset=opset)
 
 
-@pytest.mark.parametrize(("make", "task"), cases(BOTH, BOTH_SLOW))
+@pytest.mark.parametrize(("make", "task"), CASES)
 def test_both_exporters_give_the_results_of_the_model(make, task):
     model = make().fit(X, Y[task])
     exports = [through_skl2onnx(model)]
@@ -191,14 +183,23 @@ def test_both_exporters_give_the_results_of_the_model(make, task):
         exports.append(to_onnx(model, X[:1]))
     for exported in exports:
         onnx.checker.check_model(exported)
-        assert_same(exported, model, NEW)
+        assert_same(exported, model, NEW, atol=1e-4)
 
 
-@pytest.mark.parametrize(("make", "task"), cases(OURS, OURS_SLOW))
-def test_our_exporter_is_right_where_skl2onnx_is_not(make, task):
-    model = make().fit(X, Y[task])
-    onnx.checker.check_model(exported := to_onnx(model, X[:1]), full_check=True)
-    assert_same(exported, model, NEW, atol=1e-4)
+def test_a_meta_estimator_without_ours_is_left_to_skl2onnx():
+    model = multiclass.OneVsRestClassifier(linear_model.LogisticRegression()).fit(X, Y["three"])
+    exported = through_skl2onnx(model)
+    assert [node.op_type for node in exported.graph.node].count("LinearClassifier") == 3
+    assert_same(exported, model, NEW)
+
+
+def test_joined_quantiles_stay_quantiles_when_the_file_is_trained():
+    quantile = regressor(linear_model.QuantileRegressor(quantile=0.9, alpha=0))
+    model = multioutput.MultiOutputRegressor(quantile).fit(X, Y["values"])
+    again = OrtRegressor(to_onnx(model, X), **STILL).fit(X, Y["values"])
+    pairs = zip(model.estimators_, Y["values"].T, strict=True)
+    expected = sum(each.losses(X, y) for each, y in pairs)
+    np.testing.assert_allclose(again.losses(X, Y["values"]), expected, atol=1e-5)
 
 
 def test_options_and_opsets_of_skl2onnx():
@@ -216,8 +217,11 @@ def test_options_and_opsets_of_skl2onnx():
         "no",
         "yes",
     ]
+    pipeline = scaled(classifier()).fit(X, Y["three"])
+    _, scores = outputs_of(through_skl2onnx(pipeline, ortclassifier__raw_scores=True), NEW)
+    np.testing.assert_allclose(scores, pipeline.decision_function(NEW), atol=1e-5)
     assert_same(through_skl2onnx(model, X.astype(float)), model, NEW)
-    for opset in (13, 17):
+    for opset in (14, 17):
         old = through_skl2onnx(model, opset=opset)
         assert {entry.domain: entry.version for entry in old.opset_import}[""] == opset
         assert_same(old, model, NEW)
@@ -268,18 +272,18 @@ def test_what_cannot_be_exported_is_named():
 
 
 @slow
-@pytest.mark.parametrize("export", [to_onnx, through_skl2onnx])
 @pytest.mark.parametrize(
     ("make", "task"),
     [
         (lambda: calibrated(classifier()), "three"),
-        (lambda: calibrated(classifier()), "two"),
         (lambda: stacked([("a", classifier()), ("b", mlp())]), "two"),
+        (lambda: calibrated(linear_model.LogisticRegression()), "two"),
+        (lambda: ensemble.StackingClassifier([("a", linear_model.LogisticRegression())]), "two"),
     ],
 )
-def test_an_exported_wrapper_trains_further(export, make, task):
+def test_an_exported_wrapper_trains_further(make, task):
     model = make().fit(X, Y[task])
-    exported = export(model, X)
+    exported = through_skl2onnx(model)
     still = OrtClassifier(exported, **STILL).fit(X, Y[task])
     np.testing.assert_allclose(still.predict_proba(NEW), model.predict_proba(NEW), atol=1e-5)
     trained = classifier(exported, max_iter=20).fit(X, Y[task])

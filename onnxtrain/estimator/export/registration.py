@@ -1,20 +1,17 @@
-"""Convert our estimators within a conversion by skl2onnx.
+"""Convert our estimators, and meta-estimators that hold them, within a conversion by skl2onnx."""
 
-This module is imported only after skl2onnx, and within a user's import of it. So whatever is
-private to skl2onnx is imported when a model is converted.
-"""
-
+from functools import cache
 from typing import Any
 
 import onnx
 import skl2onnx
+from skl2onnx.common import _registration as tables
 from sklearn.base import is_classifier
-from sklearn.compose import TransformedTargetRegressor
-from sklearn.pipeline import Pipeline
 
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError, shortened
-from onnxtrain.estimator.export.composition import Composer, precision_of
+from onnxtrain.estimator.export.composition import Composer, ours_in, precision_of
+from onnxtrain.estimator.export.wrappers import FORMULAS
 from onnxtrain.graph import Builder, to_model
 from onnxtrain.graph.io.editor import rename
 from onnxtrain.graph.io.protos import all_graphs, opsets_of, own_names
@@ -30,15 +27,43 @@ _OPTIONS = {
 
 
 def register(kind: type) -> None:
-    """Have skl2onnx convert one of our classes, and the one meta-estimator that it lacks."""
+    """Have skl2onnx convert one of our classes."""
+    _add(kind)
+    _take_over_wrappers()
+
+
+def _add(kind: type) -> None:
     alias = f"OnnxTrain{kind.__name__}"
     skl2onnx.update_registered_converter(
         kind, alias, _leave_shapes, _convert, parser=_parse, options=_OPTIONS
     )
-    try:
-        skl2onnx.get_model_alias(TransformedTargetRegressor)
-    except RuntimeError:
-        register(TransformedTargetRegressor)
+
+
+@cache
+def _take_over_wrappers() -> None:
+    for kind in FORMULAS:
+        try:
+            _take_over(skl2onnx.get_model_alias(kind))
+        except RuntimeError:  # It has no converter.
+            _add(kind)
+
+
+def _take_over(alias: str) -> None:
+    """Use our formula for a meta-estimator that holds one of ours. Any other stays skl2onnx's."""
+    convert, find_shapes = tables.get_converter(alias), tables.get_shape_calculator(alias)
+
+    def either_shapes(operator: Any) -> None:
+        (_leave_shapes if _is_for_us(operator.raw_operator) else find_shapes)(operator)
+
+    def either(scope: Any, operator: Any, container: Any) -> None:
+        (_convert if _is_for_us(operator.raw_operator) else convert)(scope, operator, container)
+
+    tables.register_shape_calculator(alias, either_shapes, overwrite=True)
+    tables.register_converter(alias, either, overwrite=True, options=convert.get_allowed_options())
+
+
+def _is_for_us(model: Any) -> bool:
+    return type(model) in FORMULAS and any(True for _ in ours_in(model))
 
 
 def _parse(scope: Any, model: Any, inputs: Any, custom_parsers: Any = None) -> Any:
@@ -61,23 +86,16 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
         x[variable.raw_name] = g.input(variable.raw_name, dtype, ["rows", *sizes])
     composer = Composer(g, precision_of(value.dtype for value in x.values()))
     model = operator.raw_operator
-    results = composer.outputs(model, x, _wants_scores(scope, container, model))
+    options = container.get_options(model)
+    if options.get("nocl"):
+        raise UnsupportedModelError("The option nocl is not supported with onnxtrain's estimators.")
+    results = composer.outputs(model, x, options.get("raw_scores", False))
     for variable, value in zip(operator.outputs, results, strict=True):
-        variable.type = tensor_type(RowType(value.dtype, value.dims[1:]))
+        if value.container is None:
+            variable.type = tensor_type(RowType(value.dtype, value.dims[1:]))
     inputs = {each.full_name: x[each.raw_name] for each in operator.inputs}
     outputs = dict(zip((each.full_name for each in operator.outputs), results, strict=True))
     _splice(scope, container, _at_opset(to_model(g, inputs, outputs), container.target_opset_onnx))
-
-
-def _wants_scores(scope: Any, container: Any, model: Any) -> bool:
-    """A wrapper sets raw_scores on a pipeline, and skl2onnx does not hand it to the last step."""
-    pipelines = (each.raw_operator for each in scope.operators.values())
-    around = [each for each in pipelines if isinstance(each, Pipeline) and _last(each) is model]
-    return any(container.get_options(each).get("raw_scores") for each in (model, *around))
-
-
-def _last(model: Any) -> Any:
-    return _last(model[-1]) if isinstance(model, Pipeline) else model
 
 
 def _at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

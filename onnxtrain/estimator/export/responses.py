@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,6 +27,8 @@ class Responses:
     predict_proba: Response | None = None
     #: A column for each class, but for two classes only that of the second.
     decision_function: Response | None = None
+    #: `predict_proba` in float64, if that tells more of the probabilities near 1.
+    precise_proba: Response | None = None
 
     def of(self, method: str) -> Value:
         if (response := getattr(self, method)) is None:
@@ -114,12 +116,13 @@ def own_responses(g: Builder, estimator: Any, x: Tensors, dtype: DType) -> Respo
         ordered = _by_class(g, scores, coding)
         return column(g, ordered, 1) - column(g, ordered, 0) if len(classes) == 2 else ordered
 
-    def probabilities() -> Value:
-        return _probabilities(g, scores, coding, model.link, single)
+    def probabilities(precision: DType) -> Value:
+        return _probabilities(g, g.cast(scores, precision), coding, model.link, single)
 
-    return Responses(
-        predict, probabilities if hasattr(estimator, "predict_proba") else None, decision
-    )
+    if not hasattr(estimator, "predict_proba"):
+        return Responses(predict, None, decision)
+    usual, precise = (partial(probabilities, each) for each in (dtype, np.dtype(np.float64)))
+    return Responses(predict, usual, decision, precise)
 
 
 def _probabilities(g: Builder, scores: Value, coding: Coding, link: Link, single: bool) -> Value:

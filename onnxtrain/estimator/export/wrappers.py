@@ -1,7 +1,7 @@
 """The formulas of scikit-learn's meta-estimators, on the responses of their members.
 
 skl2onnx has converters for most, but they take the nearest point of an isotonic curve, give
-one-vs-one labels as indices, calibrate a pipeline's probabilities in place of its scores, and more.
+one-vs-one labels as indices, and calibrate other values than scikit-learn does.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import sklearn
 from sklearn.base import is_classifier
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor
@@ -37,6 +38,9 @@ from onnxtrain.estimator.export.responses import (
 )
 from onnxtrain.estimator.export.targets import interpolated, inverse
 from onnxtrain.graph import Builder, DType, Tensors, Value
+
+# From 1.10, scikit-learn prefers probabilities to scores, and takes their logits.
+_CALIBRATES_PROBABILITIES = tuple(map(int, sklearn.__version__.split(".")[:2])) >= (1, 10)
 
 
 @dataclass(frozen=True)
@@ -92,27 +96,37 @@ def _calibrated(c: Context, model: Any) -> Responses:
 
 
 def _calibrate(c: Context, pair: Any) -> Value:
-    g, member, binary = c.g, c.respond(pair.estimator, c.x), len(pair.classes) == 2
+    g, binary = c.g, len(pair.classes) == 2
+    scores = _calibrator_input(c, pair)
     if pair.method == "temperature":
-        if member.decision_function is None:
-            logits = g.Log(member.of("predict_proba") + 1e-12)
-        else:
-            logits = member.decision_function()
-            logits = g.Concat(-logits, logits, axis=1) if binary else logits
-        return g.Softmax(logits * float(pair.calibrators[0].beta_), axis=1)
+        return g.cast(g.Softmax(scores * float(pair.calibrators[0].beta_), axis=1), c.dtype)
     if len(pair.estimator.classes_) != len(pair.classes):
         raise UnsupportedModelError(
             "A fold of the CalibratedClassifierCV lacked a class. Fit it on stratified folds."
         )
-    method = "predict_proba" if member.decision_function is None else "decision_function"
-    scores = c.confidence(member) if binary else member.of(method)
+    scores = column(g, scores, 1) if binary else scores
     if pair.method == "sigmoid":
         a, b = np.array([(each.a_, each.b_) for each in pair.calibrators], float).T
-        p = logistic(g, scores * -a - b)
+        p = logistic(g, g.cast(scores, c.dtype) * -a - b)
     else:
         curves = ((each.X_thresholds_, each.y_thresholds_) for each in pair.calibrators)
         p = c.joined([interpolated(g, column(g, scores, n), *xy) for n, xy in enumerate(curves)])
     return with_complement(g, p) if binary else normalized(g, p)
+
+
+def _calibrator_input(c: Context, pair: Any) -> Value:
+    """Write what the calibrators were fitted on, with a column for each class."""
+    g, member = c.g, c.respond(pair.estimator, c.x)
+    if member.decision_function and not (_CALIBRATES_PROBABILITIES and member.predict_proba):
+        scores = member.decision_function()
+        return g.Concat(-scores, scores, axis=1) if len(pair.classes) == 2 else scores
+    p = member.precise_proba() if member.precise_proba else member.of("predict_proba")
+    p = g.cast(p, np.float64)
+    if not _CALIBRATES_PROBABILITIES or pair.method == "isotonic":
+        return g.Log(p + 1e-12) if pair.method == "temperature" else p
+    least = float(np.finfo(np.float64).eps)
+    p = g.Clip(p, least, 1 - least)
+    return g.Log(p) if pair.method == "temperature" else g.Log(p) - g.Log(1 - p)
 
 
 def _voting(c: Context, model: Any) -> Responses:

@@ -78,6 +78,8 @@ def convert_encoder(scope: Any, operator: Any, container: Any) -> None:
                 x = _fill_numbers(nodes, x, dtype, np.nan, [_MISSING])
             x, codes = _as_integers(nodes, x, numbers)
             table = {"cats_int64s": codes}
+            if dtype.kind == "f":  # An Imputer has no shape, and onnxruntime 1.19 would guess one.
+                x = nodes.reshape(x, -1, 1)
         hot = nodes.op(f"{ML}::OneHotEncoder", x, zeros=lenient, **table)
         grouped = _group(nodes, nodes.reshape(hot, -1, len(known)), encoder, index)
         parts += [part for part, size in grouped if size]
