@@ -5,8 +5,15 @@ A flag that sets a parameter of the estimator has that parameter's name, and no 
 
 import ast
 import json
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
-from collections.abc import Callable
+from argparse import (
+    SUPPRESS,
+    Action,
+    ArgumentParser,
+    ArgumentTypeError,
+    BooleanOptionalAction,
+    Namespace,
+)
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 from onnxtrain import __version__
@@ -27,6 +34,13 @@ class Component(NamedTuple):
         if any(len(pair) != 2 for pair in pairs):
             raise ArgumentTypeError(f"expected NAME or NAME:KEY=VALUE,..., not {text!r}")
         return cls(_literal(name), {key.strip(): _literal(value) for key, value in pairs})
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    arguments = build_parser().parse_args(argv)
+    if arguments.command == "fit" and arguments.data is None:
+        arguments.model, arguments.data = None, arguments.model
+    return arguments
 
 
 def build_parser() -> ArgumentParser:
@@ -67,10 +81,26 @@ def _fit(parser: ArgumentParser) -> None:
     )
     held_out("--validation-data", metavar="FILE", help="a table of held-out rows")
     add("--validation-sheet", metavar="NAME", help="the sheet of held-out rows in a workbook")
-    _add_data(parser)
+    # With nargs="?" for MODEL, Python 3.11 would take no flag between MODEL and DATA.
+    _add_data(parser).required = False
+    _add_new_model(
+        parser.add_argument_group("a new model, made from the table if MODEL is left out")
+    )
     _add_model(parser)
     _add_training(parser.add_argument_group("training", argument_default=SUPPRESS))
     _add_device(parser)
+
+
+def _add_new_model(group: Any) -> None:
+    add = group.add_argument
+    add("--architecture", choices=["linear", "mlp"], help="(default: linear)")
+    add(
+        "--hidden-layer-sizes",
+        metavar="N,...",
+        type=_sizes,
+        help="the layers of an MLP, such as 64,32; implies mlp (default: 100)",
+    )
+    _add_columns(group, "--categorical", "take this column's values as categories")
 
 
 def _add_model(parser: ArgumentParser) -> None:
@@ -150,7 +180,7 @@ def _export_step(parser: ArgumentParser) -> None:
 
 
 _COMMANDS: dict[str, tuple[str, str, Callable[[ArgumentParser], None]]] = {
-    "fit": ("train a model, and save the result", "MODEL DATA -o FILE", _fit),
+    "fit": ("train a model, and save the result", "[MODEL] DATA -o FILE", _fit),
     "predict": ("write a model's prediction for each row", "MODEL DATA", _predict),
     "score": ("measure a model's accuracy or R2, and its loss", "MODEL DATA", _score),
     "inspect": ("show which weights would train, and what stands in the way", "MODEL", _inspect),
@@ -168,8 +198,8 @@ def _add_use(parser: ArgumentParser) -> None:
     _add_device(parser)
 
 
-def _add_data(parser: ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help=_DATA)
+def _add_data(parser: ArgumentParser) -> Action:
+    data = parser.add_argument("data", metavar="DATA", help=_DATA)
     columns = parser.add_argument_group("columns (names or glob patterns; repeat a flag for more)")
     _add_columns(columns, "--features", "feed these to the model, in this order")
     _add_columns(columns, "--ignore", "do not feed these to the model")
@@ -179,6 +209,7 @@ def _add_data(parser: ArgumentParser) -> None:
     add("--decimal", choices=["point", "comma"], help="the decimal mark")
     add("--encoding", metavar="NAME", help="such as cp1252")
     add("--header-line", metavar="N", type=_natural, help="the line with the names, or 0 for none")
+    return data
 
 
 def _add_columns(group: Any, flag: str, summary: str) -> None:
@@ -274,6 +305,13 @@ def _natural(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"expected a whole number from 0 up, not {text!r}")
     return int(text)
+
+
+def _sizes(text: str) -> tuple[int, ...]:
+    sizes = [size.strip() for size in text.split(",")]
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise ArgumentTypeError(f"expected whole numbers above 0, such as 64,32, not {text!r}")
+    return tuple(map(int, sizes))
 
 
 def _separator(text: str) -> str:

@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +15,14 @@ from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import Column, Dialect, Table, read_table
 from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import IGNORED
-from onnxtrain.graph import Array, Arrays
+from onnxtrain.data.text import Vocabulary
+from onnxtrain.graph import Array
 
 
 @dataclass(frozen=True)
 class Examples:
-    #: The rows of each of the model's inputs.
-    X: Arrays
+    #: The rows of each of the model's inputs, or what a new model's pipeline takes.
+    X: Any
     y: Array
     sample_weight: Array | None = None
 
@@ -138,11 +140,14 @@ def read_inputs(table: Table, model: SavedModel, features: Sequence[Column]) -> 
         if spec.dtype.kind == "O":
             known = model.vocabularies[name]
             known = known if len(known) == len(columns) else [known[0]] * len(columns)
-            X[name] = _joined([c.text(words) for c, words in zip(columns, known, strict=True)])
+            X[name] = joined([c.text(words) for c, words in zip(columns, known, strict=True)])
         else:
-            X[name] = _joined([c.numbers(spec.dtype, allow_missing) for c in columns])
+            X[name] = joined([c.numbers(spec.dtype, allow_missing) for c in columns])
         if name in model.categories:
             columns[0].check_among(X[name], np.array(model.categories[name]), "categories")
+        if spec.dtype.kind == "O":
+            for column, words in zip(columns, known, strict=True):
+                _tell_unknown(table, column, words)
         if X[name].ndim == 1 and spec.shape != ():
             X[name] = X[name][:, None]
     return X
@@ -153,7 +158,7 @@ def read_targets(
 ) -> Array:
     """Read y. The labels in `known` stand in for the model's classes if it has none."""
     if model.task != CLASSIFICATION or len(targets) > 1 or model.record.indicators:
-        return _joined([column.numbers() for column in targets])
+        return joined([column.numbers() for column in targets])
     classes = model.classes
     y = targets[0].labels(known if classes is None else classes, advice)
     if classes is not None and model.hides_labels:
@@ -161,6 +166,16 @@ def read_targets(
         y = np.vectorize(lambda label: positions.get(label, -1), [int])(y)
         targets[0].refuse(y == -1, "{} is not one of the model's classes")
     return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+def _tell_unknown(table: Table, column: Column, words: Vocabulary | None) -> None:
+    if words is not None and words.categories:
+        known = {*words.categories, words.missing}
+        if unknown := [value for value in column.text(words).flat if value not in known]:
+            say(
+                f"{table.path}: in {counted(len(unknown), 'row')}, {column.name!r} has a category "
+                f"that the model does not know, such as {unknown[0][:60]!r}."
+            )
 
 
 def _check_width(table: Table, name: str, spec: RowType, columns: Sequence[Column]) -> None:
@@ -176,6 +191,6 @@ def _check_width(table: Table, name: str, spec: RowType, columns: Sequence[Colum
         )
 
 
-def _joined(arrays: Sequence[Array]) -> Array:
+def joined(arrays: Sequence[Array]) -> Array:
     """Put several arrays side by side, and leave a single one as it is."""
     return arrays[0] if len(arrays) == 1 else np.hstack([a.reshape(len(a), -1) for a in arrays])

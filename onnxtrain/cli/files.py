@@ -48,12 +48,14 @@ def check_model_name(path: str) -> None:
         raise ValueError(f"Cannot write {path}: the result is a model. Use the ending .onnx.")
 
 
-def _inputs(model: str, data: Sequence[str | None]) -> dict[Path, str]:
+def _inputs(model: str | None, data: Sequence[str | None]) -> dict[Path, str]:
+    tables = {Path(path): "the data" for path in data if path is not None}
+    if model is None:
+        return tables
     external = {
         Path(model).parent / entry.value: f"where {model} keeps its weights"
         for tensor in stored_tensors(load_model(model, weights=False))
         for entry in tensor.external_data
         if entry.key == "location"
     }
-    tables = {Path(path): "the data" for path in data if path is not None}
     return {**external, **tables, Path(model): "the model that is being read"}

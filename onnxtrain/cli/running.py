@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 
-from onnxtrain.cli.arguments import build_parser
+from onnxtrain.cli.arguments import parse
 from onnxtrain.cli.messages import say, with_flags
 from onnxtrain.errors import OnnxTrainError
 
@@ -19,7 +19,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the console's encoding lacks must not fail a finished fit.
         sys.stdout.reconfigure(errors="backslashreplace")

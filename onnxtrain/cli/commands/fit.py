@@ -3,9 +3,10 @@
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,22 +15,24 @@ from onnxtrain.cli import examples, files, metrics
 from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import counted, listed, say
+from onnxtrain.cli.new import NewModel
 from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
-from onnxtrain.cli.tables import Column
+from onnxtrain.cli.tables import Table
 from onnxtrain.estimator.display import LossCurveDisplay
 from onnxtrain.estimator.fit import Outcome, fit_model
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
-from onnxtrain.model.selection import Selection
 
 _SAME_NAME = (
     "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
     "class_weight", "random_state", "verbose", "reinitialize", "head", "train_mode", "dtype",
     "device", "n_threads", "checkpoint",
 )  # fmt: skip
+_FOR_A_FILE = ("head", "output_tensor", "constant_inputs", "weights_to_train", "train_mode")
+_FOR_A_NEW_MODEL = ("architecture", "hidden_layer_sizes", "categorical")
 _COMPONENTS: dict[str, Any] = {
     "learning_loss": BaseLearningLoss,
     "learning_penalty": BaseLearningPenalty,
@@ -37,7 +40,19 @@ _COMPONENTS: dict[str, Any] = {
 }
 
 
+class _Job(NamedTuple):
+    settings: Settings
+    training: Examples
+    held_out: Examples | None
+    #: The names of the columns.
+    features: list[str]
+    targets: list[str]
+    #: The file that training starts from, if there is one.
+    saved: SavedModel | None = None
+
+
 def run(arguments: Namespace) -> None:
+    _check_flags(arguments)
     files.check_outputs(arguments)
     files.check_model_name(arguments.output)
     if arguments.validation_sheet is not None and arguments.validation_data is None:
@@ -45,23 +60,20 @@ def run(arguments: Namespace) -> None:
     figure = None if arguments.plot is None else _blank_figure(arguments.plot)
     parameters = estimator_parameters(arguments)
     loss = parameters.get("learning_loss")
-    model = SavedModel.open(arguments, None if loss is None else loss.task)
-    model, features, targets, data = examples.read_labelled(model, arguments)
-    held_out: Examples | None
-    if arguments.validation_data is not None:
-        training, held_out = data, _read_held_out(model, features, targets, data, arguments)
-    else:
-        training, held_out = _split(data, model, arguments)
+    begin = _from_table if arguments.model is None else _from_file
+    job = begin(arguments, None if loss is None else loss.task, parameters)
 
-    settings = model.settings(**parameters)
-    start = metrics.untrained(settings, training)
-    metrics.tell_label_order(model, start.coding)
-    before = metrics.measure(start, held_out or training, settings.backend)
-    del start  # It holds a copy of the model.
+    settings, training, held_out = job.settings, job.training, job.held_out
+    measured = {}
+    if job.saved is not None:
+        start = metrics.untrained(settings, training)
+        metrics.tell_label_order(job.saved, start.coding)
+        measured["before"] = metrics.measure(start, held_out or training, settings.backend)
+        del start  # It holds a copy of the model.
     outcome = _train(settings, training, held_out)
     fitted, state = outcome.model, outcome.model.state
     trained = fitted.source.to_onnx(state.params)
-    record = _record(model, fitted, settings.weights_to_train, features, targets)
+    record = _record(job, fitted)
     record.write(trained)
     with atomic_write(arguments.output) as file:
         file.write(trained.SerializeToString())
@@ -73,13 +85,28 @@ def run(arguments: Namespace) -> None:
     if (labels := fitted.coding.labels) is not None and not record.indicators:
         print(f"Classes: {listed(record.labels or np.sort(labels).tolist())}")
     print(f"On {counted(len(held_out.y), 'held-out row') if held_out else 'the training rows'}:")
-    after = metrics.measure(fitted, held_out or training, settings.backend)
-    metrics.print_metrics({"before": before, "after": after})
+    measured["after"] = metrics.measure(fitted, held_out or training, settings.backend)
+    metrics.print_metrics(measured)
     if figure is not None:
         curves = {"train_losses": state.train_losses, "validation_losses": state.validation_losses}
         LossCurveDisplay(**curves, name=None).plot(figure.subplots())
         with atomic_write(arguments.plot) as file:
             figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
+
+
+def _check_flags(arguments: Namespace) -> None:
+    """Refuse the flags that apply only with a MODEL, or only without one."""
+    is_new = arguments.model is None
+    if is_new and arguments.data.lower().endswith(".onnx"):
+        raise ValueError(f"Name the table to train {arguments.data} on, after the model.")
+    for name in _FOR_A_FILE if is_new else _FOR_A_NEW_MODEL:
+        if getattr(arguments, name, None):
+            needs = "needs a MODEL" if is_new else "is for a new model. Leave it out, or MODEL"
+            raise ValueError(f"--{name} {needs}.")
+    if is_new and not arguments.target:
+        raise ValueError("Name the column that the new model is to predict: --target COLUMN.")
+    if arguments.architecture == "linear" and arguments.hidden_layer_sizes:
+        raise ValueError("A linear model has no --hidden-layer-sizes.")
 
 
 def _blank_figure(path: str) -> Any:
@@ -106,29 +133,50 @@ def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
     return parameters
 
 
-def _read_held_out(
-    model: SavedModel,
-    features: Sequence[Column],
-    targets: Sequence[Column],
-    training: Examples,
-    arguments: Namespace,
-) -> Examples:
-    table = examples.open_table(
-        arguments.validation_data, arguments, sheet=arguments.validation_sheet
+def _from_file(arguments: Namespace, task: str | None, parameters: dict[str, Any]) -> _Job:
+    model, features, targets, data = examples.read_labelled(
+        SavedModel.open(arguments, task), arguments
     )
-    features = [table.column(column.name, "a feature of the model") for column in features]
-    targets = [table.column(column.name, "the target") for column in targets]
-    known = np.unique(training.y) if training.y.dtype == object else None
-    X = examples.read_inputs(table, model, features)
-    return Examples(X, examples.read_targets(model, targets, known))
+
+    def read(table: Table) -> Examples:
+        inputs = [table.column(column.name, "a feature of the model") for column in features]
+        outputs = [table.column(column.name, "the target") for column in targets]
+        known = np.unique(data.y) if data.y.dtype == object else None
+        X = examples.read_inputs(table, model, inputs)
+        return Examples(X, examples.read_targets(model, outputs, known))
+
+    training, held_out = _hold_out(data, model.task, arguments, read)
+    names = [column.name for column in features], [column.name for column in targets]
+    return _Job(model.settings(**parameters), training, held_out, *names, model)
+
+
+def _from_table(arguments: Namespace, task: str | None, parameters: dict[str, Any]) -> _Job:
+    model, data = NewModel.plan(arguments, task)
+    read = partial(model.read, known=np.unique(data.y))
+    training, held_out = _hold_out(data, model.task, arguments, read)
+    settings = model.settings(training, **parameters)
+    say(f"starting {model}.")
+    if model.features.categorical:
+        say(f"taking {listed(model.features.categorical)} as categories.")
+    held_out = held_out and model.fed(held_out)
+    return _Job(settings, model.fed(training), held_out, model.features.names, model.targets)
+
+
+def _hold_out(
+    data: Examples, task: str | None, arguments: Namespace, read: Callable[[Table], Examples]
+) -> tuple[Examples, Examples | None]:
+    if arguments.validation_data is None:
+        return _split(data, task, arguments)
+    sheet = arguments.validation_sheet
+    return data, read(examples.open_table(arguments.validation_data, arguments, sheet=sheet))
 
 
 def _split(
-    data: Examples, model: SavedModel, arguments: Namespace
+    data: Examples, task: str | None, arguments: Namespace
 ) -> tuple[Examples, Examples | None]:
     """Hold rows out in the classes' proportions, and keep one of each class to train on."""
     n_rows = len(data.y)
-    by_class = model.task == CLASSIFICATION and data.y.ndim == 1
+    by_class = task == CLASSIFICATION and data.y.ndim == 1
     strata = np.unique(data.y, return_inverse=True)[1] if by_class else np.zeros(n_rows)
     order = np.lexsort([np.random.default_rng(arguments.random_state).random(n_rows), strata])
     spare = np.delete(order, np.unique(strata[order], return_index=True)[1])
@@ -161,15 +209,9 @@ def _train(settings: Settings, training: Examples, held_out: Examples | None) ->
     return outcome
 
 
-def _record(
-    model: SavedModel,
-    fitted: FittedModel,
-    chosen: Selection,
-    features: Sequence[Column],
-    targets: Sequence[Column],
-) -> Record:
-    coding = fitted.coding
-    labels = model.classes if model.hides_labels else coding.labels
+def _record(job: _Job, fitted: FittedModel) -> Record:
+    coding, saved, chosen = fitted.coding, job.saved, job.settings.weights_to_train
+    labels = saved.classes if saved and saved.hides_labels else coding.labels
     implied = (
         labels is None
         or fitted.source.classes is not None
@@ -177,15 +219,15 @@ def _record(
     )
     return Record(
         task=REGRESSION if labels is None else CLASSIFICATION,
-        features=[column.name for column in features],
-        targets=[column.name for column in targets],
+        features=job.features,
+        targets=job.targets,
         labels=None if implied or labels is None else labels.tolist(),
         rank=coding.rank,
         indicators=coding.indicators,
         class_axis=int(coding.class_axis),
         link=fitted.link,
-        output=None if model.new_head else model.record.output,
+        output=saved.record.output if saved and not saved.new_head else None,
         weights_to_train=chosen if isinstance(chosen, list) else None,
         learning_loss=(type(fitted.loss).__name__, fitted.loss.get_params()),
-        constant_inputs=model.record.constant_inputs,
+        constant_inputs=saved.record.constant_inputs if saved else {},
     )

@@ -22,6 +22,7 @@ _MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "?"
 # In text, only what pandas reads as missing is: "none" and "?" are as likely to be categories.
 _MISSING_TEXT = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "<NA>"}
 _TRUTHS = pa.array(["false", "true"])
+_CODE = "^0[0-9]"
 _GROUPING = {".": ", '’\u00a0\u202f", ",": ". '’\u00a0\u202f"}
 
 
@@ -87,9 +88,19 @@ class TextColumn(Column):
         return bool(2 * numbers.sum() > (~self._by_row(self._missing)).sum())
 
     @property
+    def holds_numbers(self) -> bool:
+        return self._has_truths or (self.is_numeric and not self._matches(_CODE).any())
+
+    @property
+    def _has_truths(self) -> bool:
+        return bool(
+            (np.asarray(pc.is_in(pc.utf8_lower(self._cells), _TRUTHS)) | self._missing).all()
+        )
+
+    @property
     def _has_numeric_labels(self) -> bool:
         """Codes such as 007, and a mix such as 1, 2 and 3+, are text."""
-        return self.is_numeric and self.is_clean and not self._matches("^0[0-9]").any()
+        return self.is_numeric and self.is_clean and not self._matches(_CODE).any()
 
     def _labels_like(self, known: Array | None) -> Array:
         failed = self._matches("^#([A-Z/0]+[!?]|N/A)$")
@@ -108,9 +119,8 @@ class TextColumn(Column):
         return bool((self._fits[self.marks[0]] | self._missing).all())
 
     def _numbers(self) -> Array:
-        truths = pc.index_in(pc.utf8_lower(self._cells), _TRUTHS)
-        if (np.asarray(truths.is_valid()) | self._missing).all():
-            return self._by_row(truths)
+        if self._has_truths:
+            return self._by_row(pc.index_in(pc.utf8_lower(self._cells), _TRUTHS))
         mark = self.sheet.decimal or self.marks[0]
         wrong = self._by_row(~self._fits[mark] & ~self._missing)
         if wrong.any():

@@ -55,6 +55,15 @@ class Column(ABC):
         """Tell whether the column is meant to hold numbers, though some cells may not."""
 
     @property
+    def holds_numbers(self) -> bool:
+        """Tell whether the values are amounts or truth values, rather than codes such as 007."""
+        return self.is_numeric
+
+    @property
+    def holds_text(self) -> bool:
+        return True
+
+    @property
     def _has_numeric_labels(self) -> bool:
         return self.is_numeric
 

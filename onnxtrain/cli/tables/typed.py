@@ -29,6 +29,12 @@ class TypedColumn(Column):
     def is_numeric(self) -> bool:
         return self.stored().dtype.kind in "biuf"
 
+    @property
+    def holds_text(self) -> bool:
+        values = self.stored()
+        is_text = (isinstance(value, str) or is_missing(value) for value in values.flat)
+        return values.dtype.kind in "OU" and not self.shape and all(is_text)
+
     def stored(self) -> Array:
         return self._load()
 
@@ -37,6 +43,10 @@ class TypedColumn(Column):
         if values.dtype.kind in "biuU":
             return values.astype(str).astype(object)
         missing = np.vectorize(is_missing, [bool])(values)
+        if values.dtype.kind == "f":  # A null turns whole numbers into floats.
+            whole = (values % 1 == 0) & (np.abs(values) < 2**53)
+            digits = np.where(whole, values, 0).astype(np.int64).astype(str)
+            values = np.where(whole, digits.astype(object), values)
         if vocabulary is None or vocabulary.missing is None:
             self.refuse(missing, "the value is missing. Fill it in, or remove the row")
         else:
