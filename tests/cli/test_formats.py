@@ -61,6 +61,7 @@ def test_each_format_gives_the_result_of_the_csv(succeed, name):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_fit_and_score_read_them_too(succeed):
     samples.linear(ending="Softmax")
     Path("clean.csv").write_bytes(TEXT)

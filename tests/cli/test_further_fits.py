@@ -35,7 +35,9 @@ def test_the_target_is_that_of_the_last_fit(succeed, fail):
     assert Path("again.onnx").read_bytes() == named
 
 
-@pytest.mark.parametrize("labels_are_in", ["the record", "the graph", "neither"])
+@pytest.mark.parametrize(
+    "labels_are_in", ["the record", "the graph", pytest.param("neither", marks=pytest.mark.slow)]
+)
 def test_a_label_that_appears_later_extends_the_head(succeed, fail, labels_are_in):
     y = X.argmax(1) if labels_are_in == "neither" else LABELS
     new = y.max() if labels_are_in == "neither" else "ant"
@@ -81,6 +83,7 @@ def test_a_loss_lasts_through_further_fits(succeed, loss, ending, oracle):
     np.testing.assert_allclose(np.float32(found), predicted, 1e-4, 1e-6)
 
 
+@pytest.mark.slow
 def test_a_quantile_from_python_stays_one(succeed):
     model = QuantileRegressor(quantile=0.9, alpha=0)
     fitted = OrtRegressor(model, learning_rate=0.1, max_iter=2).fit(X, POSITIVE)

@@ -134,12 +134,12 @@ def test_labels_come_back_as_they_were_given(succeed, name, y, flags):
 
 @slow
 @pytest.mark.parametrize("architecture", ["linear", "mlp"])
-@pytest.mark.parametrize("y", [X[:, :2], (X[:, :2] > 0) * 1], ids=["numbers", "labels"])
+@pytest.mark.parametrize("y", [X, (X > 0) * 1], ids=["numbers", "labels"])
 def test_several_targets(succeed, architecture, y):
-    samples.table(y=y[:, 0], z=y[:, 1])
-    fit = succeed(f"{FIT} --target z --architecture {architecture} --validation-fraction 0")
+    samples.table(y=y[:, 0], z1=y[:, 1], z2=y[:, 2])
+    fit = succeed(f"{FIT} --target z* --architecture {architecture} --validation-fraction 0")
     found = columns_of(succeed("predict out.onnx data.csv").out)
-    assert list(found) == ["prediction_y", "prediction_z"]
+    assert list(found) == ["prediction_y", "prediction_z1", "prediction_z2"]
     assert np.abs(np.float32(list(found.values())).T - y).mean() < 0.2
     loss = metrics_of(succeed("score out.onnx data.csv").out)["loss"]
     assert loss == pytest.approx(metrics_of(fit.out)["loss"], 1e-3)
