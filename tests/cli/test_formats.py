@@ -61,6 +61,14 @@ def test_each_format_gives_the_result_of_the_csv(succeed, name):
     assert found == expected
 
 
+def test_the_categories_of_polars_are_labels_and_can_be_kept(succeed):
+    samples.linear()
+    categorical("data.feather")
+    assert read_table("data.feather").columns["y"].labels().tolist() == FRAME["y"].tolist()
+    succeed("predict model.onnx data.feather --features [abc] --keep y -o out.parquet")
+    assert pl.read_parquet("out.parquet")["y"].to_list() == FRAME["y"].tolist()
+
+
 @pytest.mark.slow
 def test_fit_and_score_read_them_too(succeed):
     samples.linear(ending="Softmax")

@@ -106,6 +106,11 @@ def load_arrow(path: str, kind: str) -> Any:
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{path} is not a {kind} file, or is damaged: {error}") from None
     check_names(path, table.column_names)
+    # Polars stores categories as views of strings, which Arrow can neither decode nor write.
+    for position, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        if pa.types.is_dictionary(kind := column.type) and kind.value_type == pa.string_view():
+            plain = pa.dictionary(kind.index_type, pa.large_string(), kind.ordered)
+            table = table.set_column(position, name, column.cast(plain))
     return table
 
 

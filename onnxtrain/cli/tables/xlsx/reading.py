@@ -46,7 +46,7 @@ class WorkbookColumn(TextColumn):
         self._check(exact=True)
         values = [cell.value for cell in self._source]
         kinds = {type(value) for value in values if value is not None}
-        if not (len(kinds) == 1 or kinds == {int, float}) or kinds == {str}:
+        if not (len(kinds) == 1 or kinds == {int, float}) or kinds & {str, datetime.timedelta}:
             return self
         if kinds == {datetime.datetime} and not any(" " in text for text in self.stored()):
             values = [value and value.date() for value in values]
