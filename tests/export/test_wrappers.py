@@ -12,8 +12,10 @@ from sklearn import ensemble, linear_model, multiclass, multioutput, preprocessi
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import RFE
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import GridSearchCV
+from sklearn.metrics import f1_score, make_scorer
+from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
@@ -127,6 +129,13 @@ SLOW_CASES = {
         "three",
     ),
     "confident": (lambda: calibrated(classifier(file(3, scale=8), **STILL)), "three"),
+    "threshold": (lambda: TunedThresholdClassifierCV(classifier(), cv=2), "two"),
+    "threshold of the first": (
+        lambda: TunedThresholdClassifierCV(
+            hinge(), scoring=make_scorer(f1_score, pos_label="no"), cv=2
+        ),
+        "two",
+    ),
     "isotonic two": (lambda: calibrated(mlp(), "isotonic"), "two"),
     "temperature": (lambda: calibrated(classifier(), "temperature"), "three"),
     "temperature two": (lambda: calibrated(classifier(), "temperature"), "two"),
@@ -184,6 +193,13 @@ def test_both_exporters_give_the_results_of_the_model(make, task):
     for exported in exports:
         onnx.checker.check_model(exported)
         assert_same(exported, model, NEW, atol=1e-4)
+
+
+@slow
+def test_a_selector_around_a_classifier_exports_as_a_step_and_alone():
+    selector = RFE(classifier(), n_features_to_select=2)
+    for model in (make_pipeline(selector, classifier()), selector):
+        assert_same(to_onnx(model.fit(X, Y["two"]), X), model, NEW)
 
 
 def test_a_meta_estimator_without_ours_is_left_to_skl2onnx():

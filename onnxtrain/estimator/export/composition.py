@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from sklearn.base import is_classifier
+from sklearn.feature_selection import RFE
 from sklearn.pipeline import Pipeline
 
 from onnxtrain.data.inputs import Steps
@@ -26,12 +27,16 @@ def is_ours(model: Any) -> bool:
 
 
 def unwrapped(model: Any) -> tuple[Steps, Any]:
-    """Find the transformers and the last predictor, through pipelines, searches and freezing."""
+    """Find the transformers and the last predictor, through pipelines, searches and the like."""
     steps, _, predictor = split_pipeline(model)
-    if not hasattr(predictor, "best_estimator_"):
-        return working_steps(steps), predictor
-    inner, predictor = unwrapped(predictor.best_estimator_)
-    return [*working_steps(steps), *((f"best-{name}", step) for name, step in inner)], predictor
+    if hasattr(predictor, "best_estimator_"):
+        inner, predictor = unwrapped(predictor.best_estimator_)
+    elif isinstance(selector := predictor, RFE) and hasattr(selector, "estimator_"):
+        inner, predictor = unwrapped(selector.estimator_)
+        inner.insert(0, ("selector", selector))
+    else:
+        inner = []
+    return [*working_steps(steps), *((f"inner-{name}", step) for name, step in inner)], predictor
 
 
 def ours_in(model: Any) -> Iterator[Any]:

@@ -1,12 +1,13 @@
 """The formulas of scikit-learn's meta-estimators, on the responses of their members.
 
 skl2onnx has converters for most, but they take the nearest point of an isotonic curve, give
-one-vs-one labels as indices, and calibrate other values than scikit-learn does.
+one-vs-one labels as indices, ignore a tuned threshold, and calibrate other values than
+scikit-learn does.
 """
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ from sklearn.ensemble import (
     VotingClassifier,
     VotingRegressor,
 )
+from sklearn.model_selection import TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 
@@ -229,6 +231,22 @@ def _multi_output(c: Context, model: Any) -> Responses:
     )
 
 
+def _tuned_threshold(c: Context, model: Any) -> Responses:
+    g, member = c.g, c.respond(model.estimator_, c.x)
+    positive = model._curve_scorer._get_pos_label()
+    order = -1 if positive is not None and positive == model.classes_[0] else 1
+
+    def predict() -> Value:
+        if member.predict_proba is None or model.response_method == "decision_function":
+            score = member.of("decision_function") * order
+        else:
+            score = column(g, member.predict_proba(), int(order == 1))
+        reached = g.cast(score >= float(model.best_threshold_), np.int64)
+        return labelled(g, model.classes_[::order], reached)
+
+    return replace(member, predict=predict)
+
+
 def _transformed_target(c: Context, model: Any) -> Responses:
     predicted = c.g.cast(c.respond(model.regressor_, c.x).predict(), np.float64)
     return Responses(lambda: c.g.cast(inverse(c.g, model.transformer_, predicted), c.dtype))
@@ -243,6 +261,7 @@ FORMULAS: dict[type, Callable[[Context, Any], Responses]] = {
     StackingClassifier: _stacking,
     StackingRegressor: _stacking,
     TransformedTargetRegressor: _transformed_target,
+    TunedThresholdClassifierCV: _tuned_threshold,
     VotingClassifier: _voting,
     VotingRegressor: _voting,
 }

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
+from sklearn.feature_selection import SelectorMixin
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import SGDClassifier
@@ -130,16 +131,20 @@ def run_skl2onnx(
     """Convert a model whose transformers have been through `convertible`."""
     import skl2onnx  # It takes a second to import, and only exporting needs it.
 
+    # A selector around a classifier counts as one, and skl2onnx would give it a ZipMap.
+    selectors = {
+        id(part): dict[str, Any]() for part in _parts_of(model) if isinstance(part, SelectorMixin)
+    }
     try:
         proto: onnx.ModelProto = skl2onnx.convert_sklearn(
             model,
             name=type(model).__name__,
             initial_types=[(name, tensor_type(row)) for name, row in inputs.items()],
-            options=options,
+            options=selectors | (options or {}),
             target_opset={"": opset, "ai.onnx.ml": 3},
             custom_conversion_functions=CONVERTERS,
         )
-    except (RuntimeError, ValueError, TypeError, KeyError, AttributeError) as error:
+    except (RuntimeError, ValueError, TypeError, KeyError, AttributeError, NameError) as error:
         raise UnsupportedModelError(
             f"skl2onnx cannot convert the model: {shortened(error)}"
         ) from error
