@@ -202,6 +202,16 @@ def test_a_selector_around_a_classifier_exports_as_a_step_and_alone():
         assert_same(to_onnx(model.fit(X, Y["two"]), X), model, NEW)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("model", [MLPClassifier(4), linear_model.RidgeClassifier()])
+def test_two_labels_are_not_taken_for_two_classes(model, dtype):
+    y = Y["labels"][:, :2]
+    fitted = classifier(model, dtype=dtype).fit(X, y)
+    assert_same(exported := fitted.get_trained_onnx(), fitted, NEW)
+    again = OrtClassifier(exported, **STILL).fit(X, y)
+    np.testing.assert_array_equal(again.predict(NEW), fitted.predict(NEW))
+
+
 def test_a_meta_estimator_without_ours_is_left_to_skl2onnx():
     model = multiclass.OneVsRestClassifier(linear_model.LogisticRegression()).fit(X, Y["three"])
     exported = through_skl2onnx(model)

@@ -20,6 +20,7 @@ from onnxtrain.data.tables import RowType
 from onnxtrain.data.text import is_missing
 from onnxtrain.errors import UnsupportedModelError, shortened
 from onnxtrain.graph import DType
+from onnxtrain.graph.io.editor import set_tensor
 from onnxtrain.graph.io.protos import all_graphs, set_opsets
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype, to_element_type
 from onnxtrain.model.metadata import record_features
@@ -206,7 +207,27 @@ def _finish_classifier(proto: onnx.ModelProto, predictor: Any) -> None:
     if is_multilabel(predictor):
         del labels[1:]
         labels.add(dim_value=n_classes)
+        if n_classes == 2:
+            _keep_two_labels(graph, predictor)
         _threshold_labels(graph, 0.5 if isinstance(predictor, MLPS) else 0)
+
+
+def _keep_two_labels(graph: onnx.GraphProto, predictor: Any) -> None:
+    """skl2onnx takes two labels for two classes, and mirrors their scores."""
+    last = next(node for node in graph.node if graph.output[1].name in node.output)
+    if isinstance(predictor, MLPS):
+        last.CopyFrom(onnx.helper.make_node("Identity", last.input[1:], last.output, last.name))
+    elif last.op_type == "LinearClassifier":
+        weights = {"coefficients": predictor.coef_, "intercepts": predictor.intercept_}
+        for attribute in last.attribute:
+            if attribute.name in weights:
+                attribute.floats[:] = weights[attribute.name].ravel()
+    else:
+        product = next(node for node in graph.node if last.input[0] in node.output)
+        weights = {product.input[1]: predictor.coef_.T, last.input[1]: predictor.intercept_}
+        for tensor in graph.initializer:
+            if tensor.name in weights:
+                set_tensor(tensor, np.ascontiguousarray(weights[tensor.name], np.float64))
 
 
 def _threshold_labels(graph: onnx.GraphProto, threshold: float) -> None:
@@ -220,6 +241,8 @@ def _threshold_labels(graph: onnx.GraphProto, threshold: float) -> None:
             kept.append(copy.deepcopy(node))
     del graph.node[:]
     graph.node.extend(reversed(kept))
+    for tensor in [tensor for tensor in graph.initializer if tensor.name not in needed]:
+        graph.initializer.remove(tensor)
     limit = np.array(threshold, to_dtype(scores.type.tensor_type.elem_type))
     graph.initializer.append(onnx.numpy_helper.from_array(limit, "label_threshold"))
     graph.node.add(op_type="Greater", input=[scores.name, "label_threshold"], output=["likely"])
