@@ -108,8 +108,8 @@ def load_arrow(path: str, kind: str) -> Any:
     check_names(path, table.column_names)
     # Polars stores categories as views of strings, which Arrow can neither decode nor write.
     for position, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
-        if pa.types.is_dictionary(kind := column.type) and kind.value_type == pa.string_view():
-            plain = pa.dictionary(kind.index_type, pa.large_string(), kind.ordered)
+        if pa.types.is_dictionary(held := column.type) and held.value_type == pa.string_view():
+            plain = pa.dictionary(held.index_type, pa.large_string(), held.ordered)
             table = table.set_column(position, name, column.cast(plain))
     return table
 
