@@ -55,8 +55,7 @@ def fit_model(
     trainer = trainer_for(model, settings, data.train, trainer if same else None)
     features = data.train.dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
-    known = saved.found_rate if saved else None
-    trainer, start = model.schedule.tune(trainer, model.state, data.train, known)
+    trainer, start = model.schedule.tune(trainer, model.state, data.train, saved)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
     outcome = train_model(settings, model, trainer, data, checkpoint)
     if not settings.partial:  # Its small steps may yet add up.
@@ -74,15 +73,19 @@ def train_model(
 ) -> Outcome:
     """Train with any trainer, and judge the result against the start that `model` holds."""
     start, schedule = model.state, model.schedule
-    callbacks = [ProgressBar(schedule.n_epochs) if settings.verbose else None, checkpoint]
+    callbacks = [ProgressBar(schedule.length(start)) if settings.verbose else None, checkpoint]
     state = (checkpoint and checkpoint.saved) or start
     end, interrupted = train(trainer, state, data, schedule, [each for each in callbacks if each])
     if interrupted is None and not settings.partial:
-        end = schedule.review(start, end, lambda params: sum(trainer.evaluate(params, data.train)))
+        end = schedule.review(trainer, data.train, start, end)
         penalized = [end.params[name] for name, p in model.network.params.items() if p.penalized]
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
     check_result(trainer, start, end, data.train, schedule.step_size(end))
+    if end.plan.convex:
+        # Its coordinates suit these rows alone: on others, a whitened step can be of any size.
+        plain = replace(model.conditioning, whitener=None)
+        model, end = replace(model, conditioning=plain), replace(end, memory={}, steps=0)
     return Outcome(replace(model, state=end), interrupted, checkpoint)
 
 

@@ -25,6 +25,7 @@ from onnxtrain.graph import Array
 from onnxtrain.model.network import Network
 from onnxtrain.model.selection import select_weights, selection_notes
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
+from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.model.source import Source
 from onnxtrain.training.auto.schedule import schedule_for
 from onnxtrain.training.optimizer import Conditioning
@@ -56,7 +57,10 @@ def prepare(
         patience=settings.n_iter_no_change,
         early_stopping=settings.early_stopping,
         fresh=opened.fresh,
-        start_competes=settings.early_stopping and not (opened.fresh or new_head),
+        drawn=opened.fresh or new_head,
+        from_scratch=opened.fresh or _outweighs(settings, previous, len(rows)),
+        wants_penalty=settings.penalty is not None,
+        partial=settings.partial,
     )
     check_mean(rows.mean_weight)
     size = settings.batch_size_for(len(rows))
@@ -84,7 +88,14 @@ def prepare(
     )
     check_domain(model.loss, rows, datasets.validation)
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
-    return warm_start(model, previous, settings.partial) if previous else model, data
+    return warm_start(model, previous) if previous else model, data
+
+
+def _outweighs(settings: Settings, previous: FittedModel | None, n_rows: int) -> bool:
+    """Tell whether a continued fit has as many rows as all that its model has learnt from."""
+    unfitted = settings.model is None or (settings.predictor and not is_fitted(settings.predictor))
+    began_here = bool(unfitted or settings.reinitialize)
+    return previous is not None and began_here and n_rows >= previous.scale.n_rows
 
 
 def _choose_network(

@@ -176,12 +176,12 @@ def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Op
     return with_new_labels(settings, opened, data.classes, output, previous.state.params)
 
 
-def warm_start(model: FittedModel, previous: FittedModel, partial: bool) -> FittedModel:
+def warm_start(model: FittedModel, previous: FittedModel) -> FittedModel:
     """Give a prepared model the previous fit's weights, curves and, if it holds, optimizer."""
     state = previous.state.for_new_fit()
     if model.source.arrays is not previous.source.arrays:
         state = replace(state, params=model.state.params)  # Other weights train now.
-    elif model.schedule.goes_on_from(previous.schedule, partial):
+    elif model.schedule.goes_on_from(previous.schedule):
         return replace(
             model, conditioning=previous.conditioning, state=model.schedule.resume(state)
         )

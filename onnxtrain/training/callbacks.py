@@ -44,7 +44,8 @@ class Stopping(Callback):
             state = replace(state, validation_losses=(*state.validation_losses, held_out))
             if schedule.early_stopping and (loss := held_out) < state.best_loss:
                 state = replace(state, best_params={n: x.copy() for n, x in state.params.items()})
-        stale = 0 if loss < state.best_loss - (schedule.tol or 0) else state.epochs_without_gain + 1
+        gained = loss < state.best_loss - (schedule.tol or 0) * state.plan.unit
+        stale = 0 if gained else state.epochs_without_gain + 1
         state = replace(state, best_loss=min(state.best_loss, loss), epochs_without_gain=stale)
         if schedule.tol is None or stale < schedule.patience:
             return state

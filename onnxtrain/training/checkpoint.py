@@ -21,8 +21,8 @@ from onnxtrain.graph import Array
 from onnxtrain.training.callbacks import Callback
 from onnxtrain.training.state import TrainState
 
-#: The version of the format. A change needs a migration in `read_state`.
-FORMAT = 1
+#: The version of the format. A change needs a migration in `read_state`. Format 1 has no plan.
+FORMAT = 2
 _ARRAYS = ("weights", "memory", "best_weights")
 # Training goes on for this many times as long as a save took, before the next.
 _WORK_PER_SAVE = 40

@@ -48,7 +48,7 @@ def train(
             state = callback.on_train_begin(state)
             begun.callback(callback.on_train_end)
         try:
-            while not state.converged and state.epochs_in_fit < schedule.n_epochs:
+            while not state.converged and state.epochs_in_fit < schedule.length(state):
                 ended = epoch(state, size := schedule.step_size(state))
                 if _has_exploded(state, loss := ended.train_losses[-1]):
                     raise _diverged(_reached(state, loss), size, _fragile_node(trainer))

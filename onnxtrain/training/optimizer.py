@@ -41,6 +41,8 @@ class Conditioning:
     axis: int = 0
     #: The features' means, shaped to broadcast to the kernel, if they are centred.
     means: Array | None = None
+    #: If the rule moves ``V`` in place of the kernel ``W = A·V``, the matrix ``A``.
+    whitener: Array | None = None
 
     def standardize(self, g: Builder, moves: Moves) -> None:
         """Scale the step sizes, and take the gradients of the layer ``(x − means)·W + b′``."""
@@ -50,13 +52,23 @@ class Conditioning:
         if self.means is not None:
             per_unit = g.reshape(moves[self.bias].gradient, [-1, 1] if self.axis else [1, -1])
             moves[self.kernel].gradient -= per_unit * self.means
+        if self.whitener is not None:
+            kernel = moves[self.kernel]
+            kernel.gradient = self._times(g, self.whitener.T, kernel.gradient)
+            kernel.after = g.full_like(kernel.before, 0)  # So that the rule gives the change.
 
-    def uncentre(self, g: Builder, moves: Moves) -> None:
-        """Go back from ``b′`` to ``b = b′ − means·W``."""
+    def restore(self, g: Builder, moves: Moves) -> None:
+        """Go back from ``V`` to ``W``, and from ``b′`` to ``b = b′ − means·W``."""
+        if self.whitener is not None:
+            kernel = moves[self.kernel]
+            kernel.after = kernel.before + self._times(g, self.whitener, kernel.after)
         if self.means is not None:
             kernel, bias = moves[self.kernel], moves[self.bias]
             drift = g.sum((kernel.after - kernel.before) * self.means, [self.axis])
             bias.after -= g.reshape_like(drift, bias.before)
+
+    def _times(self, g: Builder, matrix: Array, kernel: Value) -> Value:
+        return g.MatMul(kernel, matrix.T.copy()) if self.axis else g.MatMul(matrix.copy(), kernel)
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,7 @@ class Optimizer:
             weight, step = params[name], Step(rate, count, Memory(params[name]))
             moves[name] = Move(weight, weight, grads[name], step, parameter.penalized)
         before = [self._clip, self.conditioning.standardize, *self.corrections]
-        for transform in (*before, self._apply_rule, self._shrink, self.conditioning.uncentre):
+        for transform in (*before, self._apply_rule, self._shrink, self.conditioning.restore):
             transform(rate.builder, moves)
         return moves
 
@@ -96,7 +108,7 @@ class Optimizer:
 
     def _apply_rule(self, g: Builder, moves: Moves) -> None:
         for move in moves.values():
-            new = self.rule.update(g, move.before, move.gradient, move.step)
+            new = self.rule.update(g, move.after, move.gradient, move.step)
             move.after, memory = self._like_weight(g, new, move.before), move.step.memory
             memory.update({s: self._like_weight(g, memory[s], x) for s, x in memory.inputs.items()})
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import warn
-from onnxtrain.graph import Arrays
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.trainer import LocalTrainer
+from onnxtrain.training.trainer import LocalTrainer, Trainer
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,23 @@ class Schedule:
     early_stopping: bool = False
     #: Whether all trained weights were just drawn at random, so that there is nothing to lose.
     fresh: bool = False
-    #: Whether early stopping keeps the starting weights if no epoch beats them.
-    start_competes: bool = False
+    #: Whether some were, as in a new head, so that the start is no model to fall back on.
+    drawn: bool = False
+    #: Whether these rows are to decide the model alone, and not to update one that knows more.
+    from_scratch: bool = False
+    #: Whether the user set the penalty, and so wants it lowered even where unseen rows do not gain.
+    wants_penalty: bool = False
+    #: Whether the call is `partial_fit`.
+    partial: bool = False
+
+    @property
+    def start_competes(self) -> bool:
+        """Whether early stopping keeps the starting weights if no epoch beats them."""
+        return self.early_stopping and not self.drawn
+
+    def length(self, state: TrainState) -> int:
+        """Give the most epochs in this call."""
+        return self.n_epochs
 
     def batch_size(self, default: int, n_rows: int) -> int:
         """Adjust the batch size of a `fit` that left it at "auto"."""
@@ -37,7 +51,7 @@ class Schedule:
     def check_first_rows(self, n_rows: int) -> None:
         """Warn if a first `partial_fit` has too few rows to go by."""
 
-    def goes_on_from(self, previous: Schedule, partial: bool) -> bool:
+    def goes_on_from(self, previous: Schedule) -> bool:
         """Tell whether the optimizer's state of the previous fit still holds."""
         return type(self) is type(previous) and type(self.rule) is type(previous.rule)
 
@@ -54,9 +68,17 @@ class Schedule:
         return False
 
     def tune(
-        self, trainer: LocalTrainer, state: TrainState, batches: Batches, known: float | None = None
+        self,
+        trainer: LocalTrainer,
+        state: TrainState,
+        batches: Batches,
+        saved: TrainState | None = None,
+        n_rows: int | None = None,
     ) -> tuple[LocalTrainer, TrainState]:
-        """Suit the optimizer and the state to the data. A `known` step size spares the search."""
+        """Suit the optimizer and the state to the data, or as they were for a `saved` state.
+
+        For a fit on a cluster, `batches` is a sample of its `n_rows` rows.
+        """
         return trainer, state
 
     def step_size(self, state: TrainState) -> float:
@@ -69,7 +91,7 @@ class Schedule:
         return self.rule.learning_rate == "adaptive" and self.step_size(state) > 1e-6
 
     def review(
-        self, start: TrainState, end: TrainState, objective: Callable[[Arrays], float]
+        self, trainer: Trainer[Any], batches: Any, start: TrainState, end: TrainState
     ) -> TrainState:
         """Warn of a `fit` that ended badly, and return the state to keep."""
         if self.tol is not None and not end.epochs_without_gain:

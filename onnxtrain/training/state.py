@@ -14,6 +14,20 @@ _STORED_AS = {"params": "weights", "best_params": "best_weights"}
 
 
 @dataclass(frozen=True)
+class Plan:
+    """What "auto" has decided for one call of `fit`. The defaults change nothing."""
+
+    #: The factor on the step size that serves unseen rows best. At 0, the start is kept.
+    reach: float = 1.0
+    #: How often an epoch goes over the rows.
+    passes: int = 1
+    #: The factor on ``tol``, for a loss that is small throughout.
+    unit: float = 1.0
+    #: Whether the fit goes to the minimum of a linear model.
+    convex: bool = False
+
+
+@dataclass(frozen=True)
 class TrainState:
     """Weights, optimizer state, counters and curves.
 
@@ -39,6 +53,7 @@ class TrainState:
     slowdowns: int = 0
 
     # These concern the present call of `fit` alone.
+    plan: Plan = Plan()
     epochs_in_fit: int = 0
     best_loss: float = math.inf
     #: The weights with the best validation loss, under early stopping.
@@ -53,6 +68,7 @@ class TrainState:
     def for_new_fit(self) -> Self:
         return replace(
             self,
+            plan=Plan(),
             epochs_in_fit=0,
             best_loss=math.inf,
             best_params=None,
@@ -79,7 +95,8 @@ class TrainState:
 
     def save(self) -> dict[str, Any]:
         """Describe the state in numbers, tuples and arrays, for pickles and checkpoints."""
-        return {_STORED_AS.get(name, name): value for name, value in vars(self.on_host()).items()}
+        plain = vars(self.on_host()) | {"plan": vars(self.plan)}
+        return {_STORED_AS.get(name, name): value for name, value in plain.items()}
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> Self:
@@ -87,4 +104,5 @@ class TrainState:
         state = cls(**{names.get(key, key): value for key, value in saved.items()})
         # JSON turns the curves into lists.
         train, validation = tuple(state.train_losses), tuple(state.validation_losses)
-        return replace(state, train_losses=train, validation_losses=validation)
+        plan = Plan(**saved.get("plan", {}))
+        return replace(state, train_losses=train, validation_losses=validation, plan=plan)

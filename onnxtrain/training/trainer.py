@@ -85,6 +85,8 @@ class LocalTrainer:
             if isinstance(before.params, Resident):
                 buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
             order = batches.order(rng := before.rng())
+            if more := [batches.order(rng) for _ in range(before.plan.passes - 1)]:
+                order = np.concatenate([order, *more])
             loss = self.run(buffers, batches, order, step_size, before.steps, rng)
             n_steps = math.ceil(len(order) / batches.size)
             return before.after_epoch(loss, n_steps, *self.read(buffers))
@@ -92,6 +94,12 @@ class LocalTrainer:
         return epoch
 
     def evaluate(self, params: Arrays, batches: Batches) -> tuple[float, float]:
+        losses, penalty = self.row_losses(params, batches)
+        with np.errstate(all="ignore"):
+            return float(losses.mean()), penalty
+
+    def row_losses(self, params: Arrays, batches: Batches) -> tuple[Array, float]:
+        """Compute each row's weighted loss, and the penalty."""
         data, recipe = batches.dataset, self.recipe
         shape = data.shape(len(data))
         uncut = self.frozen is not None and shape.inputs != self.frozen.types
@@ -99,10 +107,14 @@ class LocalTrainer:
         build = partial(Evaluator, network, recipe.objective, shape, self.backend, batches.size)
         evaluator = cached(self._evaluators, (shape, batches.size), build, _CACHED_SHAPES)
         losses, penalty = evaluator.losses(params, data)
+        if data.sample_weight is None:
+            return losses, penalty
         with np.errstate(all="ignore"):
-            if data.sample_weight is not None:
-                losses = losses * data.sample_weight[data.order()]
-            return float(losses.mean()), penalty
+            return losses * data.sample_weight[data.order()], penalty
+
+    def seconds_per_step(self, batches: Batches) -> float:
+        """Estimate a step's time from its shapes, so that what follows from it is reproducible."""
+        return self._program(batches.shape).seconds
 
     def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> StepState:
         """Copy weights and memory to the device. Memory that is missing starts at zero."""

@@ -191,10 +191,7 @@ class _Job:
         if not schedule.needs_tuning(start):
             return self
         trainer, data = replace(self, holds_out=False)([sample], [])
-        # The step size depends on how many steps the whole fit takes.
-        horizon = math.ceil(start.horizon * n_rows / len(data.train.dataset))
-        trainer, state = schedule.tune(trainer, replace(start, horizon=horizon), data.train)
-        state = replace(state, horizon=start.horizon)
+        trainer, state = schedule.tune(trainer, start, data.train, n_rows=n_rows)
         conditioning = trainer.recipe.optimizer.conditioning
         return replace(self, model=replace(self.model, state=state, conditioning=conditioning))
 

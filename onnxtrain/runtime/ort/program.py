@@ -45,6 +45,8 @@ class Program:
     batch: Mapping[str, tuple[int, ...]]
     #: If above 0, up to this many steps' batches are stacked along a new first axis.
     steps_per_call: int
+    #: About how long a step takes on one core.
+    seconds: float
 
     def allocate(self, arrays: Arrays) -> StepState:
         """Copy a state to the device. The entries that `arrays` lacks start at zero."""
@@ -112,6 +114,7 @@ def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Pro
         {key: (value.static_shape or (), value.dtype) for key, value in state.items()},
         {name: step.batch[name].static_shape or () for name in batch},
         steps,
+        seconds,
     )
 
 

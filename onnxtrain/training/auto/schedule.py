@@ -1,8 +1,6 @@
-"""``learning_rate="auto"``: conditioned Adam, at a step size that short trial runs find."""
+"""The automatic schedule: conditioned Adam along a cosine, as far as serves unseen rows."""
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +9,26 @@ from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import warn
-from onnxtrain.graph import Arrays
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
 from onnxtrain.training.auto.conditioning import condition
+from onnxtrain.training.auto.layers import OuterLayers
+from onnxtrain.training.auto.minimum import room_left
+from onnxtrain.training.auto.rehearsal import GENTLE, best_distance
+from onnxtrain.training.auto.trials import find_rate
+from onnxtrain.training.auto.whitening import MOST_FEATURES
 from onnxtrain.training.schedule import Schedule
-from onnxtrain.training.state import TrainState
-from onnxtrain.training.trainer import LocalTrainer
+from onnxtrain.training.state import Plan, TrainState
+from onnxtrain.training.trainer import LocalTrainer, Trainer
 
-# Step sizes are tried at half powers of ten: 10^(k/2).
-_FIRST, _LOWEST, _HIGHEST = -6, -12, 6
-# A short trial rewards a new head's quick progress, and does not see what a pretrained body loses.
-_LARGE, _HIGHEST_IF_LARGE = 5_000_000, -8
+# An epoch goes over a small table until it has this many steps, or would take this many seconds.
+_STEPS, _STEPS_IF_CONVEX, _STEPS_WITH_L1, _EPOCH_SECONDS = 5, 10, 40, 0.003
+# A fit that need not go far is spread over at least this many steps.
+_FEWEST_STEPS = 200
+# A stream that begins with rows that the model knows must still be able to move it.
+_SLOWEST_STREAM = 1e-3
+# A linear model is far from its minimum if this share of its starting objective is still to gain.
+_FAR = 0.005
+_BETA = 0.99
 
 
 def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
@@ -32,7 +39,7 @@ def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
 
 
 class AutoRate(Schedule):
-    """Decays the step size that it found along a cosine, which ends with the fit."""
+    """Plans a fit from its data, and decays the step size along a cosine that ends with it."""
 
     def batch_size(self, default: int, n_rows: int) -> int:
         # A last batch of a row or two would weigh as much as a full one.
@@ -45,12 +52,12 @@ class AutoRate(Schedule):
                 f"{n_rows} rows are too few for that. Give it more, or set learning_rate."
             )
 
-    def goes_on_from(self, previous: Schedule, partial: bool) -> bool:
+    def goes_on_from(self, previous: Schedule) -> bool:
         # The schedule has run down by the end of a fit, so the next fit needs its own.
-        return partial and super().goes_on_from(previous, partial)
+        return self.partial and super().goes_on_from(previous)
 
     def resume(self, state: TrainState) -> TrainState:
-        return replace(state, slowdowns=0)
+        return replace(state, slowdowns=0, plan=Plan())
 
     def restart(self, state: TrainState, n_epochs: int) -> TrainState:
         return replace(super().restart(state, n_epochs), horizon=n_epochs, found_at=state.epoch)
@@ -59,71 +66,99 @@ class AutoRate(Schedule):
         return state.found_rate is None
 
     def tune(
-        self, trainer: LocalTrainer, state: TrainState, batches: Batches, known: float | None = None
+        self,
+        trainer: LocalTrainer,
+        state: TrainState,
+        batches: Batches,
+        saved: TrainState | None = None,
+        n_rows: int | None = None,
     ) -> tuple[LocalTrainer, TrainState]:
         if not self.needs_tuning(state):
             return trainer, state
-        found, params = condition(trainer.recipe, state.params, batches, self.fresh)
-        trainer, state = trainer.with_optimizer(conditioning=found), replace(state, params=params)
-        rate = known or self._find_rate(trainer, state, batches)
-        return trainer, replace(state, found_rate=rate)
+        layers = OuterLayers(trainer.recipe, batches)
+        whole = len(batches.dataset) >= (n_rows or 0)
+        convex = bool(layers.only and self.from_scratch and whole and not self.partial)
+        convex = saved.plan.convex if saved else convex
+        # The proximal step of L1 works on each weight by itself, so momentum must do instead.
+        sparse = convex and bool(trainer.recipe.objective.penalty.l1)
+        narrow = layers.only and state.params[layers.only.kernel].shape[layers.only.axis]
+        whiten = convex and not sparse and (narrow or 0) <= MOST_FEATURES
+        found, params = condition(trainer.recipe, layers, state.params, self.fresh, whiten)
+        rule = LearningRateAdam(1.0, _BETA, learning_rate="cosine") if sparse else self.rule
+        trainer = trainer.with_optimizer(conditioning=found, rule=rule)
+        state = replace(state, params=params)
+        if saved:
+            plan = saved.plan
+            return trainer, replace(
+                state, found_rate=saved.found_rate, horizon=saved.horizon, plan=plan
+            )
+
+        steps, passes = math.ceil((n_rows or len(batches.dataset)) / batches.size), 1
+        if not self.partial and n_rows is None:
+            wanted = _STEPS_WITH_L1 if sparse else _STEPS_IF_CONVEX if convex else _STEPS
+            affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
+            passes = max(1, math.ceil(min(wanted, affordable) / steps))
+        total = state.horizon * steps * passes
+        rate, objective = find_rate(trainer, state, batches, total, self.fresh)
+        rate = max(rate, 0.03) if sparse else rate
+        plan = Plan(passes=passes, unit=min(1.0, 3 * abs(objective)), convex=convex)
+        state = replace(state, found_rate=rate, plan=plan)
+        if convex or not whole or (self.partial and self.drawn):
+            return trainer, state
+        distance = best_distance(trainer, state, batches, self, rate, total)
+        if distance >= rate * total / 2:
+            return trainer, state
+        return trainer, self._shortened(state, rate, distance, steps * passes)
+
+    def _shortened(self, state: TrainState, rate: float, distance: float, steps: int) -> TrainState:
+        """Plan for step sizes that add up to `distance`, in epochs of so many `steps`."""
+        n_epochs = state.horizon
+        if self.tol is not None and not self.partial:
+            needed = max(_FEWEST_STEPS, 2 * distance / min(rate, GENTLE)) if distance else 1
+            n_epochs = min(n_epochs, math.ceil(needed / steps))
+        peak = min(rate, 2 * distance / (n_epochs * steps))
+        if self.partial:
+            return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
+        return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
+
+    def length(self, state: TrainState) -> int:
+        return min(self.n_epochs, state.horizon)
 
     def step_size(self, state: TrainState) -> float:
         share = self.rule.step_size(state.epoch - state.found_at, state.horizon)
-        return share * (state.found_rate or 1) * 5.0**-state.slowdowns
+        return share * (state.found_rate or 1) * state.plan.reach * 5.0**-state.slowdowns
 
     def can_slow_down(self, state: TrainState) -> bool:
         return state.slowdowns < 2 and not self.early_stopping
 
     def review(
-        self, start: TrainState, end: TrainState, objective: Callable[[Arrays], float]
+        self, trainer: Trainer[Any], batches: Any, start: TrainState, end: TrainState
     ) -> TrainState:
-        """Keep the starting weights, and warn, unless training has lowered the objective."""
-        before, after = objective(start.params), objective(end.params)
+        """Keep the starting weights, and warn, unless training has done some good."""
+        unchanged = replace(end, params=start.params, memory={}, steps=0)
+        if not end.plan.reach:
+            warn(
+                "Training on these rows did not help those that were held out, so the starting "
+                "weights were kept. Give it more rows, or set learning_rate to train regardless.",
+                ConvergenceWarning,
+            )
+            return unchanged
+        before, after = (sum(trainer.evaluate(state.params, batches)) for state in (start, end))
         rounding = 10 * np.finfo(next(iter(end.params.values())).dtype).eps * abs(before)
-        if after < before - rounding or not np.isfinite(before):
-            return end
-        warn(
-            f"Training did not improve the objective ({before:.6g} before, {after:.6g} after), so "
-            "the starting weights were kept.",
-            ConvergenceWarning,
-        )
-        return replace(end, params=start.params, memory={}, steps=0)
-
-    def _find_rate(self, trainer: LocalTrainer, start: TrainState, batches: Batches) -> float:
-        """Climb from 1e-3 toward the step size after which the objective is lowest."""
-        data = batches.dataset
-        total_steps = start.horizon * math.ceil(len(data) / batches.size)
-        n_steps = min(max(total_steps // 30, 4), 50, total_steps)
-        order = data.order(start.rng(1))
-        # From the end of the order, so that they are unseen if there are rows to spare.
-        n_judges = max(min(n_steps * batches.size, 1000), batches.size)
-        juries = [data.only(order[-n_judges:])]
-        if self.early_stopping and (n_unseen := min(n_judges, len(order) // 5)):
-            # Seen rows alone favour a step so large that the first epoch is past the best one,
-            # and a few unseen ones may all be easy. So the worse of the two objectives counts.
-            order, unseen = order[:-n_unseen], order[-n_unseen:]
-            juries = [data.only(order[:n_judges]), data.only(unseen)]
-        rows = np.resize(order, n_steps * batches.size)
-
-        pretrained = not self.fresh and sum(array.size for array in start.params.values()) > _LARGE
-        highest = _HIGHEST_IF_LARGE if pretrained else _HIGHEST
-
-        @functools.cache
-        def outcome(k: int) -> float:
-            if not _LOWEST <= k <= highest:
-                return math.inf
-            buffers = trainer.allocate(start.params, {}, batches)
-            trainer.run(buffers, batches, rows, 10 ** (k / 2), 0, start.rng(2))
-            params, _ = trainer.read(buffers)
-            found = [sum(trainer.evaluate(params, replace(batches, dataset=x))) for x in juries]
-            return max(found) if all(map(math.isfinite, found)) else math.inf
-
-        k = min(_FIRST, highest)
-        direction = 1 if outcome(k + 1) < outcome(k) else -1
-        while k > _LOWEST or direction > 0:
-            if outcome(k + direction) >= outcome(k) and math.isfinite(outcome(k)):
-                break
-            k += direction
-        # What is best for a short run is too noisy for a long one.
-        return float(10 ** (k / 2)) * min(1.0, max(0.2, math.sqrt(30 * n_steps / total_steps)))
+        if after >= before - rounding or (math.isnan(after) and math.isfinite(before)):
+            warn(
+                f"Training did not improve the objective ({before:.6g} before, {after:.6g} after), "
+                "so the starting weights were kept.",
+                ConvergenceWarning,
+            )
+            return unchanged
+        if end.plan.convex and not self.early_stopping and isinstance(trainer, LocalTrainer):
+            n_passes = min(30, max(3, end.epochs_in_fit * end.plan.passes // 4))
+            far = _FAR * abs(before)
+            if (room := room_left(trainer, end.params, batches, far, n_passes)) > far:
+                warn(
+                    f"The objective ended at {after:.4g}, but its minimum is below "
+                    f"{after - room:.4g}. Raise max_iter or batch_size, or set tol=None.",
+                    ConvergenceWarning,
+                )
+        return end

@@ -1,0 +1,166 @@
+"""Find how far training helps rows that it has not seen.
+
+Adam moves a weight by about its step size at most, so the sum of the step sizes bounds how far a
+fit gets from its start. That sum is the *distance*. A short one keeps what a model knew, and keeps
+a new model from learning noise.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.errors import warn
+from onnxtrain.graph import Array
+from onnxtrain.training.schedule import Schedule
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.trainer import LocalTrainer
+
+#: Steps up to this size generalize better than fewer large ones that go as far.
+GENTLE = 0.01
+
+_FOLDS = 5
+# Further folds are run until this many rows judge, or their copies hold this many weights.
+_JUDGES, _WEIGHTS = 1000, 5_000_000
+# A rehearsal may take a quarter of the fit's steps, within these bounds on its estimated seconds.
+_SECONDS = 3.0, 600.0
+# Each leg adds this share to the distance, in at least this many steps.
+_GROWTH, _LEG = 0.5, 3
+# The fit has more rows than a fold, and accuracy peaks later than the loss does.
+_BONUS, _BONUS_TO_CLASSIFY = 1.1, 1.5
+# With fewer rows than this, a new model is taken to be meant to learn them by heart.
+_FEWEST_ROWS = 20
+# The distance of an update from too few rows to hold any out.
+_BLIND = 0.01
+_Z = 1.0
+
+
+@dataclass(frozen=True)
+class _Point:
+    distance: float
+    #: The weighted loss of each held-out row.
+    losses: Array
+    #: The mean objective on the other rows, during the leg that led here.
+    trained: float = math.inf
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean()) if np.isfinite(self.losses).all() else math.inf
+
+    def lead_over(self, other: "_Point") -> float:
+        """Tell by how many standard errors the loss is lower here than at `other`."""
+        if math.inf in (self.loss, other.loss):
+            return math.inf if self.loss < other.loss else 0.0
+        gains = other.losses - self.losses
+        return float(gains.mean() * math.sqrt(len(gains) - 1) / (gains.std() or 1e-150))
+
+
+class _Fold:
+    """A copy of the model, which trains on some rows and is judged on others."""
+
+    def __init__(
+        self, trainer: LocalTrainer, start: TrainState, batches: Batches, rows: Array, held: Array
+    ) -> None:
+        self._trainer, self._batches, self._rows = trainer, batches, rows
+        self._held = replace(batches, dataset=batches.dataset.only(held))
+        self._buffers = trainer.allocate(start.params, {}, batches)
+        self._rng, self._steps, self._queue = start.rng(4, int(held[0])), 0, rows[:0]
+
+    def train(self, n_steps: int, step_size: float) -> float:
+        needed = n_steps * self._batches.size
+        n_passes = math.ceil((needed - len(self._queue)) / len(self._rows))
+        passes = (self._rng.permutation(self._rows) for _ in range(n_passes))
+        rows, self._queue = np.split(np.concatenate([self._queue, *passes]), [needed])
+        done, self._steps = self._steps, self._steps + n_steps
+        return self._trainer.run(self._buffers, self._batches, rows, step_size, done, self._rng)
+
+    def losses(self, penalized: bool) -> Array:
+        losses, penalty = self._trainer.row_losses(self._trainer.read(self._buffers)[0], self._held)
+        return losses + penalty if penalized else losses
+
+
+def best_distance(
+    trainer: LocalTrainer,
+    start: TrainState,
+    batches: Batches,
+    schedule: Schedule,
+    rate: float,
+    total_steps: int,
+) -> float:
+    """Rehearse a fit of `total_steps` that decay from `rate`, and give the distance to go.
+
+    That is 0 if the start is best, and infinite if no harm was seen in going all the way.
+    """
+    farthest, seconds = rate * total_steps / 2, trainer.seconds_per_step(batches)
+    budget = int(np.clip(total_steps / 4, *np.divide(_SECONDS, seconds)))
+    legs = list(_legs(rate, farthest, budget, 1e-3 if schedule.drawn else 1e-4))
+    if len(legs) < 3 or (schedule.drawn and len(batches.dataset) < _FEWEST_ROWS):
+        return math.inf
+    if not (folds := _folds(trainer, start, batches, budget // sum(n for n, _ in legs))):
+        return math.inf if schedule.drawn else _BLIND
+
+    def judge(distance: float, trained: float) -> _Point:
+        losses = [fold.losses(schedule.wants_penalty) for fold in folds]
+        return _Point(distance, np.concatenate(losses), trained)
+
+    best = last = first = judge(0.0, math.inf)
+    for n_steps, size in legs:
+        trained = sum(fold.train(n_steps, size) for fold in folds) / len(folds)
+        last = judge(last.distance + n_steps * size, trained)
+        if last.loss < best.loss or (best is first and schedule.drawn):
+            best = last
+        # A loss may rise before it first falls, so only a real gain counts as the turning point.
+        turned = best.lead_over(first) > 2 or last.loss > 2 * abs(first.loss)
+        overfits = last.trained < best.trained and best.lead_over(last) > 2
+        if turned and overfits and last.distance > 3 * best.distance:
+            break
+    else:
+        cut_short = last.distance < 0.99 * farthest
+        if first.loss == math.inf or (cut_short and best.lead_over(last) < 2):
+            return math.inf
+    if best.lead_over(first) < _Z and not schedule.drawn:
+        return 0.0
+    if best.loss >= first.loss:
+        warn(
+            "Training on these rows did not help those that were held out, so the model learns "
+            "next to nothing. Give it more rows, or set learning_rate to train regardless.",
+            ConvergenceWarning,
+        )
+    bonus = _BONUS_TO_CLASSIFY if trainer.recipe.objective.terms[0].classifies else _BONUS
+    return math.inf if best is last else bonus * best.distance
+
+
+def _legs(rate: float, farthest: float, budget: int, lowest: float) -> Iterator[tuple[int, float]]:
+    """Yield numbers of steps with their size, which rises from `lowest` to `rate`."""
+    fewest = max(_LEG, round(min(farthest / rate, budget) / 100))
+    distance, shortest = 0.0, min(fewest * min(lowest, rate / 8), farthest / 20)
+    while distance < 0.99 * farthest:
+        length = min(max(shortest, _GROWTH * distance), farthest - distance)
+        n_steps = max(fewest, math.ceil(length / min(rate, GENTLE * max(1, distance))))
+        if (budget := budget - n_steps) < 0:
+            return
+        yield n_steps, length / n_steps
+        distance += length
+
+
+def _folds(trainer: LocalTrainer, start: TrainState, batches: Batches, most: int) -> list[_Fold]:
+    data, recipe = batches.dataset, trainer.recipe
+    order = data.order(start.rng(3))
+    if data.sample_weight is not None:
+        order = order[data.sample_weight[order] > 0]
+    # A model that mixes rows may not take every number of them.
+    unit = 1
+    if recipe.objective.mixing(recipe.network, batches.shape):
+        unit = recipe.network.group if recipe.network.group > 1 else 4
+    # Judging should cost no more than a leg's training.
+    affordable = batches.size * max(2 * _LEG, 0.1 / trainer.seconds_per_step(batches))
+    size = unit * max(1, int(min(len(order) / _FOLDS, _JUDGES, affordable)) // unit)
+    if size >= len(order):
+        return []
+    n_weights = sum(array.size for array in start.params.values())
+    count = max(1, min(len(order) // size, math.ceil(_JUDGES / size), _WEIGHTS // n_weights, most))
+    parts = (slice(k * size, (k + 1) * size) for k in range(count))
+    return [_Fold(trainer, start, batches, np.delete(order, part), order[part]) for part in parts]
