@@ -50,6 +50,8 @@ def prepare(
     datasets = _datasets(settings, given, opened, seed)
     rows = datasets.train
     new_head = previous is None and settings.head is not None
+    # Without a penalty, a classifier's objective often has no minimum.
+    unbounded = coding.labels is not None and settings.predictor is settings.penalty is None
     schedule = schedule_for(
         settings.rule,
         n_epochs=1 if settings.partial else settings.max_iter,
@@ -59,6 +61,7 @@ def prepare(
         fresh=opened.fresh,
         drawn=opened.fresh or new_head,
         from_scratch=opened.fresh or _outweighs(settings, previous, len(rows)),
+        minimizes=not (unbounded or settings.early_stopping),
         wants_penalty=settings.penalty is not None,
         partial=settings.partial,
     )

@@ -88,6 +88,11 @@ class Optimizer:
         own_schedule = type(self.rule).step_size is not BaseLearningRate.step_size
         return self.rule.eta0 if constant and not own_schedule else None
 
+    @property
+    def is_proximal(self) -> bool:
+        """Whether the penalty moves the weights after the rule has, as L1 does."""
+        return bool(self.penalty.l1) or type(self.penalty).shrink is not BaseLearningPenalty.shrink
+
     def update(
         self, network: Network, params: Tensors, grads: Tensors, rate: Value, count: Value
     ) -> Moves:

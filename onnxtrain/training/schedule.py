@@ -30,6 +30,8 @@ class Schedule:
     drawn: bool = False
     #: Whether these rows are to decide the model alone, and not to update one that knows more.
     from_scratch: bool = False
+    #: Whether a linear model is defined as the minimum of its objective, as scikit-learn's are.
+    minimizes: bool = False
     #: Whether the user set the penalty, and so wants it lowered even where unseen rows do not gain.
     wants_penalty: bool = False
     #: Whether the call is `partial_fit`.

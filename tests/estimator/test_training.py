@@ -280,7 +280,7 @@ def test_warnings_point_at_the_caller(trainer, message):
 
 @pytest.mark.parametrize("reinitialize", [False, True])
 def test_the_automatic_step_is_small_for_a_large_pretrained_model(reinitialize, monkeypatch):
-    monkeypatch.setattr("onnxtrain.training.auto.schedule._LARGE", 10)
+    monkeypatch.setattr("onnxtrain.training.auto.trials._LARGE", 10)
     trainer = OrtClassifier(network(), reinitialize=reinitialize, max_iter=3).fit(X, CODES)
     assert (trainer._fitted.state.found_rate <= 1e-4) != reinitialize
 

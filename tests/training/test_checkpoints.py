@@ -29,11 +29,13 @@ class Crash(Exception):
 
 def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
     """Fit, but fail in the middle of the epoch after `epochs`. Returns how many it ran."""
-    run, count = LocalTrainer.run, []
+    run, start, count = LocalTrainer.run, LocalTrainer.start, []
+
+    def started(self, *arguments):
+        patch.setattr(LocalTrainer, "run", counted)  # Trials and rehearsals come before this.
+        return start(self, *arguments)
 
     def counted(self, state, loader, order, *rest):
-        if len(order) > len(rows) or len(set(order)) < len(order) or len(order) < 0.8 * len(rows):
-            return run(self, state, loader, order, *rest)  # A trial of step sizes.
         if len(count) == epochs:
             run(self, state, loader, order[:40], *rest)
             raise error
@@ -41,7 +43,7 @@ def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
         return run(self, state, loader, order, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalTrainer, "run", counted)
+        patch.setattr(LocalTrainer, "start", started)
         patch.setattr(checkpoint, "_WORK_PER_SAVE", -1)
         if epochs is None:
             trainer.fit(rows, y)

@@ -37,7 +37,8 @@ def condition(
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)
     means = whitener = None
     if first is not None and whiten:
-        means, whitener = find_whitener(layers, first, getattr(recipe.objective.penalty, "l2", 0))
+        l2 = getattr(recipe.objective.penalty, "l2", 0)
+        means, whitener = find_whitener(layers, first, l2, term.classifies)
         if fresh:
             kernel = weights[first.kernel]
             weights[first.kernel] = kernel @ whitener.T if first.axis else whitener @ kernel

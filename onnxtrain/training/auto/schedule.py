@@ -21,14 +21,15 @@ from onnxtrain.training.state import Plan, TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
 # An epoch goes over a small table until it has this many steps, or would take this many seconds.
-_STEPS, _STEPS_IF_CONVEX, _STEPS_WITH_L1, _EPOCH_SECONDS = 5, 10, 40, 0.003
+_STEPS, _STEPS_IF_CONVEX, _STEPS_IF_PROXIMAL, _EPOCH_SECONDS = 5, 10, 40, 0.003
 # A fit that need not go far is spread over at least this many steps.
 _FEWEST_STEPS = 200
+# Trials are too short to judge a step size under long momentum.
+_RATE_IF_PROXIMAL = 0.03
 # A stream that begins with rows that the model knows must still be able to move it.
 _SLOWEST_STREAM = 1e-3
 # A linear model is far from its minimum if this share of its starting objective is still to gain.
 _FAR = 0.005
-_BETA = 0.99
 
 
 def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
@@ -79,40 +80,45 @@ class AutoRate(Schedule):
         whole = len(batches.dataset) >= (n_rows or 0)
         convex = bool(layers.only and self.from_scratch and whole and not self.partial)
         convex = saved.plan.convex if saved else convex
-        # The proximal step of L1 works on each weight by itself, so momentum must do instead.
-        sparse = convex and bool(trainer.recipe.objective.penalty.l1)
-        narrow = layers.only and state.params[layers.only.kernel].shape[layers.only.axis]
-        whiten = convex and not sparse and (narrow or 0) <= MOST_FEATURES
-        found, params = condition(trainer.recipe, layers, state.params, self.fresh, whiten)
-        rule = LearningRateAdam(1.0, _BETA, learning_rate="cosine") if sparse else self.rule
-        trainer = trainer.with_optimizer(conditioning=found, rule=rule)
-        state = replace(state, params=params)
+        trainer, state = self._conditioned(trainer, state, layers, convex)
         if saved:
-            plan = saved.plan
-            return trainer, replace(
-                state, found_rate=saved.found_rate, horizon=saved.horizon, plan=plan
-            )
+            found = {name: getattr(saved, name) for name in ("found_rate", "horizon", "plan")}
+            return trainer, replace(state, **found)
 
+        proximal = convex and trainer.recipe.optimizer.is_proximal
         steps, passes = math.ceil((n_rows or len(batches.dataset)) / batches.size), 1
         if not self.partial and n_rows is None:
-            wanted = _STEPS_WITH_L1 if sparse else _STEPS_IF_CONVEX if convex else _STEPS
+            wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
-            passes = max(1, math.ceil(min(wanted, affordable) / steps))
-        total = state.horizon * steps * passes
-        rate, objective = find_rate(trainer, state, batches, total, self.fresh)
-        rate = max(rate, 0.03) if sparse else rate
+            passes = math.ceil(min(wanted, affordable) / steps)
+        total_steps = state.horizon * steps * passes
+        rate, objective = find_rate(trainer, state, batches, total_steps, self.fresh)
+        rate = max(rate, _RATE_IF_PROXIMAL) if proximal else rate
         plan = Plan(passes=passes, unit=min(1.0, 3 * abs(objective)), convex=convex)
         state = replace(state, found_rate=rate, plan=plan)
-        if convex or not whole or (self.partial and self.drawn):
+        # A stream does not show a new model the same rows again, nor a sample all that there are.
+        if (convex and self.minimizes) or (self.partial and self.drawn) or not whole:
             return trainer, state
-        distance = best_distance(trainer, state, batches, self, rate, total)
-        if distance >= rate * total / 2:
-            return trainer, state
+        distance = best_distance(trainer, state, batches, self, rate, total_steps)
         return trainer, self._shortened(state, rate, distance, steps * passes)
 
+    def _conditioned(
+        self, trainer: LocalTrainer, state: TrainState, layers: OuterLayers, convex: bool
+    ) -> tuple[LocalTrainer, TrainState]:
+        rule, whiten = self.rule, False
+        if convex and trainer.recipe.optimizer.is_proximal:
+            # A proximal step needs the weights' own coordinates, so momentum must do instead.
+            rule = LearningRateAdam(1.0, beta_1=0.99, learning_rate="cosine")
+        elif convex and layers.only:
+            whiten = state.params[layers.only.kernel].shape[layers.only.axis] <= MOST_FEATURES
+        found, params = condition(trainer.recipe, layers, state.params, self.fresh, whiten)
+        return trainer.with_optimizer(conditioning=found, rule=rule), replace(state, params=params)
+
     def _shortened(self, state: TrainState, rate: float, distance: float, steps: int) -> TrainState:
-        """Plan for step sizes that add up to `distance`, in epochs of so many `steps`."""
+        """Plan for step sizes that add up to at most `distance`, in epochs of so many `steps`."""
         n_epochs = state.horizon
+        if 2 * distance >= rate * n_epochs * steps:
+            return state
         if self.tol is not None and not self.partial:
             needed = max(_FEWEST_STEPS, 2 * distance / min(rate, GENTLE)) if distance else 1
             n_epochs = min(n_epochs, math.ceil(needed / steps))
@@ -152,7 +158,10 @@ class AutoRate(Schedule):
                 ConvergenceWarning,
             )
             return unchanged
-        if end.plan.convex and not self.early_stopping and isinstance(trainer, LocalTrainer):
+        if end.plan.convex and self.minimizes and isinstance(trainer, LocalTrainer):
+            optimizer = trainer.recipe.optimizer
+            if optimizer.is_proximal and not optimizer.penalty.l1:
+                return end  # A user's constraint is no part of the objective that we could search.
             n_passes = min(30, max(3, end.epochs_in_fit * end.plan.passes // 4))
             far = _FAR * abs(before)
             if (room := room_left(trainer, end.params, batches, far, n_passes)) > far:

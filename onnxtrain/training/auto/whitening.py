@@ -10,8 +10,10 @@ from onnxtrain.training.auto.layers import Dense, OuterLayers
 MOST_FEATURES = 1024
 
 
-def find_whitener(layers: OuterLayers, layer: Dense, l2: float) -> tuple[Array, Array]:
-    """Give the features' means, and a matrix ``A`` with ``Aᵀ·(covariance + 2·l2)·A = I``.
+def find_whitener(
+    layers: OuterLayers, layer: Dense, l2: float, classifies: bool
+) -> tuple[Array, Array]:
+    """Give the features' means, and a matrix ``A`` with ``Aᵀ·(covariance + 2·l2)·A ≈ I``.
 
     A direction in which the features vary by no more than rounding gets a column of zeros, so the
     weights keep the smallest norm, as those of an exact solver do.
@@ -24,7 +26,12 @@ def find_whitener(layers: OuterLayers, layer: Dense, l2: float) -> tuple[Array, 
     spreads = np.sqrt(np.diag(curvature))
     values, vectors = np.linalg.eigh(curvature / np.outer(spreads, spreads))
     rounding = (noise[varies] / spreads**2 + resolution**2) @ vectors**2
+    # scikit-learn's least squares also ignores singular values below a millionth of the largest.
     kept = values > np.maximum(4 * rounding, 1e-12 * values.max(initial=0))
+    # With few rows for each feature, classes can be told apart along any faint direction. Steps
+    # that reach those as fast as the strong ones find a boundary that holds on no other rows.
+    crowding = len(values) / len(layers.data)
+    values += 0.3 * crowding if classifies and crowding > 0.1 else 0
     whitener = np.zeros_like(covariance)
     whitener[varies, : kept.sum()] = vectors[:, kept] / np.sqrt(values[kept]) / spreads[:, None]
     return means, whitener
