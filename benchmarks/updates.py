@@ -46,7 +46,8 @@ def changes(table: Table, seed: int) -> Iterator[dict[str, Any]]:
                     trainer = OrtGradientForwardBackwardOptimizer(start, random_state=seed)
                     after = trainer.fit(more.X[:size], more.y[:size]).score(unseen.X, unseen.y)
                     case = {"table": table.name, "start": f"{family} {form}", "rows": size}
-                    yield case | {"shifted": shifted, "points": 100 * (after - before)}
+                    case |= {"split": seed, "shifted": shifted}
+                    yield case | {"points": 100 * (after - before)}
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ a new model from learning noise.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,13 +29,15 @@ _JUDGES, _WEIGHTS = 1000, 5_000_000
 _SECONDS = 3.0, 600.0
 # Each leg adds this share to the distance, in at least this many steps.
 _GROWTH, _LEG = 0.5, 3
-# The fit has more rows than a fold, and accuracy peaks later than the loss does.
-_BONUS, _BONUS_TO_CLASSIFY = 1.1, 1.5
+# The fit has more rows than a fold, so it goes further: the more so in a classifier, whose accuracy
+# peaks later than its loss does, and in an update, whose few rows make a fold's lack of them count.
+_BONUS, _LONGER = 1.1, 1.5
 # With fewer rows than this, a new model is taken to be meant to learn them by heart.
 _FEWEST_ROWS = 20
 # The distance of an update from too few rows to hold any out.
 _BLIND = 0.01
-_Z = 1.0
+# Differences between held-out losses, in standard errors.
+_WORTH_A_CHANGE, _CLEAR = 0.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -106,31 +108,41 @@ def best_distance(
         losses = [fold.losses(schedule.wants_penalty) for fold in folds]
         return _Point(distance, np.concatenate(losses), trained)
 
-    best = last = first = judge(0.0, math.inf)
+    path = [judge(0.0, math.inf)]
     for n_steps, size in legs:
         trained = sum(fold.train(n_steps, size) for fold in folds) / len(folds)
-        last = judge(last.distance + n_steps * size, trained)
-        if last.loss < best.loss or (best is first and schedule.drawn):
-            best = last
-        # A loss may rise before it first falls, so only a real gain counts as the turning point.
-        turned = best.lead_over(first) > 2 or last.loss > 2 * abs(first.loss)
-        overfits = last.trained < best.trained and best.lead_over(last) > 2
-        if turned and overfits and last.distance > 3 * best.distance:
+        path.append(judge(path[-1].distance + n_steps * size, trained))
+        if _overfits(path, schedule.drawn):
             break
     else:
-        cut_short = last.distance < 0.99 * farthest
-        if first.loss == math.inf or (cut_short and best.lead_over(last) < 2):
+        cut_short = path[-1].distance < 0.99 * farthest
+        if path[0].loss == math.inf or (cut_short and _best(path).lead_over(path[-1]) < _CLEAR):
             return math.inf
-    if best.lead_over(first) < _Z and not schedule.drawn:
+    best = _best(path[1:])
+    if not schedule.drawn and best.lead_over(path[0]) < _WORTH_A_CHANGE:
         return 0.0
-    if best.loss >= first.loss:
+    if best.loss >= path[0].loss:
         warn(
             "Training on these rows did not help those that were held out, so the model learns "
             "next to nothing. Give it more rows, or set learning_rate to train regardless.",
             ConvergenceWarning,
         )
-    bonus = _BONUS_TO_CLASSIFY if trainer.recipe.objective.terms[0].classifies else _BONUS
-    return math.inf if best is last else bonus * best.distance
+    longer = trainer.recipe.objective.terms[0].classifies or not schedule.drawn
+    return math.inf if best is path[-1] else best.distance * (_LONGER if longer else _BONUS)
+
+
+def _best(path: Sequence[_Point]) -> _Point:
+    return min(path, key=lambda point: point.loss)
+
+
+def _overfits(path: Sequence[_Point], drawn: bool) -> bool:
+    """Tell whether the held-out loss has risen for good. If both losses rise, steps overshoot."""
+    best, last = _best(path), path[-1]
+    if drawn and best.lead_over(path[0]) < _CLEAR and last.loss < 2 * abs(path[0].loss):
+        return False  # A new model's loss may rise before it first falls.
+    beyond = last.distance / max(best.distance, _BLIND)
+    past = (beyond > 3 and best.lead_over(last) > _CLEAR) or (beyond > 7 and best is not path[0])
+    return past and last.trained < min(best.trained, path[1].trained)
 
 
 def _legs(rate: float, farthest: float, budget: int, lowest: float) -> Iterator[tuple[int, float]]:
