@@ -10,6 +10,7 @@ validation:
   anchors: warn
 nav:
   - Getting started: index.md
+  - The defaults: defaults.md
   - scikit-learn models: scikit-learn.md
   - Exporting: exporting.md
   - Fine-tuning ONNX files: fine-tuning.md

@@ -1,6 +1,6 @@
 """Compare the defaults with scikit-learn's on real tables: held-out score, log loss and time.
 
-It prints the tables of docs/quality.md, and fails if a goal is missed.
+It prints the tables of docs/defaults.md, and fails if a goal is missed.
 """
 
 import argparse

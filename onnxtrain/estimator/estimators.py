@@ -61,14 +61,16 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         ``"auto"`` is the scikit-learn model's own loss or the one that an ONNX file records, else
         log loss to classify and square loss to regress.
     learning_rate : str, float or BaseLearningRate, default="auto"
-        A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam with a step size found
-        by short trial runs and then decayed; it copes with unscaled features and targets, and a
-        `fit` that ends worse than it began keeps the starting weights and warns.
+        A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam, rehearsed on folds of
+        the rows and run only as far as helps the held-out ones, which may be nowhere: `fit` then
+        keeps the starting weights and warns. An unfitted linear model goes to its minimum. It
+        copes with unscaled features and targets.
     learning_penalty : str, BaseLearningPenalty or None, default="auto"
         ``"auto"`` follows a scikit-learn model's ``alpha``, ``C`` and ``l1_ratio``, and is no
         penalty for an ONNX model.
     max_iter : int, default=100
-        The most epochs in a `fit`.
+        The most epochs in a `fit`. With the automatic learning rate, an epoch goes over a small
+        table several times.
     batch_size : int or "auto", default="auto"
         ``"auto"`` is 200, or all rows if there are fewer. With the automatic learning rate, `fit`
         lowers it as far as makes the batches even.

@@ -82,11 +82,9 @@ def train_model(
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
     check_result(trainer, start, end, data.train, schedule.step_size(end))
-    if end.plan.convex:
-        # Its coordinates suit these rows alone: on others, a whitened step can be of any size.
-        plain = replace(model.conditioning, whitener=None)
-        model, end = replace(model, conditioning=plain), replace(end, memory={}, steps=0)
-    return Outcome(replace(model, state=end), interrupted, checkpoint)
+    if model.conditioning.whitener is not None:  # On other rows, its steps can be of any size.
+        model = replace(model, conditioning=replace(model.conditioning, whitener=None))
+    return Outcome(replace(model, state=schedule.settle(end)), interrupted, checkpoint)
 
 
 def _prepare_with_checkpoint(

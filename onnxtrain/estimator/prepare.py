@@ -50,8 +50,6 @@ def prepare(
     datasets = _datasets(settings, given, opened, seed)
     rows = datasets.train
     new_head = previous is None and settings.head is not None
-    # Without a penalty, a classifier's objective often has no minimum.
-    unbounded = coding.labels is not None and settings.predictor is settings.penalty is None
     schedule = schedule_for(
         settings.rule,
         n_epochs=1 if settings.partial else settings.max_iter,
@@ -60,8 +58,7 @@ def prepare(
         early_stopping=settings.early_stopping,
         fresh=opened.fresh,
         drawn=opened.fresh or new_head,
-        from_scratch=opened.fresh or _outweighs(settings, previous, len(rows)),
-        minimizes=not (unbounded or settings.early_stopping),
+        minimizes=_minimizes(settings, opened, previous, len(rows)),
         wants_penalty=settings.penalty is not None,
         partial=settings.partial,
     )
@@ -94,11 +91,17 @@ def prepare(
     return warm_start(model, previous) if previous else model, data
 
 
-def _outweighs(settings: Settings, previous: FittedModel | None, n_rows: int) -> bool:
-    """Tell whether a continued fit has as many rows as all that its model has learnt from."""
+def _minimizes(
+    settings: Settings, opened: Opened, previous: FittedModel | None, n_rows: int
+) -> bool:
+    """Tell whether these rows alone define a linear model, or update one that knows more."""
+    unpenalized = settings.predictor is None and settings.penalty is None
+    if opened.coding.labels is not None and (unpenalized or settings.early_stopping):
+        return False  # It may have no minimum, and on the way there it grows overconfident.
+    if previous is None:
+        return opened.fresh
     unfitted = settings.model is None or (settings.predictor and not is_fitted(settings.predictor))
-    began_here = bool(unfitted or settings.reinitialize)
-    return previous is not None and began_here and n_rows >= previous.scale.n_rows
+    return bool(unfitted or settings.reinitialize) and n_rows >= previous.scale.n_rows
 
 
 def _choose_network(

@@ -28,9 +28,7 @@ class Schedule:
     fresh: bool = False
     #: Whether some were, as in a new head, so that the start is no model to fall back on.
     drawn: bool = False
-    #: Whether these rows are to decide the model alone, and not to update one that knows more.
-    from_scratch: bool = False
-    #: Whether a linear model is defined as the minimum of its objective, as scikit-learn's are.
+    #: Whether the model, if it is linear, is to be the minimum of its objective on these rows.
     minimizes: bool = False
     #: Whether the user set the penalty, and so wants it lowered even where unseen rows do not gain.
     wants_penalty: bool = False
@@ -59,6 +57,10 @@ class Schedule:
 
     def resume(self, state: TrainState) -> TrainState:
         """Adjust a state from which a further call goes on."""
+        return state
+
+    def settle(self, state: TrainState) -> TrainState:
+        """Adjust the state at the end of a call, for a `partial_fit` that may follow."""
         return state
 
     def restart(self, state: TrainState, n_epochs: int) -> TrainState:

@@ -68,7 +68,6 @@ class TrainState:
     def for_new_fit(self) -> Self:
         return replace(
             self,
-            plan=Plan(),
             epochs_in_fit=0,
             best_loss=math.inf,
             best_params=None,

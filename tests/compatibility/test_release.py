@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from sklearn.base import clone
+from sklearn.metrics import r2_score
 
 from tests.compatibility import scenarios
 from tests.compatibility.scenarios import FOLDER, SAVED, SEEDED, STOPPED, examples, load, observe
@@ -30,6 +31,18 @@ def assert_same(found, expected, tolerance=ROUNDING):
             np.testing.assert_allclose(found[name], wanted, 0, margin, err_msg=name, strict=True)
         else:
             assert found[name].tolist() == wanted.tolist(), name
+
+
+def assert_as_good(trainer, X, y, expected):
+    """A new fit under "auto" makes its own plan, so its numbers are not those of the release."""
+    found = observe(trainer, X)
+    shaped = [name for name in expected if "losses" not in name]
+    assert list(found) == list(expected)
+    assert [found[name].shape for name in shaped] == [expected[name].shape for name in shaped]
+    if y.dtype.kind == "f":
+        assert r2_score(y, found["predict"]) > r2_score(y, expected["predict"]) - 0.02
+    else:
+        assert np.mean(found["predict"] == y) > np.mean(expected["predict"] == y) - 0.02
 
 
 class WithoutPandas(pickle.Unpickler):
@@ -64,8 +77,14 @@ def test_a_pickle_still_checks_the_names_of_its_features(name):
 @pytest.mark.parametrize("name", STOPPED)
 def test_a_pickle_goes_on_to_the_same_result(name, way):
     trainer, X, y = unpickled(name)
+    before = observe(trainer, X)
     scenarios.CONTINUATIONS[way](trainer, X, y)
-    assert_same(observe(trainer, X), recorded(f"stopped/{name}/expected.npz", way))
+    if way == "warm_start" and trainer.learning_rate == "auto":
+        assert_as_good(trainer, X, y, before)
+        assert trainer.n_iter_ > len(curve := before["train_losses_"])
+        np.testing.assert_array_equal(trainer.train_losses_[: len(curve)], curve)
+    else:
+        assert_same(observe(trainer, X), recorded(f"stopped/{name}/expected.npz", way))
 
 
 def copy_with_first_loss(entry, folder, loss):
@@ -94,7 +113,11 @@ def test_a_checkpoint_is_resumed_to_the_same_result(name, tmp_path):
 def test_a_seeded_fit_gives_the_same_weights_and_losses(name):
     trainer, *data = SEEDED[name]
     X, y = examples(*data)
-    assert_same(observe(clone(trainer).fit(X, y), X), recorded(f"seeded/{name}.npz", "fitted"))
+    trainer, expected = clone(trainer).fit(X, y), recorded(f"seeded/{name}.npz", "fitted")
+    if trainer.learning_rate == "auto":
+        assert_as_good(trainer, X, y, expected)
+    else:
+        assert_same(observe(trainer, X), expected)
 
 
 @pytest.mark.parametrize("use", scenarios.USES)

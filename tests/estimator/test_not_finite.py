@@ -146,7 +146,8 @@ def test_a_mask_that_frozen_layers_compute_takes_no_part():
 @pytest.mark.filterwarnings("ignore:The model makes its probabilities")
 @pytest.mark.parametrize("loss", ["log_loss", NegLogLearningLoss("ovr"), "hinge"])
 def test_a_masked_class_trains_under_auto(loss):
-    estimator = OrtClassifier(masked_classifier(), learning_loss=loss, max_iter=5).fit(X, LABELS)
+    estimator = OrtClassifier(masked_classifier(), learning_loss=loss, max_iter=5)
+    estimator.fit(np.tile(X, (5, 1)), np.tile(LABELS, 5))
     assert estimator.train_losses_[-1] < estimator.train_losses_[0]
     (expected,) = run(estimator.get_trained_onnx(), X)
     assert np.isfinite(expected).all()

@@ -53,7 +53,7 @@ class OuterLayers:
             return self.data.features.take(rows)[self.first.features.name]
         batch = self.data.features.take(np.resize(rows, len(self.sample)))
         (features,) = self._session.run(batch)
-        return features if len(rows) == len(self.sample) else features[: len(rows)]
+        return np.asarray(features if len(rows) == len(self.sample) else features[: len(rows)])
 
     @cached_property
     def _session(self) -> Session:

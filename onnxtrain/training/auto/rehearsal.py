@@ -119,9 +119,9 @@ def best_distance(
         if path[0].loss == math.inf or (cut_short and _best(path).lead_over(path[-1]) < _CLEAR):
             return math.inf
     best = _best(path[1:])
-    if not schedule.drawn and best.lead_over(path[0]) < _WORTH_A_CHANGE:
-        return 0.0
-    if best.loss >= path[0].loss:
+    if best.lead_over(path[0]) < _WORTH_A_CHANGE:
+        if not schedule.drawn:
+            return 0.0
         warn(
             "Training on these rows did not help those that were held out, so the model learns "
             "next to nothing. Give it more rows, or set learning_rate to train regardless.",

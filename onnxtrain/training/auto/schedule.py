@@ -58,7 +58,14 @@ class AutoRate(Schedule):
         return self.partial and super().goes_on_from(previous)
 
     def resume(self, state: TrainState) -> TrainState:
-        return replace(state, slowdowns=0, plan=Plan())
+        return replace(state, slowdowns=0)
+
+    def settle(self, state: TrainState) -> TrainState:
+        if state.plan.convex:  # The memory is that of other coordinates, or of another momentum.
+            state = replace(state, memory={}, steps=0)
+        if state.found_rate and state.epoch < state.found_at + state.horizon:
+            state = replace(state, found_rate=state.found_rate * state.plan.reach)
+        return replace(state, plan=Plan())
 
     def restart(self, state: TrainState, n_epochs: int) -> TrainState:
         return replace(super().restart(state, n_epochs), horizon=n_epochs, found_at=state.epoch)
@@ -78,7 +85,7 @@ class AutoRate(Schedule):
             return trainer, state
         layers = OuterLayers(trainer.recipe, batches)
         whole = len(batches.dataset) >= (n_rows or 0)
-        convex = bool(layers.only and self.from_scratch and whole and not self.partial)
+        convex = bool(layers.only and self.minimizes and whole and not self.partial)
         convex = saved.plan.convex if saved else convex
         trainer, state = self._conditioned(trainer, state, layers, convex)
         if saved:
@@ -97,7 +104,7 @@ class AutoRate(Schedule):
         plan = Plan(passes=passes, unit=min(1.0, 3 * abs(objective)), convex=convex)
         state = replace(state, found_rate=rate, plan=plan)
         # A stream does not show a new model the same rows again, nor a sample all that there are.
-        if (convex and self.minimizes) or (self.partial and self.drawn) or not whole:
+        if convex or (self.partial and self.drawn) or not whole:
             return trainer, state
         distance = best_distance(trainer, state, batches, self, rate, total_steps)
         return trainer, self._shortened(state, rate, distance, steps * passes)
@@ -158,7 +165,7 @@ class AutoRate(Schedule):
                 ConvergenceWarning,
             )
             return unchanged
-        if end.plan.convex and self.minimizes and isinstance(trainer, LocalTrainer):
+        if end.plan.convex and not self.early_stopping and isinstance(trainer, LocalTrainer):
             optimizer = trainer.recipe.optimizer
             if optimizer.is_proximal and not optimizer.penalty.l1:
                 return end  # A user's constraint is no part of the objective that we could search.

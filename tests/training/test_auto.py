@@ -1,0 +1,159 @@
+"""`learning_rate="auto"` serves unseen rows, and takes a linear model to its minimum."""
+
+import warnings
+
+import numpy as np
+import pytest
+from sklearn import linear_model as lm
+from sklearn.base import clone
+from sklearn.datasets import load_diabetes, load_digits
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.neural_network import MLPRegressor
+from sklearn.preprocessing import scale
+
+from onnxtrain import ElasticLearningPenalty, OrtClassifier, OrtRegressor
+from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from tests.training.test_checkpoints import fit_until
+
+IMAGES, DIGITS = load_digits(return_X_y=True)
+ORDER = np.random.default_rng(0).permutation(len(DIGITS))
+IMAGES, DIGITS = scale(IMAGES)[ORDER], DIGITS[ORDER]
+OLD, NEW, TEST = slice(800), slice(800, 1200), slice(1200, None)
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    return lm.LogisticRegression().fit(IMAGES[OLD], DIGITS[OLD])
+
+
+def spectra(n_rows=150, n_features=40):
+    """Columns that are nearly the same, with the signal in their faint differences."""
+    rng = np.random.default_rng(0)
+    factors = rng.normal(size=(n_rows, n_features))
+    turn = np.linalg.qr(rng.normal(size=(n_features, n_features)))[0]
+    X = (factors * np.geomspace(10, 1e-3, n_features)) @ turn + 3
+    return X, factors[:, ::5].sum(1) + 0.1 * rng.normal(size=n_rows)
+
+
+@pytest.mark.parametrize("n_rows", [1, 20, 200])
+def test_an_update_with_like_rows_keeps_what_the_model_knew(deployed, n_rows):
+    trainer = Trainer(deployed, random_state=0).fit(IMAGES[NEW][:n_rows], DIGITS[NEW][:n_rows])
+    test = IMAGES[TEST], DIGITS[TEST]
+    assert trainer.score(*test) > deployed.score(*test) - 0.02
+
+
+def test_a_stream_of_like_rows_keeps_it_too(deployed):
+    trainer, test = Trainer(deployed, random_state=0), (IMAGES[TEST], DIGITS[TEST])
+    for rows in np.arange(800, 1200).reshape(-1, 20):
+        with warnings.catch_warnings(action="ignore"):
+            trainer.partial_fit(IMAGES[rows], DIGITS[rows])
+        assert trainer.score(*test) > deployed.score(*test) - 0.02
+    assert not np.array_equal(trainer.coef_, deployed.coef_.astype(np.float32))
+
+
+def test_an_update_with_shifted_rows_adapts(deployed):
+    moved = np.roll(IMAGES, 1, axis=1)
+    trainer = Trainer(deployed, random_state=0).fit(moved[NEW], DIGITS[NEW])
+    assert deployed.score(moved[TEST], DIGITS[TEST]) < 0.6
+    assert trainer.score(moved[TEST], DIGITS[TEST]) > 0.88
+
+
+def test_an_update_learns_a_new_label():
+    known = DIGITS[OLD] < 9
+    start = lm.LogisticRegression().fit(IMAGES[OLD][known], DIGITS[OLD][known])
+    trainer = Trainer(start, head="extend", random_state=0).fit(IMAGES[NEW], DIGITS[NEW])
+    right = trainer.predict(IMAGES[TEST]) == DIGITS[TEST]
+    assert right[DIGITS[TEST] == 9].mean() > 0.8
+    assert right.mean() > 0.92
+
+
+def test_rows_that_help_nothing_leave_the_weights_and_warn():
+    X, y = spectra()
+    start = lm.LinearRegression().fit(X, y)
+    with pytest.warns(ConvergenceWarning, match="starting weights were kept"):
+        trainer = Trainer(start, random_state=0).fit(X[:60], y[:60])
+    np.testing.assert_array_equal(trainer.get_trained_sklearn().coef_, start.coef_)
+
+
+def test_a_penalty_that_the_user_sets_is_followed(deployed):
+    trainer = Trainer(deployed, learning_penalty=ElasticLearningPenalty(0.01, 0), random_state=0)
+    assert np.mean(trainer.fit(IMAGES[NEW], DIGITS[NEW]).coef_ == 0) > 0.5
+
+
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_an_mlp_does_not_overfit_a_small_table(early_stopping):
+    X, y = load_diabetes(return_X_y=True)
+    linear = lm.LinearRegression().fit(X[:300], y[:300]).score(X[300:], y[300:])
+    trainer = Trainer(MLPRegressor(), early_stopping=early_stopping, random_state=0)
+    assert trainer.fit(X[:300], y[:300]).score(X[300:], y[300:]) > linear - 0.04
+
+
+def test_a_new_model_warns_if_there_is_nothing_to_learn():
+    noise = np.random.default_rng(0).normal(size=(100, 31))
+    with pytest.warns(ConvergenceWarning, match="learns next to nothing"):
+        trainer = OrtClassifier(random_state=0).fit(noise[:, 1:], noise[:, 0] > 0)
+    assert np.abs(trainer.predict_proba(noise[:, 1:]) - 0.5).max() < 0.1
+
+
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("factor", [1, 1e-4])
+@pytest.mark.parametrize(
+    ("model", "n_rows"),
+    [
+        (lm.LinearRegression(), 150),
+        (lm.Ridge(1e-3), 150),
+        (lm.Ridge(1e-3, fit_intercept=False), 150),
+        (lm.Ridge(1e-3), 25),
+    ],
+    ids=["least squares", "ridge", "no intercept", "fewer rows than columns"],
+)
+def test_correlated_columns_give_the_exact_solution(model, n_rows, factor):
+    X, y = spectra()
+    fitted = X[:n_rows], factor * y[:n_rows], np.linspace(0, 2, n_rows)
+    expected = clone(model).fit(*fitted).predict(X)
+    found = Trainer(model, random_state=0).fit(*fitted).predict(X)
+    np.testing.assert_allclose(found, expected, atol=0.01 * expected.std())
+
+
+def test_a_warm_start_follows_the_path_of_minima():
+    X, y = spectra()
+    trainer = Trainer(lm.Ridge(1e-3), warm_start=True, random_state=0).fit(X, y)
+    found = trainer.set_params(model__alpha=100).fit(X, y).predict(X)
+    np.testing.assert_allclose(found, lm.Ridge(100).fit(X, y).predict(X), atol=0.01)
+
+
+@pytest.mark.parametrize("model", [lm.Ridge(1e-3), lm.Lasso(1e-4)], ids=["ridge", "lasso"])
+def test_a_linear_fit_that_ends_far_from_its_minimum_warns(model):
+    with pytest.warns(ConvergenceWarning, match="its minimum is below") as caught:
+        Trainer(model, max_iter=1, batch_size=2, random_state=0).fit(*spectra())
+    claimed = float(str(caught[0].message).split("below ")[1].split(". ")[0])
+    X, y = spectra()
+    assert claimed > np.mean((lm.LinearRegression().fit(X, y).predict(X) - y) ** 2) / 2
+
+
+def test_other_rows_after_a_whitened_fit_take_small_steps():
+    X, y = spectra()
+    trainer = OrtRegressor(random_state=0).fit(X, y)
+    before = trainer.coef_.copy()
+    trainer.partial_fit(np.random.default_rng(1).normal(size=X.shape), y)
+    assert 0 < np.abs(trainer.coef_ - before).max() < 0.1
+
+
+@pytest.mark.parametrize("model", [lm.Ridge(), lm.Lasso(0.01)], ids=["whitened", "momentum"])
+def test_a_resumed_linear_fit_ends_with_the_same_bits(model, tmp_path):
+    X, y = spectra()
+    trainer = Trainer(model, max_iter=5, random_state=0, checkpoint=tmp_path)
+    whole = clone(trainer).fit(X, y)
+    fit_until(trainer, 2, rows=X, y=y)
+    assert fit_until(trainer, None, rows=X, y=y) == 3
+    np.testing.assert_array_equal(trainer.coef_, whole.coef_)
+
+
+def test_a_stream_after_an_interrupted_update_keeps_its_small_steps(deployed):
+    moved, test = IMAGES + 0.3, (IMAGES[TEST] + 0.3, DIGITS[TEST])
+    trainer = Trainer(deployed, random_state=0)
+    fit_until(trainer, 1, KeyboardInterrupt, moved[NEW][:60], DIGITS[NEW][:60])
+    before = trainer.coef_.copy()
+    trainer.partial_fit(moved[NEW][:60], DIGITS[NEW][:60])
+    assert 0 < np.abs(trainer.coef_ - before).max() < 0.011
+    assert trainer.score(*test) > deployed.score(*test) - 0.01
