@@ -17,6 +17,7 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
+from onnxtrain.model.metadata import revise_entry
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
@@ -40,6 +41,8 @@ class SavedModel:
         """Open the command's model. `task` is the one that a loss implies."""
         proto = load_model(arguments.model)
         record = Record.read(proto, arguments.model)
+        if record.labels:  # The estimator gets their positions, and must not take those for them.
+            revise_entry(proto, labels=None)
         constants = record.constants_for(proto, arguments.constant_inputs)
         task = arguments.task or task or record.task
         output = arguments.output_tensor or record.output

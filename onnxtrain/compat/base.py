@@ -25,6 +25,7 @@ from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike, load_model
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.learning.base import check_choice, check_number
+from onnxtrain.model.metadata import revise_entry
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode
@@ -193,6 +194,7 @@ class BaseOptimizer(BaseEstimator):
         target = PreparedModel.open(self.model_onnx if model is None else model)
         result = target.with_tensors(fitting(self._weights, target.arrays))
         leave_training_mode(result, {})
+        revise_entry(result, learning_loss=None, own_loss=None)  # They were of an earlier fit.
         return result
 
     def save_onnx_graph(

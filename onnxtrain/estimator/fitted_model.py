@@ -104,7 +104,7 @@ class FittedModel:
         return self.recipe.objective.mixing(self.network, self.batch_shape("rows"))
 
     def to_onnx(self) -> onnx.ModelProto:
-        """Make the trained ONNX model, with a record of its loss and its columns."""
+        """Make the trained ONNX model, with a record of its loss, its labels and its columns."""
         names = list(self.schema.attributes.get("feature_names_in_", ()))
         shapes, inputs = list(self.row_shapes.values()), list(self.source.inputs)
         # A converted model has its names already, and so has one with an input for each column.
@@ -118,7 +118,9 @@ class FittedModel:
         self, model: onnx.ModelProto, features: list[str] | None = None
     ) -> onnx.ModelProto:
         """Note in `model`, which ends as this one does, what training it again needs to know."""
-        new_head = self.identity["head"] is not None
+        new_head, labels = self.identity["head"] is not None, self.coding.labels
+        if self.source.classes is not None or self.coding.indicators:
+            labels = None
         record_fit(
             model,
             classifies=self.coding.labels is not None,
@@ -127,6 +129,7 @@ class FittedModel:
             link=self.link,
             loss=None if is_implied(self.loss, self.source.link, self.coding) else self.loss,
             features=features,
+            labels=None if labels is None or labels.dtype.kind in "mM" else labels.tolist(),
         )
         return model
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 from sklearn.base import is_classifier
-from sklearn.ensemble import VotingRegressor
+from sklearn.ensemble import BaggingRegressor, VotingRegressor
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
@@ -21,7 +21,9 @@ from onnxtrain.estimator.export.composition import (
     readers_in,
     unwrapped,
 )
+from onnxtrain.estimator.export.wrappers import members
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.objectives import is_implied
 from onnxtrain.graph import Builder, to_model
 from onnxtrain.graph.io.editor import claim
 from onnxtrain.learning import BaseLearningLoss
@@ -93,27 +95,25 @@ def _compose(model: Any, X: Any) -> onnx.ModelProto:
     outputs = {claim(name, taken): value for name, value in zip(names, results, strict=True)}
     proto = to_model(g, inputs, outputs, name=type(wrapper).__name__)
     record_columns(proto, model, columns)
-    if loss := _shared_loss(wrapper):
-        record_fit(
-            proto,
-            classifies=False,
-            output=None,
-            new_head=False,
-            link="identity",
-            loss=loss,
-            features=None,
-        )
+    if not is_classifier(model):
+        record_fit(proto, classifies=False, loss=_loss_of(wrapper))
     check_predictions(proto, model, X, columns)
     return proto
 
 
-def _shared_loss(wrapper: Any) -> BaseLearningLoss | None:
-    """Find the loss of members whose values are joined or averaged, if it is the same for all."""
-    if not isinstance(wrapper, MultiOutputRegressor | VotingRegressor):
+def _loss_of(wrapper: Any) -> BaseLearningLoss | str | None:
+    """Give the loss that a regressor's members share, if their values are joined or averaged.
+
+    Any other loss but the square may not suit the wrapper's result, and is only named.
+    """
+    fits: list[FittedModel] = [each._fitted_model for each in ours_in(wrapper)]
+    losses = [fit.loss for fit in fits if not is_implied(fit.loss, fit.link, fit.coding)]
+    if not losses:
         return None
-    ends = [unwrapped(member)[1] for member in wrapper.estimators_]
-    if not all(is_ours(end) and end._fitted_model.link == "identity" for end in ends):
-        return None
-    first, *rest = (end._fitted_model.loss for end in ends)
-    same = all(type(loss) is type(first) and vars(loss) == vars(first) for loss in rest)
-    return first if same else None
+    ends, first = [unwrapped(member)[1] for member in members(wrapper)], losses[0]
+    keeps_scale = isinstance(wrapper, BaggingRegressor | MultiOutputRegressor | VotingRegressor)
+    direct = all(map(is_ours, ends)) and all(fit.link == "identity" for fit in fits)
+    same = all(type(fit.loss) is type(first) and vars(fit.loss) == vars(first) for fit in fits)
+    if keeps_scale and direct and same:
+        return first
+    return f"{first!r} inside a {type(wrapper).__name__}"

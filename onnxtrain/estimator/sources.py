@@ -34,7 +34,7 @@ from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
 from onnxtrain.model.onnx.readings import read_rows
-from onnxtrain.model.onnx.recorded import Recorded, followed
+from onnxtrain.model.onnx.recorded import Recorded, followed, recorded_labels
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -212,6 +212,8 @@ def _open_onnx(
 
         def code(source: OnnxSource) -> Coding:
             shape, known = source.batching.row_shape, source.classes
+            if known is None:
+                known = recorded_labels(model, y, classes, shape, settings.extends)
             if known is None and settings.extends and y.ndim == max(len(shape), 1):
                 known = column_numbers(shape[-1] if y.ndim > 1 else math.prod(shape), y, classes)
             return Coding.for_classifier(y, shape, known, classes, source.class_axis)

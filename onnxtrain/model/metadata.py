@@ -32,6 +32,14 @@ def write_entry(model: onnx.ModelProto, items: Mapping[str, Any]) -> None:
     onnx.helper.set_model_props(model, entries)
 
 
+def revise_entry(model: onnx.ModelProto, **changes: Any) -> None:
+    """Change those of the items that the entry has, without vouching for the others."""
+    items = read_entry(model) or {}
+    for entry in model.metadata_props:
+        if entry.key == KEY and items:
+            entry.value = json.dumps({key: changes.get(key, item) for key, item in items.items()})
+
+
 def digest(model: onnx.ModelProto) -> str:
     """Metadata outlives edits and further training in Python, which may make the entry untrue."""
     return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()

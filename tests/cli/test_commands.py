@@ -7,6 +7,7 @@ from scipy.special import softmax
 from sklearn.metrics import log_loss, r2_score
 
 from onnxtrain import LearningRateAdam, OrtClassifier
+from onnxtrain.model.metadata import read_entry
 from tests.cli import samples
 from tests.cli.samples import CLASSES, LABELS, QUICK, X, columns_of, metrics_of, weights_of
 from tests.support import normal, parse, run
@@ -74,8 +75,11 @@ def test_fit_gives_the_weights_of_the_estimator(succeed):
     ).fit(X, LABELS, weights)
     saved = onnx.load("out.onnx")
     assert [entry.key for entry in saved.metadata_props] == ["onnxtrain"]
-    saved.ClearField("metadata_props")
-    assert saved == expected.get_trained_onnx()
+    from_python = expected.get_trained_onnx()
+    for each in (saved, from_python):
+        assert read_entry(each)["labels"] == sorted(set(LABELS))
+        each.ClearField("metadata_props")
+    assert saved == from_python
 
 
 def test_a_table_from_a_spreadsheet_gives_the_same_model(succeed):

@@ -61,6 +61,21 @@ def test_a_label_that_appears_later_extends_the_head(succeed, fail, labels_are_i
     assert accuracy == [pytest.approx(np.mean(found["prediction"] == y.astype(str)), 1e-5)]
 
 
+def test_python_and_the_command_line_agree_on_the_order_of_added_labels(succeed):
+    y = X.argmax(1)
+    samples.linear(width=2)
+    samples.table(rows=y > 0, y=y)
+    succeed(f"{FIRST} --task classification")
+    samples.table(y=y)
+    succeed(f"{AGAIN} --head extend")
+    assert entry_of("again.onnx")["labels"] == [1, 2, 0]
+    expected = np.array([1, 2, 0])[run(onnx.load("again.onnx"), X)[0].argmax(1)]
+    trainer = OrtClassifier("again.onnx", learning_rate=1e-30, max_iter=1).fit(X, y)
+    np.testing.assert_array_equal(trainer.predict(X), expected)
+    accuracy = metrics_of(succeed("score again.onnx data.csv").out)["accuracy"]
+    assert accuracy == [pytest.approx(np.mean(expected == y), 1e-5)]
+
+
 @pytest.mark.parametrize(
     ("loss", "ending", "oracle"),
     [

@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC, LinearSVR
 
 import onnxtrain
-from onnxtrain import OrtClassifier, OrtRegressor, QuantileLearningLoss
+from onnxtrain import OrtClassifier, OrtRegressor, QuantileLearningLoss, compat
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.cli import main
 from tests.estimator.samples import CODES, TARGETS, X, network
@@ -143,3 +143,34 @@ def test_the_command_line_follows_a_fit_in_python(tmp_path, capsys):
     assert entry(onnx.load(again))["learning_loss"] == ["QuantileLearningLoss", {"quantile": 0.75}]
     with pytest.raises(ValueError, match="where the model was trained on 'a'"):
         Trainer(model, **STILL).fit(frame[list("bacd")], Y)
+
+
+def test_labels_that_the_graph_lacks_stay_on_their_scores():
+    names = np.array(["ant", "bee", "cow"])[CODES]
+    first = OrtClassifier(network(), **QUICK).fit(X, names)
+    saved, some = first.get_trained_onnx(), names != "ant"
+    again = OrtClassifier(saved, **STILL).fit(X[some], names[some])
+    np.testing.assert_array_equal(again.predict(X), first.predict(X))
+
+    later = np.where(some, names, "bat")
+    with pytest.raises(ValueError, match="head='extend'"):
+        OrtClassifier(saved, **STILL).fit(X, later)
+    wider = OrtClassifier(saved, head="extend", **STILL).fit(X, later)
+    np.testing.assert_array_equal(wider.predict(X), first.predict(X))
+    assert entry(wider.get_trained_onnx())["labels"] == ["ant", "bat", "bee", "cow"]
+
+
+@pytest.mark.parametrize("y", [CODES, np.array(["x", "y", "z"])[CODES]])
+def test_column_numbers_and_wholly_other_labels_replace_the_recorded_ones(y):
+    saved = OrtClassifier(network(), **QUICK).fit(X, CODES + 1).get_trained_onnx()
+    again = OrtClassifier(saved, **STILL).fit(X, y)
+    np.testing.assert_array_equal(again.classes_, np.unique(y))
+    assert entry(again.get_trained_onnx()).get("labels") in (None, ["x", "y", "z"])
+
+
+def test_a_fit_in_compat_leaves_no_record_of_an_earlier_loss():
+    front = compat.OrtGradientForwardBackwardOptimizer(
+        upper_quantile().get_trained_onnx(), max_iter=1, warm_start=True
+    )
+    again = Trainer(front.fit(X, Y).get_trained_onnx(), **STILL).fit(X, Y)
+    np.testing.assert_allclose(again.losses(X, Y), squares(again), atol=1e-4)

@@ -228,6 +228,14 @@ def test_joined_quantiles_stay_quantiles_when_the_file_is_trained():
     np.testing.assert_allclose(again.losses(X, Y["values"]), expected, atol=1e-5)
 
 
+def test_a_loss_behind_a_transformed_target_is_named_when_the_file_is_trained():
+    quantile, y = regressor(linear_model.QuantileRegressor(quantile=0.9)), Y["values"][:, 0]
+    scaler = preprocessing.StandardScaler()
+    model = TransformedTargetRegressor(quantile, transformer=scaler).fit(X, y)
+    with pytest.warns(UserWarning, match=r"quantile=0.9\) inside a TransformedTargetRegressor"):
+        OrtRegressor(to_onnx(model, X), **STILL).fit(X, y)
+
+
 def test_options_and_opsets_of_skl2onnx():
     class Own(OrtClassifier):
         pass

@@ -1,5 +1,6 @@
-"""The loss that a file was trained with, which its graph does not show."""
+"""The loss and the labels that a file was trained with, which its graph does not show."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,8 +8,9 @@ import numpy as np
 import onnx
 
 from onnxtrain import learning
-from onnxtrain.data.targets import Link
+from onnxtrain.data.targets import Link, labels_in
 from onnxtrain.errors import shortened
+from onnxtrain.graph import Array
 from onnxtrain.model.metadata import KEY, read_entry, write_entry
 from onnxtrain.model.onnx.prepared import PreparedModel
 
@@ -75,19 +77,36 @@ def followed(
     return None if shown else recorded
 
 
+def recorded_labels(
+    model: PreparedModel, y: Array, classes: Any, shape: tuple[int, ...], extends: bool
+) -> Array | None:
+    """Give the recorded label of each score, where a row's scores have this `shape`.
+
+    They do not apply if `y` has none of them, or if its labels can only be column numbers.
+    """
+    labels = (read_entry(model.original) or {}).get("labels")
+    if not labels or len(labels) not in (max(size, 2) for size in (*shape, math.prod(shape))):
+        return None
+    known, given = set(labels), set(labels_in(y, classes).tolist())
+    by_number = not extends and not given <= known and given <= set(range(len(labels)))
+    return np.array(labels) if given & known and not by_number else None
+
+
 def record_fit(
     model: onnx.ModelProto,
     *,
     classifies: bool,
-    output: str | None,
-    new_head: bool,
-    link: Link,
-    loss: learning.BaseLearningLoss | None,
-    features: list[str] | None,
+    loss: learning.BaseLearningLoss | str | None,
+    output: str | None = None,
+    new_head: bool = False,
+    link: Link = "identity",
+    features: list[str] | None = None,
+    labels: list[Any] | None = None,
 ) -> None:
     """Bring the metadata entry up to date. A model with nothing to record gets no entry.
 
-    `loss` is None if it is the one that the graph implies. `features` is None if unknown.
+    `loss` is None if it is the one that the graph implies, and words if a file cannot hold it.
+    `features` is None if unknown, and `labels` if the graph has them.
     """
     found = read_entry(model) or {}
     about = {"task": _TASKS[classifies], "output": output}
@@ -98,9 +117,13 @@ def record_fit(
     news: dict[str, Any] = {"link": link, "learning_loss": None, "own_loss": None} if whole else {}
     if features is not None:
         news["features"] = features
+    if labels and labels != list(range(len(labels))):
+        news |= about | {"labels": labels}
+    elif labels and len(kept.get("labels") or labels) != len(labels):
+        news["labels"] = None
     if loss is not None:
-        name = type(loss).__name__
-        if getattr(learning, name, None) is type(loss):
+        name = loss if isinstance(loss, str) else type(loss).__name__
+        if not isinstance(loss, str) and getattr(learning, name, None) is type(loss):
             parameters = {key: np.asarray(x).tolist() for key, x in loss.get_params().items()}
             news |= about | {"learning_loss": [name, parameters]}
         else:
