@@ -169,3 +169,10 @@ def test_settings_that_were_not_in_vain_give_none(model):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*solver does not run")
         assert Trainer(model, **STILL).fit(X, TARGETS["single"]).n_iter_ == 1
+
+
+@pytest.mark.parametrize("model", [lm.Lasso(0.1), lm.Ridge()])
+def test_the_default_threshold_of_a_selection_is_the_inner_models(model):
+    y = X @ [5, 0.5, 0, 0]
+    selectors = (SelectFromModel(each).fit(X, y) for each in (OrtRegressor(model, **QUICK), model))
+    np.testing.assert_array_equal(*(selector.get_support() for selector in selectors))

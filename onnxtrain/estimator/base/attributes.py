@@ -9,6 +9,7 @@ from onnxtrain.data.inputs import InputSchema
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.sources import vocabularies_of
 from onnxtrain.graph import Array
+from onnxtrain.learning import ElasticLearningPenalty
 from onnxtrain.training.evaluation import Predictor
 from onnxtrain.training.trainer import LocalTrainer
 
@@ -63,6 +64,14 @@ class FittedAttributes:
                 "rules out hidden layers and transformers. trained_coef_ has the weights."
             )
         return found
+
+    @property
+    def penalty(self) -> str:
+        """SelectFromModel reads this, and for "l1" keeps each feature whose weight is not 0."""
+        penalty = self._fitted_model.penalty
+        if not isinstance(penalty, ElasticLearningPenalty) or not penalty.l1 or penalty.l2:
+            raise AttributeError("Only a fit with a pure L1 penalty has this attribute.")
+        return "l1"
 
     @property
     def loss_curve_(self) -> list[float]:
