@@ -182,3 +182,13 @@ def test_transformers_that_are_exported_wrongly_give_a_warning():
     X = 1.7e9 + np.arange(12.0)[:, None]
     with pytest.warns(UserWarning, match="transformers differ .* float32 may be too coarse"):
         to_onnx(fitted(StandardScaler(), X=X), X)
+
+
+@pytest.mark.parametrize("encoder", [lenient(), OrdinalEncoder()])
+def test_ids_that_float32_rounds_are_matched_or_refused(encoder):
+    X = pd.DataFrame({"store": [20_000_001.0, 20_000_011, 20_000_021] * 4})
+    model = fitted(make_column_transformer((encoder, ["store"])), X=X)
+    assert_same(to_onnx(model, X), model, X)
+    X.loc[0, "store"] = 20_000_000
+    with pytest.raises(UnsupportedModelError, match="categories that are equal in float32"):
+        to_onnx(model.fit(X, Y), X)

@@ -25,7 +25,7 @@ from onnxtrain.graph.io.protos import all_graphs, set_opsets
 from onnxtrain.graph.schemas import BASE_OPSET, to_dtype, to_element_type
 from onnxtrain.model.metadata import record_features
 from onnxtrain.model.sklearn.converters import CONVERTERS
-from onnxtrain.model.sklearn.converters.categories import fuse_imputers, mark_missing
+from onnxtrain.model.sklearn.converters.categories import fuse_imputers, mark_missing, rounded
 from onnxtrain.model.sklearn.objectives import MLPS, is_multilabel, split_pipeline, working_steps
 
 
@@ -99,17 +99,21 @@ def convertible(steps: Steps) -> Steps:
                     "Turn it off to export the pipeline."
                 )
             mark_missing(part, categories)
-        elif isinstance(part, OrdinalEncoder) and _leaves_gaps(part):
-            raise UnsupportedModelError(
-                "skl2onnx would give an OrdinalEncoder's missing values another code than "
-                "scikit-learn does. Set its encoded_missing_value to a whole number."
-            )
+        elif isinstance(part, OrdinalEncoder):
+            _check_ordinal(part)
     return list(whole.steps)
 
 
-def _leaves_gaps(encoder: OrdinalEncoder) -> bool:
+def _check_ordinal(encoder: OrdinalEncoder) -> None:
     has_nan = any(is_missing(known[-1]) and known[-1] is not None for known in encoder.categories_)
-    return has_nan and is_missing(encoder.encoded_missing_value)
+    if has_nan and is_missing(encoder.encoded_missing_value):
+        raise UnsupportedModelError(
+            "skl2onnx would give an OrdinalEncoder's missing values another code than "
+            "scikit-learn does. Set its encoded_missing_value to a whole number."
+        )
+    for known in encoder.categories_:
+        if known.dtype.kind == "f":
+            rounded(known, np.float32)  # skl2onnx looks them up in float32.
 
 
 def _parts_of(step: Any) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from onnxtrain.data.text import is_missing
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Array, DType
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.model.sklearn.converters.nodes import Nodes, dtype_of
@@ -76,7 +77,7 @@ def convert_encoder(scope: Any, operator: Any, container: Any) -> None:
                 x = _fill_numbers(nodes, x, dtype, imputer.missing_values, [_as_number(fill)])
             if dtype.kind == "f" and any(map(is_missing, known)):
                 x = _fill_numbers(nodes, x, dtype, np.nan, [_MISSING])
-            x, codes = _as_integers(nodes, x, numbers)
+            x, codes = _as_integers(nodes, x, dtype, numbers)
             table = {"cats_int64s": codes}
             if dtype.kind == "f":  # An Imputer has no shape, and onnxruntime 1.19 would guess one.
                 x = nodes.reshape(x, -1, 1)
@@ -128,20 +129,32 @@ def _as_number(category: Any) -> Any:
     return _MISSING if isinstance(category, str) or is_missing(category) else category
 
 
-def _as_integers(nodes: Nodes, x: str, numbers: list[Any]) -> tuple[str, list[int]]:
+def rounded(categories: Any, dtype: Any) -> Array:
+    """Give numeric categories as an input of this type has them, if it can tell them apart."""
+    values = np.array(categories, dtype)
+    if len(np.unique(values)) < len(values):
+        raise UnsupportedModelError(
+            f"An encoder has categories that are equal in {values.dtype}, among "
+            f"{listed(categories)}. Make their column text, and fit again."
+        )
+    return values
+
+
+def _as_integers(nodes: Nodes, x: str, dtype: DType, numbers: list[Any]) -> tuple[str, list[int]]:
     """Give a column and its categories as integers, which is all that ONNX's encoder compares."""
     if all(number == int(number) for number in numbers):
-        return nodes.cast(x, np.int64), [int(number) for number in numbers]
+        return nodes.cast(x, np.int64), [int(number) for number in rounded(numbers, dtype)]
     codes = list(range(len(numbers)))
-    table = {"keys_floats": list(map(float, numbers)), "values_int64s": codes, "default_int64": -1}
+    keys = rounded(numbers, np.float32).tolist()
+    table = {"keys_floats": keys, "values_int64s": codes, "default_int64": -1}
     return nodes.op(f"{ML}::LabelEncoder", nodes.cast(x, np.float32), since=2, **table), codes
 
 
 def _group(nodes: Nodes, hot: str, encoder: Any, index: int) -> list[tuple[str, int]]:
     """Leave out a dropped category, and merge the infrequent ones. Give each part and its width."""
     known = [str(category) for category in encoder.categories_[index]]
-    listed = getattr(encoder, "infrequent_categories_", None)
-    rare = set() if listed is None or listed[index] is None else set(map(str, listed[index]))
+    lists = getattr(encoder, "infrequent_categories_", None)
+    rare = set() if lists is None or lists[index] is None else set(map(str, lists[index]))
     is_rare = np.array([category in rare for category in known])
     dropped = None if encoder.drop_idx_ is None else encoder.drop_idx_[index]
     own = np.array([n for n in np.flatnonzero(~is_rare) if n != dropped], np.int64)
