@@ -51,6 +51,8 @@ class Features:
                 continue
             if is_category and column not in forced:
                 _refuse_amounts(column)
+            if not is_category and getattr(arguments, "dtype", None) != "float64":
+                _warn_of_rounding(column)
             names.append(column.name)
             categorical += [column.name] * is_category
         if not names:
@@ -142,4 +144,15 @@ def _refuse_amounts(column: Column) -> None:
             is_amount,
             "{} is a number with a unit. Remove the unit, or name the column in --categorical or "
             "--ignore",
+        )
+
+
+def _warn_of_rounding(column: Column) -> None:
+    """A column is rounded to float32 before it is standardized, which can flatten timestamps."""
+    values = column.numbers(allow_missing=True).astype(float)
+    present = values[~np.isnan(values)]
+    if present.size and 0 < np.ptp(present) < 100 * np.finfo(np.float32).eps * abs(present).max():
+        say(
+            f"warning: the values of {column.name!r} are too close for float32 to tell apart well. "
+            "Subtract a constant from them, or pass --dtype float64."
         )

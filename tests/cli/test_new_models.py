@@ -232,3 +232,19 @@ def test_a_model_and_a_table_may_have_flags_between_them(succeed, fail):
     assert "Name the table to train model.onnx on" in fail("fit model.onnx --target y -o out.onnx")
     assert "--target COLUMN" in fail("fit data.csv -o out.onnx")
     assert "is for a new model" in fail("fit model.onnx data.csv -o out.onnx --architecture mlp")
+
+
+def test_a_whole_number_is_one_category_with_or_without_a_decimal_point(succeed):
+    table = pd.DataFrame({"store_id": ROWS % 3, "y": X[:, 0] + ROWS % 3})
+    table.astype(float).to_csv("data.csv", index=False)
+    table.to_csv("whole.csv", index=False)
+    table.to_parquet("whole.parquet")
+    succeed(FIT)
+    names = ("data.csv", "whole.csv", "whole.parquet")
+    assert len({succeed(f"predict out.onnx {name}").out for name in names}) == 1
+
+
+def test_a_column_that_float32_flattens_gets_a_warning(succeed):
+    pd.DataFrame({"time": 1.7e9 + 50.0 * X[:, 0].astype(float), "y": X[:, 0]}).to_csv("data.csv")
+    assert "'time' are too close for float32" in succeed(FIT).err
+    assert "too close" not in succeed(f"{FIT} --dtype float64").err

@@ -81,7 +81,8 @@ def test_a_pickle_goes_on_to_the_same_result(name, way):
     scenarios.CONTINUATIONS[way](trainer, X, y)
     if way == "warm_start" and trainer.learning_rate == "auto":
         assert_as_good(trainer, X, y, before)
-        assert trainer.n_iter_ > len(curve := before["train_losses_"])
+        curve = before["train_losses_"]
+        assert trainer.n_iter_ > len(curve)
         np.testing.assert_array_equal(trainer.train_losses_[: len(curve)], curve)
     else:
         assert_same(observe(trainer, X), recorded(f"stopped/{name}/expected.npz", way))

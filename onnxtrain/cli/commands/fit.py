@@ -15,7 +15,7 @@ from onnxtrain.cli import examples, files, metrics
 from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import counted, listed, say
-from onnxtrain.cli.new import NewModel
+from onnxtrain.cli.new_model import NewModel
 from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
 from onnxtrain.cli.tables import Table

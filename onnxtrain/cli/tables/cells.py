@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from onnxtrain.cli.tables.table import Array, Column, Place
+from onnxtrain.cli.tables.table import Array, Column, Place, whole_spellings
 from onnxtrain.cli.tables.typed import as_integers, may_be_rounded
 from onnxtrain.data.text import Vocabulary
 
@@ -76,6 +76,7 @@ class TextColumn(Column):
         if vocabulary is not None:
             missing, known = vocabulary.missing, vocabulary.categories
             meanings = {} if missing is None else dict.fromkeys(_MISSING_TEXT, missing)
+            meanings |= whole_spellings(known)
             # Cells are trimmed and composed, which the model's categories may not be.
             meanings |= {_composed(category.strip(BLANKS)): category for category in known}
             meanings |= {category: category for category in known}

@@ -192,3 +192,10 @@ def _shown(value: object) -> str:
 def _plain(name: str) -> str:
     """Converters turn a column's name into an identifier, and people change its case."""
     return re.sub(r"\W", "_", unicodedata.normalize("NFC", name)).lstrip("_").casefold()
+
+
+def whole_spellings(categories: Iterable[str]) -> dict[str, str]:
+    """Map both 12 and 12.0 to the category of either spelling. pandas adds .0 if there is a gap."""
+    matches = [m for text in categories if (m := re.fullmatch(r"(-?\d+)(\.0)?", text))]
+    either = {match[1] + end: match[0] for match in matches for end in ("", ".0")}
+    return either | {match[0]: match[0] for match in matches}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.cli.tables.formats import PARQUET
-from onnxtrain.cli.tables.table import Array, Column, Place, Table, check_names
+from onnxtrain.cli.tables.table import Array, Column, Place, Table, check_names, whole_spellings
 from onnxtrain.data.text import Vocabulary, is_missing
 
 
@@ -39,6 +39,14 @@ class TypedColumn(Column):
         return self._load()
 
     def text(self, vocabulary: Vocabulary | None = None) -> Array:
+        values = self._as_text(vocabulary)
+        if vocabulary is None or not self.is_numeric:
+            return values
+        meanings = whole_spellings(vocabulary.categories)
+        values.flat = [meanings.get(value, value) for value in values.flat]
+        return values
+
+    def _as_text(self, vocabulary: Vocabulary | None) -> Array:
         values = self.stored()
         if values.dtype.kind in "biuU":
             return values.astype(str).astype(object)
