@@ -82,9 +82,8 @@ def train_model(
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
     check_result(trainer, start, end, data.train, schedule.step_size(end))
-    if model.conditioning.whitener is not None:  # On other rows, its steps can be of any size.
-        model = replace(model, conditioning=replace(model.conditioning, whitener=None))
-    return Outcome(replace(model, state=schedule.settle(end)), interrupted, checkpoint)
+    model = replace(model, state=schedule.settle(end), conditioning=model.conditioning.unwhitened())
+    return Outcome(model, interrupted, checkpoint)
 
 
 def _prepare_with_checkpoint(

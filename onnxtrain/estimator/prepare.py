@@ -9,7 +9,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset
-from onnxtrain.data.targets import TARGET, Coding, check_rows
+from onnxtrain.data.targets import TARGET, Coding, check_rows, labels_in
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import (
@@ -58,11 +58,14 @@ def prepare(
         early_stopping=settings.early_stopping,
         fresh=opened.fresh,
         drawn=opened.fresh or new_head,
+        added=() if opened.fresh else opened.added,
         minimizes=_minimizes(settings, opened, previous, len(rows)),
         wants_penalty=settings.penalty is not None,
         partial=settings.partial,
     )
     check_mean(rows.mean_weight)
+    if coding.labels is not None and coding.rank == 1:
+        schedule.check_classes(len(labels_in(opened.y)), len(coding.labels))
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:

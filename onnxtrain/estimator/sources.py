@@ -78,6 +78,8 @@ class Opened:
     digest: str | None = None
     #: The loss that the file records, if the estimator has none of its own.
     loss: BaseLearningLoss | None = None
+    #: For each column of scores, whether ``head="extend"`` has just added it.
+    added: tuple[bool, ...] = ()
 
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
@@ -239,6 +241,8 @@ def with_new_labels(
     if coding.indicators or not (extension := Extension.find(coding.labels, y, classes)):
         return opened
     source = source.with_params(trained) if trained else source
+    known = set(extension.known.tolist())
+    opened = replace(opened, added=tuple(x not in known for x in extension.labels.tolist()))
     if isinstance(source, SklearnSource):
         coding = replace(coding, labels=extension.labels)
         return replace(opened, source=source.extended(extension), coding=coding)

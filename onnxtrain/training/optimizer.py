@@ -1,7 +1,7 @@
 """Turn gradients into new weights, by a chain of transformations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
@@ -43,6 +43,15 @@ class Conditioning:
     means: Array | None = None
     #: If the rule moves ``V`` in place of the kernel ``W = A·V``, the matrix ``A``.
     whitener: Array | None = None
+    #: The kernel's gain without a whitener.
+    plain_gain: Array | None = None
+
+    def unwhitened(self) -> "Conditioning":
+        """Give the conditioning for other rows, on which whitened steps could be of any size."""
+        if self.whitener is None:
+            return self
+        gains = {} if self.plain_gain is None else {self.kernel: self.plain_gain}
+        return replace(self, gains={**self.gains, **gains}, whitener=None, plain_gain=None)
 
     def standardize(self, g: Builder, moves: Moves) -> None:
         """Scale the step sizes, and take the gradients of the layer ``(x − means)·W + b′``."""

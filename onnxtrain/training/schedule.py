@@ -28,6 +28,8 @@ class Schedule:
     fresh: bool = False
     #: Whether some were, as in a new head, so that the start is no model to fall back on.
     drawn: bool = False
+    #: For each column of scores, whether it was just added to a model that knows the others.
+    added: tuple[bool, ...] = ()
     #: Whether the model, if it is linear, is to be the minimum of its objective on these rows.
     minimizes: bool = False
     #: Whether the user set the penalty, and so wants it lowered even where unseen rows do not gain.
@@ -50,6 +52,9 @@ class Schedule:
 
     def check_first_rows(self, n_rows: int) -> None:
         """Warn if a first `partial_fit` has too few rows to go by."""
+
+    def check_classes(self, n_seen: int, n_classes: int) -> None:
+        """Warn if the rows of an update cannot show what it costs the other classes."""
 
     def goes_on_from(self, previous: Schedule) -> bool:
         """Tell whether the optimizer's state of the previous fit still holds."""

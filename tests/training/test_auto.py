@@ -35,7 +35,8 @@ def spectra(n_rows=150, n_features=40):
     return X, factors[:, ::5].sum(1) + 0.1 * rng.normal(size=n_rows)
 
 
-@pytest.mark.parametrize("n_rows", [1, 20, 200])
+@pytest.mark.filterwarnings("ignore:y has only")
+@pytest.mark.parametrize("n_rows", [1, 3, 8, 20, 200])
 def test_an_update_with_like_rows_keeps_what_the_model_knew(deployed, n_rows):
     trainer = Trainer(deployed, random_state=0).fit(IMAGES[NEW][:n_rows], DIGITS[NEW][:n_rows])
     test = IMAGES[TEST], DIGITS[TEST]
@@ -58,13 +59,19 @@ def test_an_update_with_shifted_rows_adapts(deployed):
     assert trainer.score(moved[TEST], DIGITS[TEST]) > 0.88
 
 
-def test_an_update_learns_a_new_label():
+def test_an_update_without_most_classes_warns(deployed):
+    rows = DIGITS[NEW] < 2
+    with pytest.warns(UserWarning, match="only 2 of the model's 10 classes"):
+        Trainer(deployed, max_iter=1).fit(IMAGES[NEW][rows], DIGITS[NEW][rows])
+
+
+def test_an_update_learns_a_new_label_from_a_few_rows():
     known = DIGITS[OLD] < 9
     start = lm.LogisticRegression().fit(IMAGES[OLD][known], DIGITS[OLD][known])
-    trainer = Trainer(start, head="extend", random_state=0).fit(IMAGES[NEW], DIGITS[NEW])
+    trainer = Trainer(start, head="extend", random_state=0).fit(IMAGES[NEW][:80], DIGITS[NEW][:80])
     right = trainer.predict(IMAGES[TEST]) == DIGITS[TEST]
-    assert right[DIGITS[TEST] == 9].mean() > 0.8
-    assert right.mean() > 0.92
+    assert right[DIGITS[TEST] == 9].mean() > 0.5
+    assert right[DIGITS[TEST] < 9].mean() > 0.93
 
 
 def test_rows_that_help_nothing_leave_the_weights_and_warn():
@@ -129,6 +136,15 @@ def test_a_linear_fit_that_ends_far_from_its_minimum_warns(model):
     claimed = float(str(caught[0].message).split("below ")[1].split(". ")[0])
     X, y = spectra()
     assert claimed > np.mean((lm.LinearRegression().fit(X, y).predict(X) - y) ** 2) / 2
+
+
+def test_a_stream_after_a_whitened_fit_copes_with_unscaled_features():
+    rng = np.random.default_rng(0)
+    years = rng.uniform(0, 50, 400)
+    X, y = np.c_[years, years**2], 0.08 * years - 0.001 * years**2 + 0.1 * rng.normal(size=400)
+    trainer = OrtRegressor(random_state=0).fit(X, y)
+    before = trainer.score(X, y)
+    assert trainer.partial_fit(X[:50], y[:50]).score(X, y) > before - 0.001
 
 
 def test_other_rows_after_a_whitened_fit_take_small_steps():

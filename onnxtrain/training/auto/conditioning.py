@@ -4,29 +4,34 @@ The first layer then moves as it would on standardized or whitened features, and
 would on standardized targets. Only the path changes: the model and the objective stay as they are.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph import Array, Arrays, DType
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.training.auto.layers import Dense, OuterLayers
 from onnxtrain.training.auto.whitening import find_whitener
 from onnxtrain.training.optimizer import Conditioning
+from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.step import Recipe
 
 # Spreads within this factor of 1 are left alone, which spares the step some nodes.
 _TOLERATED = 5.0
+# A new label's weights have all the way to go, while the others should hardly move.
+_HEAD_START = 30.0
 
 
 def condition(
-    recipe: Recipe, layers: OuterLayers, params: Arrays, fresh: bool, whiten: bool
+    recipe: Recipe, layers: OuterLayers, params: Arrays, schedule: Schedule, whiten: bool
 ) -> tuple[Conditioning, dict[str, Array]]:
     """Find how to train on the rows of `layers`, and the weights to start from.
 
-    Weights that are `fresh` were drawn for standardized data, and are rescaled to suit these.
+    Fresh weights were drawn for standardized data, and are rescaled to suit these.
     """
     dtype, term = recipe.network.dtype, recipe.objective.terms[0]
-    first, last = layers.first, layers.last
+    first, last, fresh = layers.first, layers.last, schedule.fresh
     weights, gains = dict(params), dict[str, Array]()
     drawn = weights if fresh else {}
     if fresh and last is not None:
@@ -35,29 +40,40 @@ def condition(
     if last is not None and not term.classifies:
         y = layers.data.targets.take(layers.sample)[term.target]
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)
-    means = whitener = None
+    if last is not None and len(schedule.added) == last.output.dims[-1]:
+        _set_gains(last, np.where(schedule.added, _HEAD_START, 1), gains)
+    found = Conditioning()
     if first is not None and whiten:
         l2 = getattr(recipe.objective.penalty, "l2", 0)
         means, whitener = find_whitener(layers, first, l2, term.classifies)
+        _suit_features(first, layers.features(layers.sample), plain := dict(gains), {})
+        plain_gain = np.asarray(plain.get(first.kernel, 1), dtype)
+        found = Conditioning(whitener=whitener.astype(dtype), plain_gain=plain_gain)
         if fresh:
             kernel = weights[first.kernel]
             weights[first.kernel] = kernel @ whitener.T if first.axis else whitener @ kernel
+        found = _on_layer(found, first, means, drawn, dtype)
     elif first is not None:
         if fresh and first.bias and first is not last:
             _spread_units(first, weights)
-        means = _suit_features(first, layers.features(layers.sample), gains, drawn)
-    if first is not None and first.bias and means is not None:
-        means = means.reshape((1, -1) if first.axis else (-1, 1))
-        if fresh:
-            offset = (weights[first.kernel] * means).sum(first.axis)
-            weights[first.bias] = weights[first.bias] - offset.reshape(first.bias_shape)
+        centre = _suit_features(first, layers.features(layers.sample), gains, drawn)
+        found = found if centre is None else _on_layer(found, first, centre, drawn, dtype)
     typed = {name: np.asarray(gain, dtype) for name, gain in gains.items()}
-    weights = {name: np.asarray(array, dtype) for name, array in weights.items()}
-    if first is None or (whitener is None and (first.bias is None or means is None)):
-        return Conditioning(typed), weights
-    means = means.astype(dtype) if first.bias and means is not None else None
-    whitener = None if whitener is None else whitener.astype(dtype)
-    return Conditioning(typed, first.kernel, first.bias or "", first.axis, means, whitener), weights
+    return replace(found, gains=typed), {name: np.asarray(w, dtype) for name, w in weights.items()}
+
+
+def _on_layer(
+    found: Conditioning, layer: Dense, means: Array, fresh: dict[str, Array], dtype: DType
+) -> Conditioning:
+    """Name the first layer, and centre its features if it has a bias to make up for that."""
+    found = replace(found, kernel=layer.kernel, axis=layer.axis)
+    if layer.bias is None:
+        return found
+    means = means.reshape((1, -1) if layer.axis else (-1, 1))
+    if fresh:
+        offset = (fresh[layer.kernel] * means).sum(layer.axis)
+        fresh[layer.bias] = fresh[layer.bias] - offset.reshape(layer.bias_shape)
+    return replace(found, bias=layer.bias, means=means.astype(dtype))
 
 
 def _spread_units(layer: Dense, fresh: dict[str, Array]) -> None:
@@ -65,6 +81,12 @@ def _spread_units(layer: Dense, fresh: dict[str, Array]) -> None:
     assert layer.bias is not None
     spreads = np.linalg.norm(fresh[layer.kernel], axis=layer.axis)
     fresh[layer.bias] = (spreads * np.linspace(-1, 1, len(spreads))).reshape(layer.bias_shape)
+
+
+def _set_gains(layer: Dense, by_output: Array, gains: dict[str, Array]) -> None:
+    gains[layer.kernel] = by_output.reshape((-1, 1) if layer.axis else (1, -1))
+    if layer.bias:
+        gains[layer.bias] = by_output.reshape(layer.bias_shape)
 
 
 def _suit_targets(
@@ -77,9 +99,7 @@ def _suit_targets(
     mean = np.log(np.maximum(y.mean(0), 1e-10)) if log else y.mean(0)
     scales = np.where(log | (np.ptp(y, axis=0) == 0), 1, y.std(0))
     if scales.min() < 1 / _TOLERATED or scales.max() > _TOLERATED:
-        gains[layer.kernel] = scales.reshape((-1, 1) if layer.axis else (1, -1))
-        if layer.bias:
-            gains[layer.bias] = scales.reshape(layer.bias_shape)
+        _set_gains(layer, scales, gains)
         if fresh:
             fresh[layer.kernel] = fresh[layer.kernel] * gains[layer.kernel]
     if fresh and layer.bias:

@@ -29,13 +29,14 @@ _JUDGES, _WEIGHTS = 1000, 5_000_000
 _SECONDS = 3.0, 600.0
 # Each leg adds this share to the distance, in at least this many steps.
 _GROWTH, _LEG = 0.5, 3
-# The fit has more rows than a fold, so it goes further: the more so in a classifier, whose accuracy
-# peaks later than its loss does, and in an update, whose few rows make a fold's lack of them count.
-_BONUS, _LONGER = 1.1, 1.5
-# With fewer rows than this, a new model is taken to be meant to learn them by heart.
-_FEWEST_ROWS = 20
-# The distance of an update from too few rows to hold any out.
-_BLIND = 0.01
+# Factors on the best distance. A new regressor is better off short of it. A classifier's accuracy
+# peaks later than its loss does, and an update has so few rows that a fold's lack of some counts.
+_SHORTER, _LONGER = 0.8, 1.5
+# Fewer rows than this cannot judge. A new model is then taken to be meant to learn them by heart,
+# and an update goes at most a short way for each.
+_FEWEST_ROWS, _BLIND = 16, 0.002
+# No verdict is reached before this distance.
+_NEAR = 0.01
 # Differences between held-out losses, in standard errors.
 _WORTH_A_CHANGE, _CLEAR = 0.5, 2.0
 
@@ -96,13 +97,15 @@ def best_distance(
 
     That is 0 if the start is best, and infinite if no harm was seen in going all the way.
     """
+    if (n_rows := len(batches.dataset)) < _FEWEST_ROWS:
+        return math.inf if schedule.drawn else _BLIND * n_rows
     farthest, seconds = rate * total_steps / 2, trainer.seconds_per_step(batches)
     budget = int(np.clip(total_steps / 4, *np.divide(_SECONDS, seconds)))
     legs = list(_legs(rate, farthest, budget, 1e-3 if schedule.drawn else 1e-4))
-    if len(legs) < 3 or (schedule.drawn and len(batches.dataset) < _FEWEST_ROWS):
+    if len(legs) < 3:
         return math.inf
     if not (folds := _folds(trainer, start, batches, budget // sum(n for n, _ in legs))):
-        return math.inf if schedule.drawn else _BLIND
+        return math.inf if schedule.drawn else _NEAR
 
     def judge(distance: float, trained: float) -> _Point:
         losses = [fold.losses(schedule.wants_penalty) for fold in folds]
@@ -112,7 +115,7 @@ def best_distance(
     for n_steps, size in legs:
         trained = sum(fold.train(n_steps, size) for fold in folds) / len(folds)
         path.append(judge(path[-1].distance + n_steps * size, trained))
-        if _overfits(path, schedule.drawn):
+        if _overfits(path):
             break
     else:
         cut_short = path[-1].distance < 0.99 * farthest
@@ -128,19 +131,19 @@ def best_distance(
             ConvergenceWarning,
         )
     longer = trainer.recipe.objective.terms[0].classifies or not schedule.drawn
-    return math.inf if best is path[-1] else best.distance * (_LONGER if longer else _BONUS)
+    return math.inf if best is path[-1] else best.distance * (_LONGER if longer else _SHORTER)
 
 
 def _best(path: Sequence[_Point]) -> _Point:
     return min(path, key=lambda point: point.loss)
 
 
-def _overfits(path: Sequence[_Point], drawn: bool) -> bool:
+def _overfits(path: Sequence[_Point]) -> bool:
     """Tell whether the held-out loss has risen for good. If both losses rise, steps overshoot."""
     best, last = _best(path), path[-1]
-    if drawn and best.lead_over(path[0]) < _CLEAR and last.loss < 2 * abs(path[0].loss):
-        return False  # A new model's loss may rise before it first falls.
-    beyond = last.distance / max(best.distance, _BLIND)
+    if best.lead_over(path[0]) < _CLEAR and last.loss < 2 * abs(path[0].loss):
+        return False  # It may rise before it first falls.
+    beyond = last.distance / max(best.distance, _NEAR)
     past = (beyond > 3 and best.lead_over(last) > _CLEAR) or (beyond > 7 and best is not path[0])
     return past and last.trained < min(best.trained, path[1].trained)
 

@@ -53,6 +53,13 @@ class AutoRate(Schedule):
                 f"{n_rows} rows are too few for that. Give it more, or set learning_rate."
             )
 
+    def check_classes(self, n_seen: int, n_classes: int) -> None:
+        if not self.drawn and not self.partial and 2 * n_seen <= n_classes:
+            warn(
+                f"y has only {n_seen} of the model's {n_classes} classes, so the fit cannot tell "
+                "whether it forgets the others. Include some of their rows."
+            )
+
     def goes_on_from(self, previous: Schedule) -> bool:
         # The schedule has run down by the end of a fit, so the next fit needs its own.
         return self.partial and super().goes_on_from(previous)
@@ -61,9 +68,12 @@ class AutoRate(Schedule):
         return replace(state, slowdowns=0)
 
     def settle(self, state: TrainState) -> TrainState:
-        if state.plan.convex:  # The memory is that of other coordinates, or of another momentum.
-            state = replace(state, memory={}, steps=0)
-        if state.found_rate and state.epoch < state.found_at + state.horizon:
+        if state.plan.convex:
+            # The memory and the step size are those of other coordinates, or another momentum.
+            over = max(1, state.epoch - state.found_at)
+            rate = _SLOWEST_STREAM / self.rule.step_size(over, over)
+            state = replace(state, memory={}, steps=0, horizon=over, found_rate=rate)
+        elif state.found_rate and state.epoch < state.found_at + state.horizon:
             state = replace(state, found_rate=state.found_rate * state.plan.reach)
         return replace(state, plan=Plan())
 
@@ -118,18 +128,18 @@ class AutoRate(Schedule):
             rule = LearningRateAdam(1.0, beta_1=0.99, learning_rate="cosine")
         elif convex and layers.only:
             whiten = state.params[layers.only.kernel].shape[layers.only.axis] <= MOST_FEATURES
-        found, params = condition(trainer.recipe, layers, state.params, self.fresh, whiten)
+        found, params = condition(trainer.recipe, layers, state.params, self, whiten)
         return trainer.with_optimizer(conditioning=found, rule=rule), replace(state, params=params)
 
     def _shortened(self, state: TrainState, rate: float, distance: float, steps: int) -> TrainState:
         """Plan for step sizes that add up to at most `distance`, in epochs of so many `steps`."""
         n_epochs = state.horizon
-        if 2 * distance >= rate * n_epochs * steps:
+        if distance == math.inf:
             return state
         if self.tol is not None and not self.partial:
             needed = max(_FEWEST_STEPS, 2 * distance / min(rate, GENTLE)) if distance else 1
             n_epochs = min(n_epochs, math.ceil(needed / steps))
-        peak = min(rate, 2 * distance / (n_epochs * steps))
+        peak = min(rate, 2 * distance / ((n_epochs + 1) * steps))  # Along a cosine, by epochs.
         if self.partial:
             return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
         return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
@@ -152,7 +162,8 @@ class AutoRate(Schedule):
         if not end.plan.reach:
             warn(
                 "Training on these rows did not help those that were held out, so the starting "
-                "weights were kept. Give it more rows, or set learning_rate to train regardless.",
+                "weights were kept. Give it more rows, set reinitialize=True if the model is "
+                "untrained, or set learning_rate to train regardless.",
                 ConvergenceWarning,
             )
             return unchanged
