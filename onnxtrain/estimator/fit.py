@@ -55,7 +55,9 @@ def fit_model(
     trainer = trainer_for(model, settings, data.train, trainer if same else None)
     features = data.train.dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
-    trainer, start = model.schedule.tune(trainer, model.state, data.train, saved)
+    # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
+    judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
+    trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
     outcome = train_model(settings, model, trainer, data, checkpoint)
     if not settings.partial:  # Its small steps may yet add up.

@@ -8,6 +8,7 @@ from typing import Any
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.training.state import TrainState
@@ -80,13 +81,14 @@ class Schedule:
         self,
         trainer: LocalTrainer,
         state: TrainState,
-        batches: Batches,
+        data: Split[Batches],
         saved: TrainState | None = None,
         n_rows: int | None = None,
     ) -> tuple[LocalTrainer, TrainState]:
         """Suit the optimizer and the state to the data, or as they were for a `saved` state.
 
-        For a fit on a cluster, `batches` is a sample of its `n_rows` rows.
+        Any validation rows judge in place of folds. For a fit on a cluster, `data` is a sample of
+        its `n_rows` rows.
         """
         return trainer, state
 

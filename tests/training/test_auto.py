@@ -13,6 +13,7 @@ from sklearn.preprocessing import scale
 
 from onnxtrain import ElasticLearningPenalty, OrtClassifier, OrtRegressor
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from tests.support import normal, parse
 from tests.training.test_checkpoints import fit_until
 
 IMAGES, DIGITS = load_digits(return_X_y=True)
@@ -57,6 +58,40 @@ def test_an_update_with_shifted_rows_adapts(deployed):
     trainer = Trainer(deployed, random_state=0).fit(moved[NEW], DIGITS[NEW])
     assert deployed.score(moved[TEST], DIGITS[TEST]) < 0.6
     assert trainer.score(moved[TEST], DIGITS[TEST]) > 0.88
+
+
+@pytest.mark.parametrize(("n_rows", "least"), [(20, 0.3), (200, 0.48)])
+def test_an_update_follows_an_offset_in_the_targets(n_rows, least):
+    X, y = load_diabetes(return_X_y=True, scaled=False)
+    start = lm.LinearRegression().fit(X[200:], y[200:])
+    trainer = Trainer(start, random_state=0).fit(X[:n_rows], y[:n_rows] + 80)
+    assert start.score(X, y + 80) < 0
+    assert trainer.score(X, y + 80) > least
+
+
+def test_the_users_validation_rows_judge_an_update(deployed):
+    moved = np.roll(IMAGES, 1, axis=1)
+    trainer = Trainer(deployed, early_stopping=True, learning_penalty=None, random_state=0)
+    trainer.fit(moved[NEW][:15], DIGITS[NEW][:15], X_val=moved[OLD], y_val=DIGITS[OLD])
+    test = moved[TEST], DIGITS[TEST]
+    assert trainer.score(*test) > deployed.score(*test) + 0.1
+
+
+def test_an_untrained_file_learns_four_rows_by_heart():
+    text = (
+        "xor (float[N, 2] x) => (float[N, 2] y) { a = Gemm(x, w, b) h = Tanh(a) y = MatMul(h, v) }"
+    )
+    model = parse(text, w=normal(2, 16), b=normal(16, seed=1), v=0.01 * normal(16, 2, seed=2))
+    X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    assert OrtClassifier(model, random_state=0).fit(X, y).score(X, y) == 1
+
+
+def test_a_rehearsal_that_runs_out_of_steps_risks_nothing(deployed, monkeypatch):
+    monkeypatch.setattr("onnxtrain.training.auto.rehearsal._SECONDS", (0, 12e-4))
+    monkeypatch.setattr("onnxtrain.training.trainer.LocalTrainer.seconds_per_step", lambda *_: 1e-4)
+    trainer = Trainer(deployed, random_state=0).fit(IMAGES[NEW][:20], DIGITS[NEW][:20])
+    test = IMAGES[TEST], DIGITS[TEST]
+    assert trainer.score(*test) > deployed.score(*test) - 0.02
 
 
 def test_an_update_without_most_classes_warns(deployed):

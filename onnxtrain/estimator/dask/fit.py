@@ -191,7 +191,7 @@ class _Job:
         if not schedule.needs_tuning(start):
             return self
         trainer, data = replace(self, holds_out=False)([sample], [])
-        trainer, state = schedule.tune(trainer, start, data.train, n_rows=n_rows)
+        trainer, state = schedule.tune(trainer, start, Split(data.train), n_rows=n_rows)
         conditioning = trainer.recipe.optimizer.conditioning
         return replace(self, model=replace(self.model, state=state, conditioning=conditioning))
 

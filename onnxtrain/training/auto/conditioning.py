@@ -24,7 +24,12 @@ _HEAD_START = 30.0
 
 
 def condition(
-    recipe: Recipe, layers: OuterLayers, params: Arrays, schedule: Schedule, whiten: bool
+    recipe: Recipe,
+    layers: OuterLayers,
+    params: Arrays,
+    schedule: Schedule,
+    whiten: bool,
+    bias_gain: float,
 ) -> tuple[Conditioning, dict[str, Array]]:
     """Find how to train on the rows of `layers`, and the weights to start from.
 
@@ -42,6 +47,8 @@ def condition(
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)
     if last is not None and len(schedule.added) == last.output.dims[-1]:
         _set_gains(last, np.where(schedule.added, _HEAD_START, 1), gains)
+    for bias in {layer.bias for layer in (first, last) if layer and bias_gain != 1} - {None}:
+        gains[str(bias)] = np.asarray(gains.get(str(bias), 1) * bias_gain)
     found = Conditioning()
     if first is not None and whiten:
         l2 = getattr(recipe.objective.penalty, "l2", 0)

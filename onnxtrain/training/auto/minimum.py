@@ -5,33 +5,55 @@ from contextlib import suppress
 
 import numpy as np
 from scipy.optimize import minimize
+from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.backward import gradients
 from onnxtrain.data.batches import Batches, input_key, take_batch
 from onnxtrain.data.tables import row_bytes, slices
+from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Arrays, Builder
+from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import weight_key
 from onnxtrain.training.trainer import LocalTrainer
+
+# A fit is far from its minimum if this share of its starting objective is still to gain.
+_FAR = 0.005
 
 
 class _Spent(Exception):
     """The search has made as many passes over the rows as it may."""
 
 
-def room_left(
+def check_minimum(trainer: LocalTrainer, end: TrainState, batches: Batches, before: float) -> None:
+    """Warn if other weights have a much lower objective, for one that was `before` at the start."""
+    optimizer, far = trainer.recipe.optimizer, _FAR * abs(before)
+    if not far or (optimizer.is_proximal and not optimizer.penalty.l1):
+        return  # A user's constraint is no part of the objective that we could search.
+    n_passes = min(30, max(3, end.epochs_in_fit * end.plan.passes // 4))
+    found = _search(trainer, end.params, batches, far, n_passes)
+    if found[0] - min(found) > far:
+        warn(
+            f"The objective ended at {found[0]:.4g}, but its minimum is below {min(found):.4g}. "
+            "Raise max_iter or batch_size, or set tol=None.",
+            ConvergenceWarning,
+        )
+
+
+def _search(
     trainer: LocalTrainer, params: Arrays, batches: Batches, enough: float, n_passes: int
-) -> float:
-    """Give an amount by which the objective is shown to fall further, if `enough` can be found.
+) -> list[float]:
+    """List the objectives that L-BFGS meets from `params` on, until it has gained `enough`.
 
     Neither the gradient nor the curve of losses shows a long, narrow valley, as correlated
-    features make. A few iterations of L-BFGS do. Weights that are zero stay so.
+    features make. This does. It moves in the fit's own coordinates, and keeps L1's zeros.
     """
     objective, conditioning = _Objective(trainer, batches), trainer.recipe.optimizer.conditioning
     edges, found = np.cumsum([w.size for w in params.values()]), list[float]()
 
     def turned(name: str, array: Array, back: bool) -> Array:
         if name != conditioning.kernel or conditioning.whitener is None:
-            return np.asarray(array * conditioning.gains.get(name, 1) * (params[name] != 0))
+            free = params[name] != 0 if trainer.recipe.optimizer.is_proximal else 1
+            return np.asarray(array * conditioning.gains.get(name, 1) * free)
         matrix = conditioning.whitener if back else conditioning.whitener.T
         array = array * conditioning.gains.get(name, 1)
         return np.asarray(array @ matrix.T if conditioning.axis else matrix @ array)
@@ -54,7 +76,7 @@ def room_left(
 
     with suppress(_Spent), np.errstate(all="ignore"):
         minimize(evaluate, np.zeros(edges[-1]), jac=True, method="L-BFGS-B", tol=1e-7)
-    return found[0] - min(found)
+    return found
 
 
 class _Objective:

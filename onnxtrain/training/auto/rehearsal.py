@@ -13,6 +13,8 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.split import Split
+from onnxtrain.data.tables import Dataset, Table
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array
 from onnxtrain.training.schedule import Schedule
@@ -26,7 +28,7 @@ _FOLDS = 5
 # Further folds are run until this many rows judge, or their copies hold this many weights.
 _JUDGES, _WEIGHTS = 1000, 5_000_000
 # A rehearsal may take a quarter of the fit's steps, within these bounds on its estimated seconds.
-_SECONDS = 3.0, 600.0
+_SECONDS = 0.75, 600.0
 # Each leg adds this share to the distance, in at least this many steps.
 _GROWTH, _LEG = 0.5, 3
 # Factors on the best distance. A new regressor is better off short of it. A classifier's accuracy
@@ -38,7 +40,7 @@ _FEWEST_ROWS, _BLIND = 16, 0.002
 # No verdict is reached before this distance.
 _NEAR = 0.01
 # Differences between held-out losses, in standard errors.
-_WORTH_A_CHANGE, _CLEAR = 0.5, 2.0
+_WORTH_A_CHANGE, _CLEAR = 0.75, 2.0
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,12 @@ class _Fold:
     """A copy of the model, which trains on some rows and is judged on others."""
 
     def __init__(
-        self, trainer: LocalTrainer, start: TrainState, batches: Batches, rows: Array, held: Array
+        self, trainer: LocalTrainer, start: TrainState, batches: Batches, rows: Array, held: Dataset
     ) -> None:
         self._trainer, self._batches, self._rows = trainer, batches, rows
-        self._held = replace(batches, dataset=batches.dataset.only(held))
+        self._held = replace(batches, dataset=held)
         self._buffers = trainer.allocate(start.params, {}, batches)
-        self._rng, self._steps, self._queue = start.rng(4, int(held[0])), 0, rows[:0]
+        self._rng, self._steps, self._queue = start.rng(4, int(held.order()[0])), 0, rows[:0]
 
     def train(self, n_steps: int, step_size: float) -> float:
         needed = n_steps * self._batches.size
@@ -88,7 +90,7 @@ class _Fold:
 def best_distance(
     trainer: LocalTrainer,
     start: TrainState,
-    batches: Batches,
+    data: Split[Batches],
     schedule: Schedule,
     rate: float,
     total_steps: int,
@@ -97,14 +99,23 @@ def best_distance(
 
     That is 0 if the start is best, and infinite if no harm was seen in going all the way.
     """
-    if (n_rows := len(batches.dataset)) < _FEWEST_ROWS:
-        return math.inf if schedule.drawn else _BLIND * n_rows
+    batches, given = data.train, data.validation
+    if given and len(given.dataset) < max(
+        _FEWEST_ROWS, min(len(batches.dataset), _JUDGES) / _FOLDS
+    ):
+        given = None
+    if len((given or batches).dataset) < _FEWEST_ROWS:
+        return math.inf if schedule.drawn else _BLIND * len(batches.dataset)
     farthest, seconds = rate * total_steps / 2, trainer.seconds_per_step(batches)
-    budget = int(np.clip(total_steps / 4, *np.divide(_SECONDS, seconds)))
+    budget = int(
+        np.clip(max(total_steps / 4, min(total_steps, 10 * _LEG)), *np.divide(_SECONDS, seconds))
+    )
     legs = list(_legs(rate, farthest, budget, 1e-3 if schedule.drawn else 1e-4))
     if len(legs) < 3:
         return math.inf
-    if not (folds := _folds(trainer, start, batches, budget // sum(n for n, _ in legs))):
+    if not (
+        folds := _folds(trainer, start, Split(batches, given), budget // sum(n for n, _ in legs))
+    ):
         return math.inf if schedule.drawn else _NEAR
 
     def judge(distance: float, trained: float) -> _Point:
@@ -118,9 +129,12 @@ def best_distance(
         if _overfits(path):
             break
     else:
-        cut_short = path[-1].distance < 0.99 * farthest
-        if path[0].loss == math.inf or (cut_short and _best(path).lead_over(path[-1]) < _CLEAR):
+        if path[0].loss == math.inf:
             return math.inf
+        if path[-1].distance < 0.99 * farthest and _best(path).lead_over(path[-1]) < _CLEAR:
+            # The budget is spent and no harm was seen. Only a clear gain is worth risking some.
+            gained = schedule.drawn or _best(path).lead_over(path[0]) > _CLEAR
+            return math.inf if gained else _LONGER * path[-1].distance
     best = _best(path[1:])
     if best.lead_over(path[0]) < _WORTH_A_CHANGE:
         if not schedule.drawn:
@@ -134,6 +148,22 @@ def best_distance(
     return math.inf if best is path[-1] else best.distance * (_LONGER if longer else _SHORTER)
 
 
+def knows_nothing(trainer: LocalTrainer, start: TrainState, batches: Batches) -> bool:
+    """Tell whether a model does the same with other rows' targets, as an untrained one does."""
+    data = batches.dataset
+    if len(data.targets) > _JUDGES / 4:  # So many rows show by themselves how far to go.
+        return False
+    targets, rows = data.targets.take(slice(None)), data.order(start.rng(5))
+    others = np.arange(len(data.targets))
+    others[rows] = np.roll(rows, 1)
+    swapped = data.targets.take(others)
+    if all(np.array_equal(swapped[name], y) for name, y in targets.items()):
+        return False
+    datasets = data, replace(data, targets=Table.of(swapped))
+    own, other = (trainer.evaluate(start.params, replace(batches, dataset=x))[0] for x in datasets)
+    return abs(other - own) < 0.05 * abs(own)
+
+
 def _best(path: Sequence[_Point]) -> _Point:
     return min(path, key=lambda point: point.loss)
 
@@ -141,7 +171,8 @@ def _best(path: Sequence[_Point]) -> _Point:
 def _overfits(path: Sequence[_Point]) -> bool:
     """Tell whether the held-out loss has risen for good. If both losses rise, steps overshoot."""
     best, last = _best(path), path[-1]
-    if best.lead_over(path[0]) < _CLEAR and last.loss < 2 * abs(path[0].loss):
+    spoilt = last.loss > 2 * abs(path[0].loss) and last.trained < path[1].trained / 2
+    if best.lead_over(path[0]) < _CLEAR and not spoilt:
         return False  # It may rise before it first falls.
     beyond = last.distance / max(best.distance, _NEAR)
     past = (beyond > 3 and best.lead_over(last) > _CLEAR) or (beyond > 7 and best is not path[0])
@@ -152,8 +183,9 @@ def _legs(rate: float, farthest: float, budget: int, lowest: float) -> Iterator[
     """Yield numbers of steps with their size, which rises from `lowest` to `rate`."""
     fewest = max(_LEG, round(min(farthest / rate, budget) / 100))
     distance, shortest = 0.0, min(fewest * min(lowest, rate / 8), farthest / 20)
+    growth = _GROWTH if budget > 30 * _LEG else 4 * _GROWTH
     while distance < 0.99 * farthest:
-        length = min(max(shortest, _GROWTH * distance), farthest - distance)
+        length = min(max(shortest, growth * distance), farthest - distance)
         n_steps = max(fewest, math.ceil(length / min(rate, GENTLE * max(1, distance))))
         if (budget := budget - n_steps) < 0:
             return
@@ -161,8 +193,10 @@ def _legs(rate: float, farthest: float, budget: int, lowest: float) -> Iterator[
         distance += length
 
 
-def _folds(trainer: LocalTrainer, start: TrainState, batches: Batches, most: int) -> list[_Fold]:
-    data, recipe = batches.dataset, trainer.recipe
+def _folds(
+    trainer: LocalTrainer, start: TrainState, split: Split[Batches], most: int
+) -> list[_Fold]:
+    batches, data, recipe = split.train, split.train.dataset, trainer.recipe
     order = data.order(start.rng(3))
     if data.sample_weight is not None:
         order = order[data.sample_weight[order] > 0]
@@ -173,9 +207,13 @@ def _folds(trainer: LocalTrainer, start: TrainState, batches: Batches, most: int
     # Judging should cost no more than a leg's training.
     affordable = batches.size * max(2 * _LEG, 0.1 / trainer.seconds_per_step(batches))
     size = unit * max(1, int(min(len(order) / _FOLDS, _JUDGES, affordable)) // unit)
+    if split.validation:
+        held = split.validation.dataset
+        rows = held.spread(unit * max(1, int(min(len(held), _JUDGES, affordable)) // unit))
+        return [_Fold(trainer, start, batches, order, held.only(rows))]
     if size >= len(order):
         return []
     n_weights = sum(array.size for array in start.params.values())
     count = max(1, min(len(order) // size, math.ceil(_JUDGES / size), _WEIGHTS // n_weights, most))
     parts = (slice(k * size, (k + 1) * size) for k in range(count))
-    return [_Fold(trainer, start, batches, np.delete(order, part), order[part]) for part in parts]
+    return [_Fold(trainer, start, batches, np.delete(order, p), data.only(order[p])) for p in parts]

@@ -8,12 +8,13 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
 from onnxtrain.training.auto.conditioning import condition
 from onnxtrain.training.auto.layers import OuterLayers
-from onnxtrain.training.auto.minimum import room_left
-from onnxtrain.training.auto.rehearsal import GENTLE, best_distance
+from onnxtrain.training.auto.minimum import check_minimum
+from onnxtrain.training.auto.rehearsal import GENTLE, best_distance, knows_nothing
 from onnxtrain.training.auto.trials import find_rate
 from onnxtrain.training.auto.whitening import MOST_FEATURES
 from onnxtrain.training.schedule import Schedule
@@ -26,10 +27,10 @@ _STEPS, _STEPS_IF_CONVEX, _STEPS_IF_PROXIMAL, _EPOCH_SECONDS = 5, 10, 40, 0.003
 _FEWEST_STEPS = 200
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
+# Data drifts by offsets most often, and biases follow those at little risk of overfitting.
+_BIAS_GAIN = 10.0
 # A stream that begins with rows that the model knows must still be able to move it.
 _SLOWEST_STREAM = 1e-3
-# A linear model is far from its minimum if this share of its starting objective is still to gain.
-_FAR = 0.005
 
 
 def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
@@ -87,17 +88,17 @@ class AutoRate(Schedule):
         self,
         trainer: LocalTrainer,
         state: TrainState,
-        batches: Batches,
+        data: Split[Batches],
         saved: TrainState | None = None,
         n_rows: int | None = None,
     ) -> tuple[LocalTrainer, TrainState]:
         if not self.needs_tuning(state):
             return trainer, state
-        layers = OuterLayers(trainer.recipe, batches)
+        layers = OuterLayers(trainer.recipe, batches := data.train)
         whole = len(batches.dataset) >= (n_rows or 0)
         convex = bool(layers.only and self.minimizes and whole and not self.partial)
-        convex = saved.plan.convex if saved else convex
-        trainer, state = self._conditioned(trainer, state, layers, convex)
+        plan = Plan(convex=convex, bias_gain=1.0 if self.drawn or convex else _BIAS_GAIN)
+        trainer, state = self._conditioned(trainer, state, layers, saved.plan if saved else plan)
         if saved:
             found = {name: getattr(saved, name) for name in ("found_rate", "horizon", "plan")}
             return trainer, replace(state, **found)
@@ -111,24 +112,28 @@ class AutoRate(Schedule):
         total_steps = state.horizon * steps * passes
         rate, objective = find_rate(trainer, state, batches, total_steps, self.fresh)
         rate = max(rate, _RATE_IF_PROXIMAL) if proximal else rate
-        plan = Plan(passes=passes, unit=min(1.0, 3 * abs(objective)), convex=convex)
+        plan = replace(plan, passes=passes, unit=min(1.0, 3 * abs(objective)))
         state = replace(state, found_rate=rate, plan=plan)
-        # A stream does not show a new model the same rows again, nor a sample all that there are.
-        if convex or (self.partial and self.drawn) or not whole:
+        if convex or not whole:  # A sample overfits sooner than all the rows do.
             return trainer, state
-        distance = best_distance(trainer, state, batches, self, rate, total_steps)
+        judged = replace(self, drawn=self.drawn or knows_nothing(trainer, state, batches))
+        if self.partial and judged.drawn:  # A stream does not bring the same rows again.
+            return trainer, state
+        distance = best_distance(trainer, state, data, judged, rate, total_steps)
         return trainer, self._shortened(state, rate, distance, steps * passes)
 
     def _conditioned(
-        self, trainer: LocalTrainer, state: TrainState, layers: OuterLayers, convex: bool
+        self, trainer: LocalTrainer, state: TrainState, layers: OuterLayers, plan: Plan
     ) -> tuple[LocalTrainer, TrainState]:
         rule, whiten = self.rule, False
-        if convex and trainer.recipe.optimizer.is_proximal:
+        if plan.convex and trainer.recipe.optimizer.is_proximal:
             # A proximal step needs the weights' own coordinates, so momentum must do instead.
             rule = LearningRateAdam(1.0, beta_1=0.99, learning_rate="cosine")
-        elif convex and layers.only:
+        elif plan.convex and layers.only:
             whiten = state.params[layers.only.kernel].shape[layers.only.axis] <= MOST_FEATURES
-        found, params = condition(trainer.recipe, layers, state.params, self, whiten)
+        found, params = condition(
+            trainer.recipe, layers, state.params, self, whiten, plan.bias_gain
+        )
         return trainer.with_optimizer(conditioning=found, rule=rule), replace(state, params=params)
 
     def _shortened(self, state: TrainState, rate: float, distance: float, steps: int) -> TrainState:
@@ -136,7 +141,7 @@ class AutoRate(Schedule):
         n_epochs = state.horizon
         if distance == math.inf:
             return state
-        if self.tol is not None and not self.partial:
+        if not self.partial and (self.tol is not None or not distance):
             needed = max(_FEWEST_STEPS, 2 * distance / min(rate, GENTLE)) if distance else 1
             n_epochs = min(n_epochs, math.ceil(needed / steps))
         peak = min(rate, 2 * distance / ((n_epochs + 1) * steps))  # Along a cosine, by epochs.
@@ -169,23 +174,16 @@ class AutoRate(Schedule):
             return unchanged
         before, after = (sum(trainer.evaluate(state.params, batches)) for state in (start, end))
         rounding = 10 * np.finfo(next(iter(end.params.values())).dtype).eps * abs(before)
-        if after >= before - rounding or (math.isnan(after) and math.isfinite(before)):
+        improved = after < before - rounding or not math.isfinite(before)
+        if end.plan.convex:  # It may have begun at the minimum.
+            end = end if improved else unchanged
+            if not self.early_stopping and isinstance(trainer, LocalTrainer):
+                check_minimum(trainer, end, batches, before)
+            return end
+        if not improved:
             warn(
                 f"Training did not improve the objective ({before:.6g} before, {after:.6g} after), "
                 "so the starting weights were kept.",
                 ConvergenceWarning,
             )
-            return unchanged
-        if end.plan.convex and not self.early_stopping and isinstance(trainer, LocalTrainer):
-            optimizer = trainer.recipe.optimizer
-            if optimizer.is_proximal and not optimizer.penalty.l1:
-                return end  # A user's constraint is no part of the objective that we could search.
-            n_passes = min(30, max(3, end.epochs_in_fit * end.plan.passes // 4))
-            far = _FAR * abs(before)
-            if (room := room_left(trainer, end.params, batches, far, n_passes)) > far:
-                warn(
-                    f"The objective ended at {after:.4g}, but its minimum is below "
-                    f"{after - room:.4g}. Raise max_iter or batch_size, or set tol=None.",
-                    ConvergenceWarning,
-                )
-        return end
+        return end if improved else unchanged

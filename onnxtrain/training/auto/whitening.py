@@ -15,8 +15,8 @@ def find_whitener(
 ) -> tuple[Array, Array]:
     """Give the features' means, and a matrix ``A`` with ``Aᵀ·(covariance + 2·l2)·A ≈ I``.
 
-    A direction in which the features vary by no more than rounding gets a column of zeros, so the
-    weights keep the smallest norm, as those of an exact solver do.
+    A direction in which the features vary by no more than rounding gets a column of zeros, so that
+    of equally good weights the fit finds the smallest, in units of the features' spreads.
     """
     means, covariance, resolution = _moments(layers, centred=layer.bias is not None)
     # In units of each feature's spread, or the largest would swamp the others' eigenvalues.
