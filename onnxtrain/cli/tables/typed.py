@@ -43,8 +43,7 @@ class TypedColumn(Column):
         if vocabulary is None or not self.is_numeric:
             return values
         meanings = whole_spellings(vocabulary.categories)
-        values.flat = [meanings.get(value, value) for value in values.flat]
-        return values
+        return np.array([meanings.get(x, x) for x in values.flat], object).reshape(values.shape)
 
     def _as_text(self, vocabulary: Vocabulary | None) -> Array:
         values = self.stored()
