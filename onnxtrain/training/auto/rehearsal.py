@@ -14,9 +14,10 @@ from sklearn.exceptions import ConvergenceWarning
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
-from onnxtrain.data.tables import Dataset, Table
+from onnxtrain.data.tables import Table
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array
+from onnxtrain.training.auto.folds import make_folds
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer
@@ -24,9 +25,6 @@ from onnxtrain.training.trainer import LocalTrainer
 #: Steps up to this size generalize better than fewer large ones that go as far.
 GENTLE = 0.01
 
-_FOLDS = 5
-# Further folds are run until this many rows judge, or their copies hold this many weights.
-_JUDGES, _WEIGHTS = 1000, 5_000_000
 # A rehearsal may take a quarter of the fit's steps, within these bounds on its estimated seconds.
 _SECONDS = 0.75, 600.0
 # Each leg adds this share to the distance, in at least this many steps.
@@ -34,13 +32,14 @@ _GROWTH, _LEG = 0.5, 3
 # Factors on the best distance. A new regressor is better off short of it. A classifier's accuracy
 # peaks later than its loss does, and an update has so few rows that a fold's lack of some counts.
 _SHORTER, _LONGER = 0.8, 1.5
-# Fewer rows than this cannot judge. A new model is then taken to be meant to learn them by heart,
-# and an update goes at most a short way for each.
-_FEWEST_ROWS, _BLIND = 16, 0.002
+# With too few rows to judge by, an update goes this far for each. A new model learns them by heart.
+_BLIND = 0.002
 # No verdict is reached before this distance.
 _NEAR = 0.01
 # Differences between held-out losses, in standard errors.
 _WORTH_A_CHANGE, _CLEAR = 0.75, 2.0
+# More rows than this show by themselves how far to go, whatever the model knows.
+_FEW_ROWS = 250
 
 
 @dataclass(frozen=True)
@@ -63,30 +62,6 @@ class _Point:
         return float(gains.mean() * math.sqrt(len(gains) - 1) / (gains.std() or 1e-150))
 
 
-class _Fold:
-    """A copy of the model, which trains on some rows and is judged on others."""
-
-    def __init__(
-        self, trainer: LocalTrainer, start: TrainState, batches: Batches, rows: Array, held: Dataset
-    ) -> None:
-        self._trainer, self._batches, self._rows = trainer, batches, rows
-        self._held = replace(batches, dataset=held)
-        self._buffers = trainer.allocate(start.params, {}, batches)
-        self._rng, self._steps, self._queue = start.rng(4, int(held.order()[0])), 0, rows[:0]
-
-    def train(self, n_steps: int, step_size: float) -> float:
-        needed = n_steps * self._batches.size
-        n_passes = math.ceil((needed - len(self._queue)) / len(self._rows))
-        passes = (self._rng.permutation(self._rows) for _ in range(n_passes))
-        rows, self._queue = np.split(np.concatenate([self._queue, *passes]), [needed])
-        done, self._steps = self._steps, self._steps + n_steps
-        return self._trainer.run(self._buffers, self._batches, rows, step_size, done, self._rng)
-
-    def losses(self, penalized: bool) -> Array:
-        losses, penalty = self._trainer.row_losses(self._trainer.read(self._buffers)[0], self._held)
-        return losses + penalty if penalized else losses
-
-
 def best_distance(
     trainer: LocalTrainer,
     start: TrainState,
@@ -99,44 +74,34 @@ def best_distance(
 
     That is 0 if the start is best, and infinite if no harm was seen in going all the way.
     """
-    batches, given = data.train, data.validation
-    if given and len(given.dataset) < max(
-        _FEWEST_ROWS, min(len(batches.dataset), _JUDGES) / _FOLDS
-    ):
-        given = None
-    if len((given or batches).dataset) < _FEWEST_ROWS:
-        return math.inf if schedule.drawn else _BLIND * len(batches.dataset)
-    farthest, seconds = rate * total_steps / 2, trainer.seconds_per_step(batches)
-    budget = int(
-        np.clip(max(total_steps / 4, min(total_steps, 10 * _LEG)), *np.divide(_SECONDS, seconds))
-    )
+    farthest, seconds = rate * total_steps / 2, trainer.seconds_per_step(data.train)
+    wanted = max(total_steps / 4, min(total_steps, 10 * _LEG))
+    budget = int(np.clip(wanted, *np.divide(_SECONDS, seconds)))
     legs = list(_legs(rate, farthest, budget, 1e-3 if schedule.drawn else 1e-4))
-    if len(legs) < 3:
+    if len(legs) < 3:  # The fit is a few slow steps, which the trials have all but taken.
         return math.inf
-    if not (
-        folds := _folds(trainer, start, Split(batches, given), budget // sum(n for n, _ in legs))
-    ):
-        return math.inf if schedule.drawn else _NEAR
+    if not (folds := make_folds(trainer, start, data, budget // sum(n for n, _ in legs))):
+        return math.inf if schedule.drawn else _BLIND * len(data.train.dataset)
 
     def judge(distance: float, trained: float) -> _Point:
         losses = [fold.losses(schedule.wants_penalty) for fold in folds]
         return _Point(distance, np.concatenate(losses), trained)
 
     path = [judge(0.0, math.inf)]
+    if path[0].loss == math.inf:  # The fit itself will name the cause.
+        return math.inf
     for n_steps, size in legs:
         trained = sum(fold.train(n_steps, size) for fold in folds) / len(folds)
         path.append(judge(path[-1].distance + n_steps * size, trained))
         if _overfits(path):
             break
-    else:
-        if path[0].loss == math.inf:
-            return math.inf
-        if path[-1].distance < 0.99 * farthest and _best(path).lead_over(path[-1]) < _CLEAR:
-            # The budget is spent and no harm was seen. Only a clear gain is worth risking some.
-            gained = schedule.drawn or _best(path).lead_over(path[0]) > _CLEAR
-            return math.inf if gained else _LONGER * path[-1].distance
-    best = _best(path[1:])
-    if best.lead_over(path[0]) < _WORTH_A_CHANGE:
+    best, last = _best(path[1:]), path[-1]
+    gain = best.lead_over(path[0])
+    unfinished = last.distance < 0.99 * farthest and not _overfits(path)
+    if unfinished and _best(path).lead_over(last) < _CLEAR:
+        # The budget is spent and no harm was seen. Only a clear gain is worth risking some.
+        return math.inf if schedule.drawn or gain > _CLEAR else _LONGER * last.distance
+    if gain < _WORTH_A_CHANGE:
         if not schedule.drawn:
             return 0.0
         warn(
@@ -145,23 +110,22 @@ def best_distance(
             ConvergenceWarning,
         )
     longer = trainer.recipe.objective.terms[0].classifies or not schedule.drawn
-    return math.inf if best is path[-1] else best.distance * (_LONGER if longer else _SHORTER)
+    return math.inf if best is last else best.distance * (_LONGER if longer else _SHORTER)
 
 
 def knows_nothing(trainer: LocalTrainer, start: TrainState, batches: Batches) -> bool:
-    """Tell whether a model does the same with other rows' targets, as an untrained one does."""
-    data = batches.dataset
-    if len(data.targets) > _JUDGES / 4:  # So many rows show by themselves how far to go.
+    """Tell whether a model has about the same loss for a target on any row, as if untrained."""
+    data = replace(batches.dataset, sample_weight=None)
+    if len(data) < 2 or len(data.targets) > _FEW_ROWS:
         return False
-    targets, rows = data.targets.take(slice(None)), data.order(start.rng(5))
-    others = np.arange(len(data.targets))
-    others[rows] = np.roll(rows, 1)
-    swapped = data.targets.take(others)
-    if all(np.array_equal(swapped[name], y) for name, y in targets.items()):
-        return False
-    datasets = data, replace(data, targets=Table.of(swapped))
-    own, other = (trainer.evaluate(start.params, replace(batches, dataset=x))[0] for x in datasets)
-    return abs(other - own) < 0.05 * abs(own)
+    rows, others = data.order(), np.arange(len(data.targets))
+    others[rows] = np.roll(rows, shift := len(rows) // 2)
+    swapped = replace(data, targets=Table.of(data.targets.take(others)))
+    own, other = (
+        trainer.row_losses(start.params, replace(batches, dataset=x))[0] for x in (data, swapped)
+    )
+    with np.errstate(all="ignore"):
+        return bool(np.abs(other - np.roll(own, shift)).mean() < 0.2 * np.abs(own).mean())
 
 
 def _best(path: Sequence[_Point]) -> _Point:
@@ -191,29 +155,3 @@ def _legs(rate: float, farthest: float, budget: int, lowest: float) -> Iterator[
             return
         yield n_steps, length / n_steps
         distance += length
-
-
-def _folds(
-    trainer: LocalTrainer, start: TrainState, split: Split[Batches], most: int
-) -> list[_Fold]:
-    batches, data, recipe = split.train, split.train.dataset, trainer.recipe
-    order = data.order(start.rng(3))
-    if data.sample_weight is not None:
-        order = order[data.sample_weight[order] > 0]
-    # A model that mixes rows may not take every number of them.
-    unit = 1
-    if recipe.objective.mixing(recipe.network, batches.shape):
-        unit = recipe.network.group if recipe.network.group > 1 else 4
-    # Judging should cost no more than a leg's training.
-    affordable = batches.size * max(2 * _LEG, 0.1 / trainer.seconds_per_step(batches))
-    size = unit * max(1, int(min(len(order) / _FOLDS, _JUDGES, affordable)) // unit)
-    if split.validation:
-        held = split.validation.dataset
-        rows = held.spread(unit * max(1, int(min(len(held), _JUDGES, affordable)) // unit))
-        return [_Fold(trainer, start, batches, order, held.only(rows))]
-    if size >= len(order):
-        return []
-    n_weights = sum(array.size for array in start.params.values())
-    count = max(1, min(len(order) // size, math.ceil(_JUDGES / size), _WEIGHTS // n_weights, most))
-    parts = (slice(k * size, (k + 1) * size) for k in range(count))
-    return [_Fold(trainer, start, batches, np.delete(order, p), data.only(order[p])) for p in parts]
