@@ -23,7 +23,7 @@ class Plan:
     passes: int = 1
     #: The factor on ``tol``, for a loss that is small throughout.
     unit: float = 1.0
-    #: The factor on the step size of the outer layers' biases.
+    #: The factor on the step size of the last layer's bias.
     bias_gain: float = 1.0
     #: Whether the fit goes to the minimum of a linear model.
     convex: bool = False

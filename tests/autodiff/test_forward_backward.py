@@ -145,6 +145,7 @@ def test_weights_can_be_assigned_but_not_added():
         network.forward(X)
 
 
+@pytest.mark.slow
 def test_parameters_that_the_exporter_merged_get_their_own_gradients():
     torch = pytest.importorskip("torch")
     pytest.importorskip("onnxscript")

@@ -30,10 +30,18 @@ NOT_FOR_SGD = {
 }
 
 
-@parametrize_with_checks(
-    [Trainer(), OrtClassifier(), OrtRegressor()], expected_failed_checks=lambda _: NOT_FOR_SGD
-)
+def with_checks(*estimators):
+    return parametrize_with_checks(estimators, expected_failed_checks=lambda _: NOT_FOR_SGD)
+
+
+@with_checks(OrtClassifier(max_iter=20), OrtRegressor(max_iter=20))
 def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@with_checks(Trainer(), OrtClassifier(), OrtRegressor())
+def test_estimator_checks_at_the_defaults(estimator, check):
     check(estimator)
 
 

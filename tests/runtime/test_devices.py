@@ -135,6 +135,7 @@ def test_a_fit_matches_the_cpu_with_no_node_on_the_host(device, case, placements
         assert_array_equal(zeros, expected.trained_coef_["coefs_[0]"] == 0)
 
 
+@pytest.mark.slow
 def test_the_automatic_rate_on_unscaled_data(device, placements):
     x, y = 30 * X + 100, 50 * Y
     found, expected = (mlp(y, device=d, learning_rate="auto").fit(x, y) for d in (device, "cpu"))

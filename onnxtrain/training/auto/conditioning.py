@@ -47,8 +47,8 @@ def condition(
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)
     if last is not None and len(schedule.added) == last.output.dims[-1]:
         _set_gains(last, np.where(schedule.added, _HEAD_START, 1), gains)
-    for bias in {layer.bias for layer in (first, last) if layer and bias_gain != 1} - {None}:
-        gains[str(bias)] = np.asarray(gains.get(str(bias), 1) * bias_gain)
+    if last is not None and last.bias and bias_gain != 1:
+        gains[last.bias] = np.asarray(gains.get(last.bias, 1) * bias_gain)
     found = Conditioning()
     if first is not None and whiten:
         l2 = getattr(recipe.objective.penalty, "l2", 0)

@@ -27,7 +27,8 @@ _STEPS, _STEPS_IF_CONVEX, _STEPS_IF_PROXIMAL, _EPOCH_SECONDS = 5, 10, 40, 0.003
 _FEWEST_STEPS = 200
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
-# Data drifts by offsets most often, and biases follow those at little risk of overfitting.
+# Data often drifts by an offset, which the last bias follows at little risk of overfitting. Such
+# steps on a hidden layer's bias would switch its units off for good.
 _BIAS_GAIN = 10.0
 # A stream that begins with rows that the model knows must still be able to move it.
 _SLOWEST_STREAM = 1e-3
