@@ -29,7 +29,7 @@ class Table:
     classifies: bool
     #: Columns that name a row or give the target away.
     dropped: str = ""
-    #: Whether the table was looked at while the constants of "auto" were chosen.
+    #: Whether the constants that "auto" has for new models were chosen on it.
     tuned_on: bool = True
 
     def load(self) -> Rows:
