@@ -52,9 +52,9 @@ def measure(model: Any, train: Rows, test: Rows) -> dict[str, float]:
     return {"score": model.score(test.X, test.y), "log loss": loss or np.nan, "time": seconds}
 
 
-def contests(table: Table, family: str) -> Iterator[dict[str, Any]]:
+def contests(table: Table, family: str, n_splits: int) -> Iterator[dict[str, Any]]:
     rows, mlp = table.load(), MLPClassifier() if table.classifies else MLPRegressor()
-    for seed in range(N_SPLITS):
+    for seed in range(n_splits):
         train, test = table.split(rows, seed)
         for model, exact in LINEAR[table.classifies] if family == "linear" else [(mlp, {})]:
             seeding = {"random_state": seed} if family == "mlp" else {}
@@ -67,15 +67,15 @@ def contests(table: Table, family: str) -> Iterator[dict[str, Any]]:
             yield case | {"who": "theirs"} | measure(theirs, train, test)
 
 
-def compare(family: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def compare(family: str, n_splits: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Give our means over the splits and scikit-learn's, by table and model."""
-    found = pd.DataFrame(result for table in TABLES for result in contests(table, family))
+    found = pd.DataFrame(x for table in TABLES for x in contests(table, family, n_splits))
     means = found.groupby(["who", "table", "size", "model"], sort=False).mean()
     return means.xs("ours"), means.xs("theirs")
 
 
-def linear() -> Goals:
-    ours, theirs = compare("linear")
+def linear(n_splits: int) -> Goals:
+    ours, theirs = compare("linear", n_splits)
     rows = []
     for model, gaps in (ours - theirs).groupby("model", sort=False):
         extremes = (f"{x:+.4f}" for x in (gaps["score"].min(), gaps["score"].max()))
@@ -88,8 +88,8 @@ def linear() -> Goals:
     return {f"Linear models are within 0.01 on every table: {gap:.4f}": gap <= 0.01}
 
 
-def mlp() -> Goals:
-    ours, theirs = compare("mlp")
+def mlp(n_splits: int) -> Goals:
+    ours, theirs = compare("mlp", n_splits)
     for side in (ours, theirs):
         side.loc[("mean", "", ""), :] = side.mean()
     forms = {"score": "{:.3f} / {:.3f}", "log loss": "{:.3f} / {:.3f}", "time": "{:.2f} / {:.2f}"}
@@ -156,8 +156,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["linear", "mlp", "updates"])
     parser.add_argument("--baseline", type=Path, help="a checkout to compare updates with")
+    parser.add_argument("--splits", type=int, default=N_SPLITS, help="for linear models and MLPs")
     options = parser.parse_args()
-    parts = {"linear": linear, "mlp": mlp, "updates": lambda: updates(options.baseline)}
+    parts = {
+        "linear": lambda: linear(options.splits),
+        "mlp": lambda: mlp(options.splits),
+        "updates": lambda: updates(options.baseline),
+    }
     chosen = [options.only] if options.only else list(parts)
     if "updates" in chosen and not (options.baseline and (options.baseline / "onnxtrain").is_dir()):
         parser.error("updates need --baseline, a folder that holds another onnxtrain package")
