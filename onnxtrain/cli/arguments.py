@@ -141,6 +141,7 @@ def _add_training(group: Any) -> None:
     add("--class-weight", choices=["balanced"], help="let rare classes count as much as others")
     add("--random-state", metavar="SEED", type=_natural, default=0, help="(default: 0)")
     add("--checkpoint", metavar="FOLDER", help="save progress there, and resume from it")
+    add("--jit", action=BooleanOptionalAction, help="compile the steps (default: where possible)")
     add("--verbose", action=BooleanOptionalAction, help="show progress (default: on a terminal)")
 
 

@@ -31,7 +31,7 @@ from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode
 from onnxtrain.model.selection import draw_weights
 from onnxtrain.runtime.memory import as_feed, is_device_value
-from onnxtrain.runtime.ort.state import next_name
+from onnxtrain.runtime.state import next_name
 from onnxtrain.training.callbacks import Callback, ProgressBar
 from onnxtrain.training.loop import check_result, train
 from onnxtrain.training.schedule import Schedule

@@ -119,6 +119,10 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     constant_inputs : dict or None, default=None
         Values for an ONNX model's inputs that have no rows, such as ``{"sr": 16000}``. They stay
         inputs of the saved file.
+    jit : "auto" or bool, default="auto"
+        Whether steps are compiled to machine code, which needs the extra ``jit`` and the CPU.
+        ``"auto"`` compiles what it can, True raises an error if it can compile nothing, and False
+        uses onnxruntime alone.
 
     Attributes
     ----------
@@ -170,6 +174,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         autodiff: str = "builtin",
         checkpoint: str | os.PathLike[str] | None = None,
         constant_inputs: Mapping[str, ArrayLike] | None = None,
+        jit: bool | str = "auto",
     ) -> None:
         self.model = model
         self.weights_to_train = weights_to_train
@@ -197,6 +202,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         self.autodiff = autodiff
         self.checkpoint = checkpoint
         self.constant_inputs = constant_inputs
+        self.jit = jit
 
     # Training
 

@@ -72,13 +72,14 @@ class Settings:
         inherited = getattr(predictor, "class_weight", None)
         # Drawing from a RandomState would change the caller's model.
         seed = copy.deepcopy(getattr(predictor, "random_state", None))
+        jit = None if is_auto(estimator.jit) else bool(estimator.jit)
         resolved = {
             "owner": type(estimator).__name__,
             "classifies": estimator._classifies,
             "partial": partial,
             "predictor": predictor,
             "dtype": _parse_dtype(estimator.dtype),
-            "backend": Backend(Device.parse(estimator.device), estimator.n_threads),
+            "backend": Backend(Device.parse(estimator.device), estimator.n_threads, jit),
             "loss": _component(BaseLearningLoss, estimator.learning_loss),
             "penalty": _component(BaseLearningPenalty, estimator.learning_penalty),
             "rule": _component(BaseLearningRate, estimator.learning_rate),
@@ -128,6 +129,8 @@ def _check_parameters(estimator: Any) -> None:
     for name in ("shuffle", "early_stopping", "warm_start", "reinitialize", "train_mode"):
         if not isinstance(flag := getattr(estimator, name), bool | np.bool_):
             raise TypeError(f"{name} must be True or False, not {shortened(repr(flag))}.")
+    if not (is_auto(jit := estimator.jit) or isinstance(jit, bool | np.bool_)):
+        raise ValueError(f"jit must be 'auto', True or False, not {shortened(repr(jit))}.")
     if not isinstance(estimator.class_weight, dict):
         check_choice(estimator, "class_weight", [None, "balanced"])
     check_choice(estimator, "autodiff", ["builtin", "onnxruntime-training"])

@@ -3,6 +3,6 @@
 from onnxtrain.runtime.backend import Backend
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.ort.session import ExecutionError, Session
-from onnxtrain.runtime.ort.state import Stateful
+from onnxtrain.runtime.state import Stateful
 
 __all__ = ["CPU", "Backend", "Device", "DeviceValue", "ExecutionError", "Session", "Stateful"]

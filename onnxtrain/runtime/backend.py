@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from onnxtrain.graph import Builder, Tensors
 from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.ort.bounds import check_indices
-from onnxtrain.runtime.ort.program import Program, compile_step
+from onnxtrain.runtime.ort.program import compile_step
 from onnxtrain.runtime.ort.session import Session
+from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.runtime.threads import choose_threads
 
@@ -18,6 +19,8 @@ class Backend:
     device: Device = CPU
     #: None chooses from the cost of each graph, and -1 uses every core.
     n_threads: int | None = None
+    #: Whether steps must be compiled to machine code. None does so where it can be done and pays.
+    jit: bool | None = None
 
     def compile_step(self, step: StepGraph) -> Program:
         return compile_step(step, self.device, self.n_threads)

@@ -18,7 +18,7 @@ from onnxtrain.runtime import Backend, Session
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds
 from onnxtrain.runtime.forks import Lock
-from onnxtrain.runtime.ort.state import as_feeds
+from onnxtrain.runtime.state import as_feeds
 from onnxtrain.training.objective import Objective
 from onnxtrain.training.step import weight_key
 

@@ -16,7 +16,7 @@ from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.model.network import SCORES, Network, TrainMode
 from onnxtrain.runtime.ort.fusion import fuse_products
-from onnxtrain.runtime.ort.state import next_name
+from onnxtrain.runtime.state import next_name
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe, build_step, weight_key

@@ -18,8 +18,8 @@ from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
-from onnxtrain.runtime.ort.program import Program, StepState
-from onnxtrain.runtime.ort.state import Resident
+from onnxtrain.runtime.program import Program, StepState
+from onnxtrain.runtime.state import Resident
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.training.evaluation import Evaluator
 from onnxtrain.training.state import TrainState

@@ -1,24 +1,20 @@
 """Compile a step for onnxruntime: pack, fuse, and run many short steps to a call."""
 
-from __future__ import annotations
-
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
-import numpy as np
-
-from onnxtrain.graph import Array, Arrays, DType, Value, ops_behind
+from onnxtrain.graph import Value, ops_behind
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import estimate_seconds, size_of
-from onnxtrain.runtime.devices import Device, DeviceValue
+from onnxtrain.runtime.devices import Device
 from onnxtrain.runtime.ort.bounds import check_indices
 from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
 from onnxtrain.runtime.ort.packing import pack_state
 from onnxtrain.runtime.ort.scan import repeat
 from onnxtrain.runtime.ort.session import Session
-from onnxtrain.runtime.ort.state import Stateful, next_name
+from onnxtrain.runtime.program import TOTAL, Program
+from onnxtrain.runtime.state import next_name
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.runtime.threads import choose_threads
 
@@ -29,60 +25,6 @@ _MOST_WEIGHTS_IN_SCAN = 2**19
 _CALL_SECONDS = 0.05
 _CALL_BYTES = 2**23
 _CALL_STEPS = 128
-# Tiny numbers are zeroed this often. In between, a decay of 0.9 cannot make them denormal.
-_FLUSH_STEPS = 128
-# The entry of the state that adds up each step's loss, times its number of rows.
-_TOTAL = "total"
-
-
-@dataclass(frozen=True)
-class Program:
-    """A compiled step. Besides the step's batch it takes ``rows``, the number of real rows."""
-
-    session: Session
-    #: The shape and dtype of each entry of the state, and the shape of each input of one step.
-    state: Mapping[str, tuple[tuple[int, ...], DType]]
-    batch: Mapping[str, tuple[int, ...]]
-    #: If above 0, up to this many steps' batches are stacked along a new first axis.
-    steps_per_call: int
-    #: About how long a step takes on one core.
-    seconds: float
-
-    def allocate(self, arrays: Arrays) -> StepState:
-        """Copy a state to the device. The entries that `arrays` lacks start at zero."""
-        state = {
-            key: np.broadcast_to(np.asarray(arrays.get(key, 0), dtype), shape)
-            for key, (shape, dtype) in self.state.items()
-        }
-        return StepState(state, self.session.device)
-
-
-class StepState(Stateful):
-    """The state that programs advance, with the sum of the losses of their rows."""
-
-    @property
-    def keys(self) -> list[str]:
-        return [key for key in self.current.values if key != _TOTAL]
-
-    def advance(
-        self, program: Program, feeds: Mapping[str, Array | DeviceValue], steps: range
-    ) -> bool:
-        """Take the steps with these numbers. Return False if the loss is seen to diverge."""
-        self.run(program.session, feeds)
-        if not (views := self.current.views):
-            return True  # To look would wait for the device.
-        if steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
-            # Denormal numbers are very slow to compute with.
-            for array in (views[key] for key in self.keys):
-                np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
-        return math.isfinite(views[_TOTAL])
-
-    def take_total(self) -> float:
-        """Read the sum of the losses, and start the next sum at zero."""
-        total = self.current.read(_TOTAL)
-        found = float(total)
-        self.current.write(_TOTAL, np.zeros_like(total))
-        return found
 
 
 def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Program:
@@ -101,16 +43,18 @@ def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Pro
     updated = dict(zip(step.updated, finals, strict=True))
     for pack in packs:
         updated |= pack.split(g, updated[pack.key])
-    state = {**plain.state, _TOTAL: g.like(total)}
-    updated[_TOTAL] = state[_TOTAL] + total
+    state = {**plain.state, TOTAL: g.like(total)}
+    updated[TOTAL] = state[TOTAL] + total
 
     results = [updated[key] for key in state]
     results = cheapen_steps(g, results) if device.is_cpu else check_indices(g, results)
     outputs = dict(zip(map(next_name, state), results, strict=True))
     read = {value for op in ops_behind(results) for value in op.operands}
     batch = {name: value for name, value in batch.items() if value in read}
+    session = Session.compile(g, state | batch, outputs, device, choose_threads(n_threads, seconds))
     return Program(
-        Session.compile(g, state | batch, outputs, device, choose_threads(n_threads, seconds)),
+        lambda buffers, feeds: buffers.run(session, feeds),
+        device,
         {key: (value.static_shape or (), value.dtype) for key, value in state.items()},
         {name: step.batch[name].static_shape or () for name in batch},
         steps,

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.runtime.devices import Device, DeviceValue
 from onnxtrain.runtime.ort.session import Session, bind_inputs
+
+Feeds: TypeAlias = Mapping[str, Array | DeviceValue]
 
 
 def next_name(name: str) -> str:
@@ -53,7 +55,7 @@ class Resident(Arrays):
         return len(self.names)
 
 
-def as_feeds(tensors: Arrays) -> Mapping[str, Array | DeviceValue]:
+def as_feeds(tensors: Arrays) -> Feeds:
     """Prepare tensors for a session, and leave those that are `Resident` on their device."""
     if not isinstance(tensors, Resident):
         return tensors
@@ -86,7 +88,7 @@ class Stateful:
         self._sets.append(self._allocate({k: np.empty(*spec) for k, spec in self._types.items()}))
         return self._sets[-1]
 
-    def run(self, session: Session, feeds: Mapping[str, Array | DeviceValue]) -> None:
+    def run(self, session: Session, feeds: Feeds) -> None:
         """Advance the state. If the run fails or is interrupted, the state stays as it was."""
         target = self._spare()
         key = (session.native, self.current, target)

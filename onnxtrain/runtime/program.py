@@ -1,0 +1,68 @@
+"""A compiled step, whichever back end made it, and the state that it advances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxtrain.graph import Arrays, DType
+from onnxtrain.runtime.devices import Device
+from onnxtrain.runtime.state import Feeds, Stateful
+
+#: The entry of the state that adds up each step's loss, times its number of rows.
+TOTAL = "total"
+# Tiny numbers are zeroed this often. In between, a decay of 0.9 cannot make them denormal.
+_FLUSH_STEPS = 128
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled step. Besides the step's batch it takes ``rows``, the number of real rows."""
+
+    #: Advances a state by the steps that it is fed.
+    run: Callable[[Stateful, Feeds], None]
+    device: Device
+    #: The shape and dtype of each entry of the state, and the shape of each input of one step.
+    state: Mapping[str, tuple[tuple[int, ...], DType]]
+    batch: Mapping[str, tuple[int, ...]]
+    #: If above 0, up to this many steps' batches are stacked along a new first axis.
+    steps_per_call: int
+    #: About how long a step takes on one core. All back ends give the same estimate.
+    seconds: float
+
+    def allocate(self, arrays: Arrays) -> StepState:
+        """Copy a state to the device. The entries that `arrays` lacks start at zero."""
+        state = {
+            key: np.broadcast_to(np.asarray(arrays.get(key, 0), dtype), shape)
+            for key, (shape, dtype) in self.state.items()
+        }
+        return StepState(state, self.device)
+
+
+class StepState(Stateful):
+    """The state that programs advance, with the sum of the losses of their rows."""
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for key in self.current.values if key != TOTAL]
+
+    def advance(self, program: Program, feeds: Feeds, steps: range) -> bool:
+        """Take the steps with these numbers. Return False if the loss is seen to diverge."""
+        program.run(self, feeds)
+        if not (views := self.current.views):
+            return True  # To look would wait for the device.
+        if steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
+            # Denormal numbers are very slow to compute with.
+            for array in (views[key] for key in self.keys):
+                np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
+        return math.isfinite(views[TOTAL])
+
+    def take_total(self) -> float:
+        """Read the sum of the losses, and start the next sum at zero."""
+        total = self.current.read(TOTAL)
+        found = float(total)
+        self.current.write(TOTAL, np.zeros_like(total))
+        return found
