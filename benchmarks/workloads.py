@@ -8,50 +8,77 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.datasets import load_digits
+from sklearn.model_selection import GridSearchCV
 
 from examples import fashion_mnist
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 STEP_SIZE = {"sgd": 1e-3, "adam": 1e-3, "minilm": 2e-5}
+OURS, WITHOUT_JIT = "onnxtrain", "onnxtrain, jit=False"
+
+#: X and y, and for real data perhaps a test set.
+Data = tuple[np.ndarray, ...]
+#: One library's figures, by name.
+Result = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A search over an MLP's hidden layers and step size, in one job, with no refit."""
+
+    hidden_layers: list[tuple[int, ...]]
+    step_sizes: list[float]
+    folds: int
+
+    def scores(
+        self, estimator: BaseEstimator, layers: str, step_size: str, X: np.ndarray, y: np.ndarray
+    ) -> np.ndarray:
+        """Each candidate's mean score. `layers` and `step_size` name the estimator's parameters."""
+        grid = {layers: self.hidden_layers, step_size: self.step_sizes}
+        search = GridSearchCV(estimator, grid, cv=self.folds, refit=False, error_score="raise")
+        return search.fit(X, y).cv_results_["mean_test_score"]
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    #: Returns X and y, and for real data also a test set.
-    data: Callable
+    data: Callable[[], Data]
     batch_size: int
     epochs: int
     #: The widths of an MLP, or "cnn" or "minilm".
-    model: tuple | str
+    model: tuple[int, ...] | str
     optimizer: str = "adam"
+    #: A search to time, in place of one fit.
+    grid: Grid | None = None
 
     @property
-    def is_mlp(self):
+    def is_mlp(self) -> bool:
         return isinstance(self.model, tuple)
 
     @property
-    def regresses(self):
+    def regresses(self) -> bool:
         return self.is_mlp and self.model[-1] == 1
 
     @property
-    def step_size(self):
+    def step_size(self) -> float:
         return STEP_SIZE["minilm" if self.model == "minilm" else self.optimizer]
 
-    @property
-    def libraries(self):
-        return (
-            ["onnxtrain", "scikit-learn", "PyTorch", "JAX"]
-            if self.is_mlp
-            else ["onnxtrain", "PyTorch"]
-        )
+    def on(self, device: str) -> list[str]:
+        """The libraries that are compared on a device, ours first."""
+        if device != "cpu":
+            return [] if self.grid else [OURS, "PyTorch"]
+        if self.grid:
+            return [OURS, WITHOUT_JIT, "scikit-learn"]
+        peers = ["scikit-learn", "PyTorch", "JAX"] if self.is_mlp else ["PyTorch"]
+        return [OURS, WITHOUT_JIT, *peers]
 
-    def steps(self, n_rows, epochs):
+    def steps(self, n_rows: int, epochs: int) -> int:
         return epochs * math.ceil(n_rows / self.batch_size)
 
-    def flops_per_row(self):
+    def flops_per_row(self) -> int:
         """Of the matrix products, forward and backward. Nothing goes back to the first input."""
         if self.is_mlp:
             products = [a * b for a, b in itertools.pairwise(self.model)]
@@ -62,10 +89,10 @@ class Workload:
         return 6 * sum(products) - 2 * products[0]
 
 
-def synthetic(n_rows, n_features, n_outputs):
+def synthetic(n_rows: int, n_features: int, n_outputs: int) -> Callable[[], Data]:
     """Normal features, and the targets of a random linear model with noise."""
 
-    def make():
+    def make() -> Data:
         rng = np.random.default_rng(0)
         X = rng.standard_normal((n_rows, n_features), np.float32)
         teacher = rng.standard_normal((n_features, n_outputs), np.float32) / n_features**0.5
@@ -75,28 +102,28 @@ def synthetic(n_rows, n_features, n_outputs):
     return make
 
 
-def digits():
+def digits() -> Data:
     X, y = load_digits(return_X_y=True)
     return np.float32(X / 16), y
 
 
-def fashion():
+def fashion() -> Data:
     X, y, X_test, y_test = fashion_mnist.load()
     return fashion_mnist.pixels(X), y, fashion_mnist.pixels(X_test), y_test
 
 
-def fashion_images():
+def fashion_images() -> Data:
     X, y, _, _ = fashion_mnist.load()
     return fashion_mnist.pixels(X[:6400]).reshape(-1, 1, 28, 28), y[:6400]
 
 
-def tokens():
+def tokens() -> Data:
     rng = np.random.default_rng(0)
     return rng.integers(1000, 30000, (80, 64)), np.arange(80) % 4
 
 
 @functools.cache
-def minilm_folder(name):
+def minilm_folder(name: str) -> Path:
     """The first call downloads the model, so it is made ahead of any timing."""
     from huggingface_hub import hf_hub_download
 
@@ -123,6 +150,14 @@ WORKLOADS = {
         200,
         10,
         (54, 100, 7),
+    ),
+    "search": Workload(
+        "GridSearchCV of 24 fits on digits, batch 32, Adam, 100 epochs",
+        digits,
+        32,
+        100,
+        (64, 100, 10),
+        grid=Grid([(100,), (50, 25)], [1e-4, 3e-4, 1e-3, 3e-3], folds=3),
     ),
     "fashion": Workload(
         "Fashion-MNIST 784-256-128-10, batch 128, Adam, 5 epochs",

@@ -1,28 +1,40 @@
 import functools
 import itertools
 import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.workloads import Workload
 
-def forward(layers, x):
+Layers = list[tuple[jax.Array, jax.Array]]
+#: The layers, Adam's two moments, and the number of steps taken.
+State = tuple[Layers, Layers, Layers, jax.Array]
+
+
+def start(device: str) -> str:
+    return jax.__version__
+
+
+def forward(layers: Layers, x: jax.Array) -> jax.Array:
     for kernel, bias in layers[:-1]:
         x = jax.nn.relu(x @ kernel + bias)
     return x @ layers[-1][0] + layers[-1][1]
 
 
-def make_epoch(workload):
+def make_epoch(workload: Workload) -> Callable[..., Any]:
     """A whole epoch as one compiled `lax.scan`. Rows that fill a short batch have a share of 0."""
 
-    def objective(layers, x, y, share):
+    def objective(layers: Layers, x: jax.Array, y: jax.Array, share: jax.Array) -> jax.Array:
         scores = forward(layers, x)
         if workload.regresses:
             return (scores[:, 0] - y) ** 2 @ share / 2
         return -(jax.nn.log_softmax(scores) * jax.nn.one_hot(y, scores.shape[1])).sum(1) @ share
 
-    def update(state, slopes):
+    def update(state: State, slopes: Layers) -> State:
         layers, first, second, count = state
         rate = workload.step_size
         if workload.optimizer == "sgd":
@@ -37,8 +49,10 @@ def make_epoch(workload):
         return layers, first, second, count
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def epoch(state, X, y, batches, shares):
-        def step(state, batch):
+    def epoch(
+        state: State, X: jax.Array, y: jax.Array, batches: jax.Array, shares: jax.Array
+    ) -> tuple[State, jax.Array]:
+        def step(state: State, batch: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
             rows, share = batch
             loss, slopes = jax.value_and_grad(objective)(state[0], X[rows], y[rows], share)
             return update(state, slopes), loss
@@ -49,7 +63,9 @@ def make_epoch(workload):
 
 
 class Trainer:
-    def __init__(self, workload, X, y, threads):
+    def __init__(
+        self, workload: Workload, X: np.ndarray, y: np.ndarray, threads: int | None, device: str
+    ) -> None:
         # XLA sizes its thread pool from the affinity when it starts, which is after this.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
         self.rng = np.random.default_rng(0)
@@ -65,11 +81,11 @@ class Trainer:
         self.real = real.reshape(-1, workload.batch_size)
         self.shares = jax.device_put(np.float32(self.real / self.real.sum(1, keepdims=True)))
 
-    def train(self, epochs):
+    def train(self, epochs: int) -> float:
         for _ in range(epochs):
             batches = np.resize(self.rng.permutation(len(self.X)), self.real.shape).astype(np.int32)
             self.state, losses = self.epoch(self.state, self.X, self.y, batches, self.shares)
         return np.average(np.asarray(losses), weights=self.real.sum(1))
 
-    def predict(self, X):
+    def predict(self, X: np.ndarray) -> np.ndarray:
         return np.asarray(forward(self.state[0], X)).argmax(1)

@@ -1,13 +1,34 @@
+"""onnxtrain on onnxruntime alone, as it is without the extra `jit`."""
+
 import numpy as np
+import onnxruntime
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 
-from benchmarks.workloads import MINILM_ONNX, minilm_folder
+from benchmarks.workloads import MINILM_ONNX, Grid, Workload, minilm_folder
 from examples.fashion_cnn import build_cnn
-from onnxtrain import LearningRateAdam, LearningRateSGD, OrtClassifier, OrtRegressor
+from onnxtrain import DeviceError, LearningRateAdam, LearningRateSGD, OrtClassifier, OrtRegressor
+from onnxtrain.graph import Builder
+from onnxtrain.runtime import Device, Session
+
+
+def start(device: str) -> str:
+    g = Builder()
+    x = g.input("x", np.float32, [1])
+    try:
+        session = Session.compile(g, {"x": x}, {"y": x + 1}, Device.parse(device))
+    except DeviceError as error:
+        raise RuntimeError(error) from error
+    if session.run({"x": np.float32([2])}) != [3]:
+        raise RuntimeError(f"Device '{device}' starts, but does not compute: 2 + 1 is not 3.")
+    return f"onnxruntime {onnxruntime.__version__}"
 
 
 class Trainer:
-    def __init__(self, workload, X, y, threads):
+    jit: bool | str = False
+
+    def __init__(
+        self, workload: Workload, X: np.ndarray, y: np.ndarray, threads: int | None, device: str
+    ) -> None:
         """`threads` is None: onnxtrain chooses for itself."""
         head = None
         if workload.is_mlp:
@@ -29,10 +50,17 @@ class Trainer:
             warm_start=True,
             random_state=0,
             n_threads=threads,
+            device=device,
+            jit=self.jit,
         )
 
-    def train(self, epochs):
+    def train(self, epochs: int) -> float:
         return self.estimator.set_params(max_iter=epochs).fit(*self.data).train_losses_[-1]
 
-    def predict(self, X):
+    def search(self, grid: Grid, epochs: int) -> np.ndarray:
+        estimator = self.estimator.set_params(max_iter=epochs, warm_start=False)
+        names = "model__hidden_layer_sizes", "learning_rate__eta0"
+        return grid.scores(estimator, *names, *self.data)
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
         return self.estimator.predict(X)

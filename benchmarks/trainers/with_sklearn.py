@@ -1,14 +1,24 @@
 import warnings
 
+import numpy as np
+import sklearn
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from threadpoolctl import threadpool_limits
 
+from benchmarks.workloads import Grid, Workload
+
 warnings.simplefilter("ignore", ConvergenceWarning)
 
 
+def start(device: str) -> str:
+    return sklearn.__version__
+
+
 class Trainer:
-    def __init__(self, workload, X, y, threads):
+    def __init__(
+        self, workload: Workload, X: np.ndarray, y: np.ndarray, threads: int | None, device: str
+    ) -> None:
         threadpool_limits(threads)
         self.data = X, y
         self.estimator = (MLPRegressor if workload.regresses else MLPClassifier)(
@@ -24,8 +34,12 @@ class Trainer:
             random_state=0,
         )
 
-    def train(self, epochs):
+    def train(self, epochs: int) -> float:
         return self.estimator.set_params(max_iter=epochs).fit(*self.data).loss_
 
-    def predict(self, X):
+    def search(self, grid: Grid, epochs: int) -> np.ndarray:
+        estimator = self.estimator.set_params(max_iter=epochs, warm_start=False)
+        return grid.scores(estimator, "hidden_layer_sizes", "learning_rate_init", *self.data)
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
         return self.estimator.predict(X)
