@@ -14,7 +14,17 @@ from onnxtrain.graph.folding import fold
 from onnxtrain.graph.identities import IDENTITIES
 from onnxtrain.graph.limits import check_size
 from onnxtrain.graph.shapes import infer
-from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, DType, Op, Value, new_symbol
+from onnxtrain.graph.values import (
+    ABSENT,
+    UNKNOWN,
+    Array,
+    Body,
+    DType,
+    Op,
+    Value,
+    frozen,
+    new_symbol,
+)
 
 #: What may be given as an operator's input. Numbers take the dtype that the operator expects.
 Operand: TypeAlias = Value | float | Sequence[float] | Array | np.generic | None
@@ -95,12 +105,12 @@ class Builder:
     ) -> tuple[Value, ...]:
         """Add an operator with several outputs."""
         given = {name: value for name, value in attributes.items() if value is not None}
-        op = Op(kind, self._operands(kind, inputs), given, name=self.node_name, depth=self.depth)
-        op.in_range = self.in_range
-        key = (kind, n_outputs, op.inputs, *((k, _hashable(v)) for k, v in sorted(given.items())))
+        operands = self._operands(kind, inputs)
+        key = (kind, n_outputs, operands, frozen(given) if given else None)
         for scope in self._scopes:
             if key in scope:
                 return scope[key]
+        op = Op(kind, operands, given, (), self.node_name, self.depth, self.in_range)
         try:
             outputs = self._build(op, n_outputs)
         except (ValueError, IndexError, KeyError) as error:
@@ -238,11 +248,3 @@ class Builder:
     def step(self, x: Value, threshold: Operand = 0) -> Value:
         """1 where `x` exceeds `threshold`, and 0 elsewhere."""
         return self.cast(x > threshold, x.dtype)
-
-
-def _hashable(attribute: Any) -> Hashable:
-    if isinstance(attribute, np.ndarray):
-        return (attribute.dtype, attribute.shape, attribute.tobytes())
-    if isinstance(attribute, list | tuple):
-        return tuple(_hashable(item) for item in attribute)
-    return attribute if isinstance(attribute, Hashable) else repr(attribute)

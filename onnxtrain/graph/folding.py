@@ -117,10 +117,10 @@ def _split(op: Op) -> list[Array] | None:
 def _fold_one(op: Op) -> Array | None:
     if op.kind in ("Shape", "Size"):
         return _measure(op)
-    shape, dtype = op.output.static_shape, op.output.dtype
-    if op.kind not in _FOLDS or dtype.kind not in "biuf":
+    if op.kind not in _FOLDS or (op.input.constant is None and op.input.symbolic is None):
         return None
-    if shape is None or math.prod(shape) > _MAX_SIZE:
+    shape, dtype = op.output.static_shape, op.output.dtype
+    if shape is None or math.prod(shape) > _MAX_SIZE or dtype.kind not in "biuf":
         return None
     contents: list[Array | None] = []
     for index, value in enumerate(op.inputs):

@@ -89,6 +89,7 @@ def make_kind(domain: str, op_type: str) -> str:
     return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
 
 
+@functools.cache
 def split_kind(kind: str) -> tuple[str, str]:
     domain, _, op_type = kind.rpartition("::")
     return domain, op_type

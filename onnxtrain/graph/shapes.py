@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +15,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxtrain.graph import schemas
-from onnxtrain.graph.values import ABSENT, UNKNOWN, Dim, DType, Op, Shape, Value, new_symbol
+from onnxtrain.graph.values import ABSENT, UNKNOWN, Dim, DType, Op, Shape, Value, frozen, new_symbol
 
 if TYPE_CHECKING:
     from onnxtrain.graph.builder import Builder
@@ -25,6 +25,10 @@ _UNARY = frozenset({"Abs", "Exp", "Log", "Relu", "Sigmoid", "Sqrt", "Tanh"})
 # ONNX declares no output shape for these, although it is that of the input.
 _ML_ELEMENTWISE = frozenset({"ai.onnx.ml::Imputer", "ai.onnx.ml::Binarizer"})
 _POOLS = frozenset({"AveragePool", "LpPool", "MaxPool"})
+# Inference is shown the content of constants up to this size.
+_SHOWN_SIZE = 256
+_MOST_ANSWERS = 2048
+_answers: dict[Hashable, Sequence[onnx.TypeProto]] = {}
 
 
 def broadcast(shapes: Iterable[Shape | None]) -> Shape | None:
@@ -140,7 +144,27 @@ def _first_doubtful_axis(op: Op) -> int | None:
 
 
 def _ask_onnx(g: Builder, op: Op, n_outputs: int, opset: int = 0) -> Sequence[onnx.TypeProto]:
+    """Ask once for each distinct question: layers repeat within a model, and models in a search."""
     schema = schemas.find_schema(op.kind, opset) if opset else g.schema(op.kind)
+    # Large attributes, such as a model's trees or coefficients, are not to be kept alive.
+    if "::" in op.kind or op.bodies or any(value.container for value in op.inputs):
+        return _infer_with_onnx(schema, op, n_outputs)
+    question = (schema, n_outputs, frozen(op.attributes), *map(_as_onnx_sees, op.inputs))
+    if (answer := _answers.get(question)) is None:
+        if len(_answers) >= _MOST_ANSWERS:
+            _answers.clear()
+        answer = _answers[question] = _infer_with_onnx(schema, op, n_outputs)
+    return answer
+
+
+def _as_onnx_sees(x: Value) -> Hashable:
+    shown = x.constant is not None and x.constant.size <= _SHOWN_SIZE
+    return x is ABSENT, x.dtype, x.shape, frozen(x.constant) if shown else None
+
+
+def _infer_with_onnx(
+    schema: schemas.Schema | None, op: Op, n_outputs: int
+) -> Sequence[onnx.TypeProto]:
     present = {f"i{i}": value for i, value in enumerate(op.inputs) if value is not ABSENT}
     if schema is None or any(v.dtype == UNKNOWN and not v.container for v in present.values()):
         return [onnx.TypeProto()] * n_outputs
@@ -154,7 +178,7 @@ def _ask_onnx(g: Builder, op: Op, n_outputs: int, opset: int = 0) -> Sequence[on
             {
                 name: numpy_helper.from_array(value.constant)
                 for name, value in present.items()
-                if value.constant is not None and value.constant.size <= 256
+                if value.constant is not None and value.constant.size <= _SHOWN_SIZE
             },
         )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -39,6 +39,20 @@ def is_float(dtype: DType) -> bool:
 def is_tiny_float(dtype: DType) -> bool:
     """Whether it is one of the float types of 8 bits or fewer, which quantize what they hold."""
     return dtype.itemsize == 1 and dtype.name.startswith("float")
+
+
+def frozen(content: Any) -> Hashable:
+    """Make a key of attributes or of an array, which is equal only for equal contents."""
+    if isinstance(content, int | float | str):
+        return content
+    if isinstance(content, np.ndarray):
+        items = tuple(content.flat) if content.dtype == object else content.tobytes()
+        return content.dtype, content.shape, items
+    if isinstance(content, dict):
+        return tuple([(name, frozen(content[name])) for name in sorted(content)])
+    if isinstance(content, list | tuple):
+        return tuple([frozen(item) for item in content])
+    return content if isinstance(content, Hashable) else repr(content)
 
 
 class UnknownShapeError(ValueError):
@@ -90,8 +104,8 @@ class Value:
     @property
     def static_shape(self) -> tuple[int, ...] | None:
         """The shape if every size is known now, else None."""
-        sizes = tuple(dim for dim in self.shape or () if isinstance(dim, int))
-        return sizes if self.shape is not None and len(sizes) == len(self.shape) else None
+        sizes = tuple([dim for dim in self.shape or () if isinstance(dim, int)])
+        return sizes if sizes == self.shape else None
 
     @property
     def scalar(self) -> float | None:
