@@ -178,7 +178,7 @@ def _open_onnx(
     output, classes = settings.output, data.classes
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
-        check_feature_order(model.original, inputs.column_names(data.X))
+        check_feature_order(model.skeleton.proto, inputs.column_names(data.X))
     if settings.train_mode and not model.op_types & MODAL:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
     if settings.head is None and lacks_weights(model):

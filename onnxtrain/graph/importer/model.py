@@ -13,6 +13,7 @@ from onnxtrain.graph.importer.scopes import separate_names
 from onnxtrain.graph.importer.storage import read_tensors, write_tensors
 from onnxtrain.graph.importer.trace import check_opset, trace
 from onnxtrain.graph.io.protos import to_ir
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.schemas import BASE_OPSET
 from onnxtrain.graph.values import Arrays, Tensors, Value
 
@@ -22,15 +23,16 @@ class ImportedModel:
 
     Parameters
     ----------
-    original : ModelProto
+    original : ModelProto or Skeleton
         What `load_model` gives. It is never modified.
     keep : collection of str
         Domains whose operators are not lowered to standard ones.
     """
 
-    def __init__(self, original: onnx.ModelProto, keep: Collection[str] = ()) -> None:
+    def __init__(self, original: onnx.ModelProto | Skeleton, keep: Collection[str] = ()) -> None:
+        self.skeleton = original if isinstance(original, Skeleton) else Skeleton(original)
+        original, self._keep = self.skeleton.proto, keep
         check_opset(original)
-        self.original, self._keep = original, keep
         #: The model with the weights of its linear nodes as tensors, and where those came from.
         self.lowered, self.slots = (original, {}) if ML in keep else lower_linear_models(original)
         self.model = to_ir(self.lowered)
@@ -39,7 +41,12 @@ class ImportedModel:
             # skl2onnx gives a model without standard operators an opset that older runtimes refuse.
             self.model.opset_imports[""] = BASE_OPSET
         #: Every stored float tensor, and the names of those that Constant nodes hold.
-        self.arrays, self.in_nodes = read_tensors(self.model)
+        self.arrays, self.in_nodes = read_tensors(self.model, self.skeleton.weights)
+
+    @property
+    def original(self) -> onnx.ModelProto:
+        """The whole model, which is put together at each call. Its `skeleton` costs nothing."""
+        return self.skeleton.whole()
 
     def trace(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         """Build the model's tensors. The arguments are those of `graph.trace`."""
@@ -55,7 +62,7 @@ class ImportedModel:
     def find(self, tensors: Tensors, name: str) -> Value:
         """Look up a name that the user gave among the traced `tensors`."""
         if name not in tensors:
-            outputs = [output.name for output in self.original.graph.output]
+            outputs = [output.name for output in self.skeleton.proto.graph.output]
             close = difflib.get_close_matches(str(name), tensors, 3)
             hint = f", and similar names are {close}" if close else ""
             raise ValueError(
@@ -65,4 +72,5 @@ class ImportedModel:
 
     def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
         """Return a copy of the original that differs from it only in these tensors."""
-        return write_tensors(self.original, arrays, self.slots, self._renamed)
+        proto = write_tensors(self.skeleton.proto, arrays, self.slots, self._renamed)
+        return self.skeleton.fill(proto)

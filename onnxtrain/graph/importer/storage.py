@@ -25,8 +25,13 @@ class Slot:
     mirror_axis: int | None = None
 
 
-def read_tensors(model: ir.Model) -> tuple[dict[str, Array], set[str]]:
-    """List every float initializer and Constant, in subgraphs too, and the names of the latter."""
+def read_tensors(model: ir.Model, hollow: Arrays) -> tuple[dict[str, Array], set[str]]:
+    """List every float initializer and Constant, in subgraphs too, and the names of the latter.
+
+    `hollow` has the content of the main graph's initializers that hold none.
+    """
+    for name, array in hollow.items():
+        model.graph.initializers[name].const_value = ir.Tensor(array)
     arrays: dict[str, Array] = {}
     in_nodes: set[str] = set()
     for name, tensor, in_node in _tensors(model):

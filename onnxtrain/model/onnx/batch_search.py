@@ -1,14 +1,15 @@
 """Find how to run a model on batches, and check that it then computes as the file does."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from onnxtrain.data.tables import BatchShape, types_of
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Arrays, Builder, Value
+from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, ops_behind
+from onnxtrain.graph.io.skeleton import is_large
 from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
 from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.onnx.batching import Batching, Method
@@ -62,15 +63,25 @@ def _shows_mixing(batching: Batching, sample: Arrays) -> bool:
     for w in params.values():
         w += (w.std() or 1) * rng.uniform(-0.5, 0.5, w.shape)
 
-    def compiled(n_rows: int) -> Session:
+    def compiled(n_rows: int) -> Callable[[Arrays], Array]:
         inputs, _ = BatchShape(n_rows, types_of(sample)).declare(g := Builder())
         scores = batching.forward(g, inputs, {n: g.constant(w) for n, w in params.items()}, None)
-        return Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
+        return _compiled(g, inputs, scores)
 
-    (together,), in_pairs = compiled(count_rows(sample)).run(sample), compiled(2)
+    together, in_pairs = compiled(count_rows(sample))(sample), compiled(2)
     pairs = ([1, 0], [2, 4], [4, 3], [0, 3])
-    results = (in_pairs.run({name: x[pair] for name, x in sample.items()})[0] for pair in pairs)
+    results = (in_pairs({name: x[pair] for name, x in sample.items()}) for pair in pairs)
     return not _agree(model, np.concatenate([*results]), together[np.ravel(pairs)], ours=True)
+
+
+def _compiled(g: Builder, inputs: Tensors, scores: Value) -> Callable[[Arrays], Array]:
+    """Compile for a few runs. Large constants are fed, which spares onnxruntime copying them."""
+    read = dict.fromkeys(x for op in ops_behind([scores]) for x in op.inputs)
+    large = (x for x in read if x.constant is not None and is_large(x.dtype, x.constant.shape))
+    stored = {f"onnxtrain.stored.{i}": x for i, x in enumerate(large)}
+    session = Session.compile(g, {**inputs, **stored}, {"onnxtrain.scores": scores}, optimize=False)
+    feeds = {name: x.constant for name, x in stored.items()}
+    return lambda rows: np.asarray(session.run({**rows, **feeds})[0])
 
 
 def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
@@ -87,7 +98,7 @@ def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:
 
 def _witness(model: PreparedModel, scores: str) -> str:
     """Name the tensor to compare: `scores`, or the output of a linear node that they lie in."""
-    nodes = model.original.graph.node
+    nodes = model.skeleton.proto.graph.node
     if scores in model.inputs or any(scores in node.output for node in nodes):
         return scores
     owners = {slot.owner for slot in model.slots.values()}
@@ -165,8 +176,7 @@ class _Trial:
             scores = batching.rows_first(g, scores, n_rows)
         if scores.dims[0] != n_rows:
             raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
-        session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
-        actual = np.asarray(session.run(self._sample)[0])
+        actual = _compiled(g, inputs, scores)(self._sample)
         if not _agree(model, actual.reshape(expected[:n_rows].shape), expected[:n_rows]):
             raise ValueError(f"it gives other values for {batching.scores!r} than the file does")
         return replace(batching, mixing=mixing, pools=seen.pools), actual

@@ -48,7 +48,7 @@ def review_model(
 def review_result(batching: Batching, features: Rows) -> list[str]:
     """Run a trained file that has 16-bit floats, which overflow long before those of `predict`."""
     model = batching.model
-    name = model.original.graph.output[0].name if model.slots else batching.scores
+    name = model.skeleton.proto.graph.output[0].name if model.slots else batching.scores
     seen = Original(model, name).observe(sample_for(model, features, 64))
     if all(np.isfinite(result.astype(np.float32)).all() for result in seen.results):
         return []
@@ -60,7 +60,9 @@ def review_result(batching: Batching, features: Rows) -> list[str]:
 
 def mode_notes(model: PreparedModel) -> list[str]:
     """List the warnings for training in inference mode."""
-    nodes = (node for _, node in training_nodes(model.original, {}) if node.op_type != "Dropout")
+    nodes = (
+        node for _, node in training_nodes(model.skeleton.proto, {}) if node.op_type != "Dropout"
+    )
     if not any(node.input[3] in model.arrays for node in nodes):
         return []
     return [

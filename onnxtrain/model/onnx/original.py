@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from onnxtrain.data.tables import Rows, spread
 from onnxtrain.graph import Array, Arrays, Builder, ops_behind
-from onnxtrain.graph.io.protos import copy_model
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.onnx.inputs.trials import likely_lengths
 from onnxtrain.model.onnx.prepared import PreparedModel
-from onnxtrain.model.onnx.train_mode import leave_training_mode, training_nodes
+from onnxtrain.model.onnx.train_mode import leave_training_mode
 from onnxtrain.runtime import ExecutionError, Session
 from onnxtrain.runtime.cost import size_of
 
@@ -39,14 +37,11 @@ class Original:
     """Computes one tensor of the file, in inference mode."""
 
     def __init__(self, model: PreparedModel, tensor: str) -> None:
-        self._model, self._tensor, proto = model, tensor, model.original
-        if any(training_nodes(proto, model.constants)):
-            leave_training_mode(proto := copy_model(proto), model.constants)
-        # Protobuf merges concatenated messages, so this adds an output without copying the model.
-        extra = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=tensor)]))
-        listed = any(output.name == tensor for output in proto.graph.output)
-        content = proto.SerializeToString() + (b"" if listed else extra.SerializeToString())
-        self._session = Session(content, optimize=False)
+        self._model, self._tensor, proto = model, tensor, model.skeleton.taking_weights()
+        leave_training_mode(proto, model.constants)
+        if all(output.name != tensor for output in proto.graph.output):
+            proto.graph.output.add(name=tensor)
+        self._session = Session(proto.SerializeToString(), optimize=False)
 
     def run(self, sample: Arrays, rows: Array | slice) -> Array:
         model = self._model
@@ -54,7 +49,8 @@ class Original:
             name: np.moveaxis(x[rows], 0, model.layout.axes[name]).astype(model.dtypes[name], "C")
             for name, x in sample.items()
         }
-        return np.asarray(self._session.run(feeds | model.constants, [self._tensor])[0])
+        feeds |= {**model.constants, **model.skeleton.weights}
+        return np.asarray(self._session.run(feeds, [self._tensor])[0])
 
     def observe(self, sample: Arrays) -> Observed:
         """Run on all rows at once if the file can, and else on as many as it takes."""
@@ -121,7 +117,10 @@ def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
     """Make up rows that the file accepts, for each likely size of their free axes."""
     if any(x.op and not x.builder.schema(x.op.kind) for x in model.tensors.values()):
         return  # Operators that ONNX does not define may crash on what they do not expect.
-    original, rng = Original(model, model.original.graph.output[0].name), np.random.default_rng(0)
+    original, rng = (
+        Original(model, model.skeleton.proto.graph.output[0].name),
+        np.random.default_rng(0),
+    )
     free = any(isinstance(n, str) for spec in model.inputs.values() for n in spec.shape or "?")
     for length in [8, *likely_lengths(model.model.graph, model.arrays)] if free else [0]:
         shapes = {

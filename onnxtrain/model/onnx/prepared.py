@@ -17,6 +17,7 @@ from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_model
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import ELEMENTWISE, read_type, to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
@@ -50,7 +51,7 @@ class PreparedModel(ImportedModel):
 
     def __init__(
         self,
-        original: onnx.ModelProto,
+        original: onnx.ModelProto | Skeleton,
         dtype: DType | None = None,
         constants: Mapping[str, Any] | None = None,
     ) -> None:
@@ -91,13 +92,13 @@ class PreparedModel(ImportedModel):
     ) -> Self:
         """Take over what `load_model` gave, and untie what its exporter merged."""
         copies = untie(proto)
-        prepared = cls(proto, dtype, constants)
+        prepared = cls(Skeleton.take_from(proto), dtype, constants)
         prepared.copies = copies
         return prepared
 
     def edited(self, proto: onnx.ModelProto) -> Self:
-        """Prepare a model with the same inputs as this one, in the same way."""
-        prepared = type(self)(proto, self.requested_dtype, self.constants)
+        """Prepare a model with the same inputs as this one, in the same way. It may be hollow."""
+        prepared = type(self)(self.skeleton.edited(proto), self.requested_dtype, self.constants)
         prepared.layout = self.layout
         return prepared
 
@@ -120,7 +121,7 @@ class PreparedModel(ImportedModel):
         return next(self._layouts())
 
     def _layouts(self) -> Iterator[Layout]:
-        shapes = (read_type(output.type)[1] for output in self.original.graph.output)
+        shapes = (read_type(output.type)[1] for output in self.skeleton.proto.graph.output)
         fixed = all(shape and all(isinstance(n, int) for n in shape) for shape in shapes)
         return find_layouts(self.declared, self.judge, fixed)
 
@@ -131,7 +132,7 @@ class PreparedModel(ImportedModel):
     def other_readings(self) -> Iterator[Self]:
         """Yield the model under each less likely layout."""
         for layout in itertools.islice(self._layouts(), 1, None):
-            other = self.edited(self.original)
+            other = self.edited(self.skeleton.proto)
             other.layout, other.copies = layout, self.copies
             yield other
 
@@ -184,7 +185,9 @@ class PreparedModel(ImportedModel):
 
     @property
     def outputs(self) -> dict[str, Value]:
-        return {output.name: self.tensor(output.name) for output in self.original.graph.output}
+        return {
+            output.name: self.tensor(output.name) for output in self.skeleton.proto.graph.output
+        }
 
     def tensor(self, name: str) -> Value:
         return self.find(self.tensors, name)
@@ -221,7 +224,7 @@ class PreparedModel(ImportedModel):
         kernels = {
             name for name, role in roles.items() if role.kind == "kernel" and not role.reason
         }
-        provenance = Provenance(self.original)
+        provenance = Provenance(self.skeleton.proto)
         for name, reason in self._exporters_constants(roles, kernels, provenance).items():
             if (roles[name].missed or not roles[name].reason) and name not in self.slots:
                 roles[name] = replace(roles[name], reason=reason, missed=False)
@@ -250,7 +253,7 @@ class PreparedModel(ImportedModel):
             return dict.fromkeys(others, PREPROCESSING)
         constants = provenance.non_parameters()
         reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
-        made_up = paddle.non_parameters(self.original, roles)
+        made_up = paddle.non_parameters(self.skeleton.proto, roles)
         reasons |= dict.fromkeys(made_up, "it was not a parameter in Paddle")
         # Paddle keeps all its weights in Constant nodes, and PyTorch none.
         if len(kernels & self.in_nodes) < len(kernels - self.in_nodes):

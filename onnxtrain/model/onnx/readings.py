@@ -26,7 +26,7 @@ def read_rows(model: PreparedModel, schema: InputSchema, X: Any) -> tuple[Prepar
     for reading in (model, *model.other_readings()):
         with contextlib.suppress(RowShapeError, ExecutionError):
             sample = sample_for(*(found := read(reading)))
-            Original(reading, reading.original.graph.output[0].name).observe(sample)
+            Original(reading, reading.skeleton.proto.graph.output[0].name).observe(sample)
             # Real sizes make for a better trial than made-up ones.
             tried = rank(reading.judge, reading.layout.with_rows(found[1].types))
             reading.layout = replace(reading.layout, rank=tried.rank)

@@ -32,7 +32,7 @@ class Recorded:
     @classmethod
     def find(cls, model: PreparedModel, output: str | None) -> Self | None:
         """Read the record, unless there is none or it is about other scores than `output`'s."""
-        items = read_entry(model.original) or {}
+        items = read_entry(model.skeleton.proto) or {}
         if (task := items.get("task")) not in _TASKS.values():
             return None
         classifies = task == _TASKS[True]
@@ -84,7 +84,7 @@ def recorded_labels(
 
     They do not apply if `y` has none of them, or if its labels can only be column numbers.
     """
-    labels = (read_entry(model.original) or {}).get("labels")
+    labels = (read_entry(model.skeleton.proto) or {}).get("labels")
     if not labels or len(labels) not in (max(size, 2) for size in (*shape, math.prod(shape))):
         return None
     known, given = set(labels), set(labels_in(y, classes).tolist())

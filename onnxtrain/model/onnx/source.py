@@ -14,6 +14,7 @@ from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_search import find_batching
 from onnxtrain.model.onnx.batching import Batching
@@ -199,7 +200,9 @@ class OnnxSource(Source):
     @classmethod
     def load(cls, state: Mapping[str, Any]) -> Self:
         proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
-        model = PreparedModel(proto, dtype and np.dtype(dtype), state.get("constants"))
+        model = PreparedModel(
+            Skeleton.take_from(proto), dtype and np.dtype(dtype), state.get("constants")
+        )
         axes = state.get("row_axes", dict.fromkeys(model.declared, 0))
         model.layout = Layout(model.declared, axes)
         decision = state.get("decision") and Batching.load(model, state["decision"])

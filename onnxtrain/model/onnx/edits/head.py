@@ -22,7 +22,7 @@ def attach(
     site: Site, outputs: Outputs, per_position: bool, log: bool, rng: np.random.Generator
 ) -> onnx.ModelProto:
     """Return a copy of the model that ends in fresh weights ``head.weight`` and ``head.bias``."""
-    model = copy_model(site.model.original)
+    model = copy_model(site.model.skeleton.proto)
     model.ir_version = max(model.ir_version, 4)  # Earlier ones list weights as inputs.
     edit = Editor(model, "head")
     wide = site.model.tensor(site.features).dtype == "float64"
@@ -40,7 +40,7 @@ def attach(
         x = edit.op("Add", edit.op("MatMul", x, kernel), bias)
     rank = 2 + per_position * len(site.positions)
     results = _predictions(edit, x, outputs, rank, dtype, log)
-    model = ending_in(list(results.values()), model, site.model.original)
+    model = ending_in(list(results.values()), model, site.model.skeleton.proto)
     taken = tensor_names(model.graph)
     rename(model.graph, {info.name: claim(name, taken) for name, info in results.items()})
     nodes: set[str] = set()  # An earlier head's nodes may have kept the names of the new ones.
