@@ -6,6 +6,8 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 
 from onnxtrain import OrtRegressor, UnsupportedModelError
+from onnxtrain.graph import Builder, trace
+from onnxtrain.graph.importer.trace import read_model
 from tests.backward.checking import differentiate
 from tests.graph.comparing import assert_traces_faithfully
 from tests.support import normal, parse, run
@@ -67,6 +69,17 @@ def test_every_kernel_that_onnx_does_not_define_has_a_case():
     own = {name for name in on_cpu if not onnx.defs.has(name)}
     assert "Crop" in own
     assert own <= {node.partition("(")[0].partition("<")[0] for _, node in NODES}
+
+
+@pytest.mark.parametrize("fill", [1, 0])
+@pytest.mark.parametrize("width", [5, 300])
+def test_counting_by_non_zero(width, fill):
+    text = f"""g (float[{width}] x) => (y) {{
+        s = Shape(x) c = ConstantOfShape<value=int64[1] {{{fill}}}>(s) y = NonZero(c) }}"""
+    model, g = parse(text, 9), Builder()
+    assert_traces_faithfully(model, {"x": normal(width)}, "symbolic")
+    y = trace(g, read_model(model), {"x": g.input("x", np.float32, [width])})["y"]
+    assert y.static_shape == ((1, width) if fill else None)
 
 
 def test_a_model_with_crop_trains():

@@ -157,6 +157,17 @@ def _scatter_nd(
     return (scatter_nd(g, x, indices, updates, reduction),)
 
 
+def _non_zero(
+    g: Builder, kind: str, n: int, inputs: list[Any], attributes: dict[str, Any]
+) -> tuple[Value, ...]:
+    """Before Range existed, exporters counted by listing where a vector of ones is not zero."""
+    x, filled = inputs[0], inputs[0].made_by("ConstantOfShape")
+    content = filled.get("value", 0) if filled else x.constant
+    if len(x.shape or ()) != 1 or content is None or not np.all(content):
+        return g.multi(kind, n, x)
+    return (g.Unsqueeze(g.Range(0, g.Gather(g.Shape(x), 0), 1), [0]),)
+
+
 def _edit(change: Callable[[list[Any], dict[str, Any]], object], kind: str = "") -> _Converter:
     def convert(
         g: Builder, old: str, n: int, inputs: list[Any], attributes: dict[str, Any]
@@ -180,6 +191,7 @@ _CHANGED: dict[str, tuple[int, _Converter | None]] = {
     "Hardmax": (13, _softmax),
     "LogSoftmax": (13, _softmax),
     "MeanVarianceNormalization": (9, _mean_variance_normalization),
+    "NonZero": (11, _non_zero),
     "Resize": (11, _resize),
     "RoiAlign": (
         16,
