@@ -97,7 +97,7 @@ class Batches:
         arrays = take_batch(dataset, slice(None))
         g = Builder()
         inputs = {name: g.input(name, array.dtype, array.shape) for name, array in arrays.items()}
-        index = g.input("index", np.int32, ["rows"])
+        index, g.in_range = g.input("index", np.int32, ["rows"]), True
         outputs = {f"batch.{name}": g.Gather(value, index) for name, value in inputs.items()}
         gather = Session.compile(g, {**inputs, "index": index}, outputs, self.device)
         return {name: self.device.upload(array) for name, array in arrays.items()}, gather

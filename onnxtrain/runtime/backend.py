@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from onnxtrain.graph import Builder, Tensors
 from onnxtrain.runtime.devices import CPU, Device
-from onnxtrain.runtime.ort.bounds import check_indices
 from onnxtrain.runtime.ort.program import compile_step
 from onnxtrain.runtime.ort.session import Session
 from onnxtrain.runtime.program import Program
@@ -28,6 +27,4 @@ class Backend:
     def compile(self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float) -> Session:
         """Compile a graph without a state, whose run takes about `seconds` on one thread."""
         threads = choose_threads(self.n_threads, seconds)
-        if not self.device.is_cpu:
-            outputs = dict(zip(outputs, check_indices(g, list(outputs.values())), strict=True))
         return Session.compile(g, inputs, outputs, self.device, threads)

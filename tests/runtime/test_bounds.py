@@ -9,9 +9,9 @@ from sklearn.base import clone
 from onnxtrain import OrtRegressor, SquareLearningLoss
 from onnxtrain.autodiff import OrtGradientForwardBackward
 from onnxtrain.backward import gradients
-from onnxtrain.graph import Builder, ops_behind, to_model
+from onnxtrain.graph import Builder, to_model
 from onnxtrain.runtime import Session
-from onnxtrain.runtime.ort.bounds import check_indices
+from onnxtrain.runtime.ort.bounds import guard_lookups
 from onnxtrain.runtime.ort.session import NATIVE_ERRORS
 from tests.runtime.test_devices import device  # noqa: F401
 from tests.support import normal, parse, run
@@ -122,8 +122,11 @@ def test_a_forward_pass_of_the_toolbox(device):  # noqa: F811
         passes.forward(spoiled(IDS))
 
 
-def only_the_check(kind, arrays, position, attributes, known):
-    """Run what an operator would get as its indices, on the CPU and without the operator."""
+def guarded(kind, arrays, position, attributes, known, nested):
+    """On the CPU and without the operator, compute what it would get as its indices.
+
+    Also list the faults that are found after the run. In a subgraph, the run itself fails.
+    """
     g = Builder(23 if kind == "RotaryEmbedding" else 21)
     feeds = {f"x{i}": array for i, array in enumerate(arrays)}
     inputs = {
@@ -131,14 +134,18 @@ def only_the_check(kind, arrays, position, attributes, known):
         for name, x in feeds.items()
     }
     outputs = g.typed(kind, list(inputs.values()), attributes, [inputs["x0"]])
-    indices = check_indices(g, outputs)[0].op.inputs[position]
-    model = to_model(g, inputs, {"indices": indices})
-    return Session(model.SerializeToString()).run(feeds)[0]
+    outputs[0].op.depth = int(nested)
+    (result,), checks = guard_lookups(g, outputs)
+    wanted = {f"y{i}": y for i, y in enumerate([result.op.inputs[position], *checks])}
+    indices, *reports = Session(to_model(g, inputs, wanted).SerializeToString()).run(feeds)
+    faults = (check.fault(report) for check, report in zip(checks.values(), reports, strict=True))
+    return indices, list(filter(None, faults))
 
 
 TABLE = normal(2, 3, 4)
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("known", [True, False])
 @pytest.mark.parametrize(
     ("kind", "attributes", "others", "good", "bad"),
@@ -153,24 +160,42 @@ TABLE = normal(2, 3, 4)
         ("RotaryEmbedding", {}, [TABLE, TABLE[0], TABLE[0], None], [[2]], [[[3]], [[-1]]]),
     ],
 )
-def test_the_check_passes_exactly_the_indices_in_range(kind, attributes, others, good, bad, known):
+def test_the_check_passes_exactly_the_indices_in_range(
+    kind, attributes, others, good, bad, known, nested
+):
     def check(indices):
         arrays = [np.array(indices, np.int64) if x is None else x for x in others]
         position = [x is None for x in others].index(True)
-        return only_the_check(kind, arrays, position, attributes, known)
+        return guarded(kind, arrays, position, attributes, known, nested)
 
-    assert check(good).tolist() == good
+    passed, faults = check(good)
+    assert (passed.tolist(), faults) == (good, [])
     for indices in bad:
-        with pytest.raises(ValueError, match=BEYOND):
-            check(indices)
+        if nested:
+            with pytest.raises(ValueError, match=BEYOND):
+                check(indices)
+        else:
+            clamped, (fault,) = check(indices)
+            assert BEYOND in fault
+            assert check(clamped)[1] == []
 
 
 def test_an_embedding_and_its_gradient_share_one_check_and_constants_need_none():
     g = Builder()
     table, ids = g.input("t", np.float32, [500, 3]), g.input("i", np.int64, [8, 2])
     y = g.Gather(g.Gather(table, ids), [-1], axis=1)
-    ops = ops_behind(check_indices(g, [y, *gradients(g, [y], [y], [table])]))
-    assert sum(op.kind == "Gather" and op.input.dtype == object for op in ops) == 1
+    assert len(guard_lookups(g, [y, *gradients(g, [y], [y], [table])])[1]) == 1
+
+
+def test_no_gradient_writes_beyond_its_table_before_the_check():
+    g = Builder()
+    table, ids = g.input("t", np.float32, [500, 3]), g.input("i", np.int64, [2, 2])
+    y = g.Gather(table, ids)
+    (slope,), _ = guard_lookups(g, gradients(g, [y], [y], [table]))
+    # The CPU's kernels refuse any index that they are given beyond a table.
+    session = Session.compile(g, {"t": table, "i": ids}, {"slope": slope})
+    (found,) = session.run({"t": normal(500, 3), "i": np.array([[3, 500], [-501, 2**40]])})
+    assert np.flatnonzero(found.any(1)).tolist() == [0, 3, 499]
 
 
 def test_the_cpu_gets_no_check(monkeypatch):
@@ -183,5 +208,4 @@ def test_the_cpu_gets_no_check(monkeypatch):
     monkeypatch.setattr(Session, "__init__", recording)
     OrtRegressor(network(LOOKUPS["Gather"]), **OPTIONS).fit(IDS, Y).predict(IDS)
     assert "Gather" in [node.op_type for node in graphs[-1].node]
-    types = {tensor.data_type for graph in graphs for tensor in graph.initializer}
-    assert onnx.TensorProto.STRING not in types
+    assert not [y.name for graph in graphs for y in graph.output if "check" in y.name]

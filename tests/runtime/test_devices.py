@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -33,13 +32,6 @@ from tests.support import normal, parse
 X = normal(70, 5)
 Y = X @ normal(5) / 2
 CLASSES = np.digitize(Y, [-0.5, 0.5])
-
-# All that the step of an MLP may use. Each has a float32 kernel for CUDA at opset 21.
-STEP_OPERATORS = {
-    "Abs", "Add", "Cast", "Clip", "Div", "Equal", "Exp", "GatherND", "Gemm", "Greater", "Log",
-    "Max", "Min", "Mul", "Pow", "ReduceL1", "ReduceMax", "ReduceSum", "ReduceSumSquare", "Relu",
-    "Reshape", "Sigmoid", "Sign", "Softmax", "Softplus", "Sqrt", "Sub", "Tanh",
-}  # fmt: skip
 
 
 @functools.cache
@@ -196,6 +188,15 @@ def test_onnx_networks(device, name):
     assert_allclose(found.predict_proba(x), expected.predict_proba(x), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["mlp", "resnet", "encoder", "decoder", "hybrid"])
+def test_the_networks_whose_placement_is_checked_on_cuda(name):
+    need("cuda")
+    from tests.runtime.cuda.networks import fit
+
+    fits = (fit(name, 23, device=d, learning_rate=0.05) for d in ("cuda", "cpu"))
+    assert_same_fit(*fits, tolerance=1e-4)
+
+
 def test_an_epoch_reads_back_only_its_loss(device, monkeypatch):
     reads, uploads, fed, held = [], [], set(), set()
     numpy, upload, run = ort.OrtValue.numpy, Device.upload, Stateful.run
@@ -318,20 +319,3 @@ def test_a_missing_vulkan_driver_is_an_error(tmp_path):
     )
     assert "DeviceError: Device 'webgpu' cannot be used" in child.stderr
     assert "libvulkan1" in child.stderr
-
-
-@pytest.mark.parametrize("case", FITS)
-def test_a_step_uses_only_operators_that_cuda_has(case, monkeypatch):
-    used = set()
-
-    def record(self, model, *args, **kwargs):
-        used.update(node.op_type for node in onnx.load_from_string(model).graph.node)
-        raise DeviceError("The step has been built.")
-
-    monkeypatch.setattr(Device, "require", lambda *args: None)
-    monkeypatch.setattr(Session, "__init__", record)
-    y, options = FITS[case]
-    with pytest.raises(DeviceError, match="has been built"):
-        mlp(y, device="cuda", **options).fit(X, y)
-    assert "Gemm" in used
-    assert used <= STEP_OPERATORS

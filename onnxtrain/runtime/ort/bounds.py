@@ -1,11 +1,15 @@
-"""Check indices on the host, since a GPU's kernels read whatever lies beyond a table."""
+"""Check indices, since a GPU's kernels read whatever lies beyond a table.
+
+The device looks up indices that it has clamped, and the host checks the true ones after the run, so
+no node waits for the host. A subgraph cannot hand out its indices, which are checked on the spot.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from onnxtrain.graph import Builder, Op, Value, ops_behind
+from onnxtrain.graph import Array, Builder, Op, Value, ops_behind
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, look_past
 
@@ -39,59 +43,113 @@ _LOOKUPS = {
 }
 
 
-def check_indices(g: Builder, outputs: Sequence[Value]) -> list[Value]:
-    """Rewrite `outputs` so that an index beyond its table fails the run, as it does on the CPU."""
-    doubtful = {
-        op.optional(lookup.indices)
-        for op in _with_subgraphs(ops_behind(outputs))
-        if not op.in_range
-        for lookup in _LOOKUPS.get(op.kind, ())
-    }
+class Check(NamedTuple):
+    """Judges a lookup by its report: a row with the table's sizes, then a row for each index."""
+
+    node: str
+    wraps: bool
+
+    def fault(self, report: Array) -> str | None:
+        """Describe the first index beyond the table, in the words of the CPU's kernels."""
+        sizes, indices = report[0], report[1:]
+        lowest = -sizes if self.wraps else 0 * sizes
+        for row, axis in np.argwhere((indices < lowest) | (indices >= sizes))[:1]:
+            return (
+                f"{self.node}: indices element out of data bounds, idx={indices[row, axis]} must "
+                f"be within the inclusive range [{lowest[axis]},{sizes[axis] - 1}]"
+            )
+        return None
+
+
+def guard_lookups(g: Builder, outputs: Sequence[Value]) -> tuple[list[Value], dict[Value, Check]]:
+    """Rewrite `outputs` to stay within their tables. Also give the reports to check after a run."""
+    if not any(_is_doubtful(g, op, each) for op in ops_within(outputs) for each in _lookups(op)):
+        return list(outputs), {}
+    checks: dict[Value, Check] = {}
 
     def guard(op: Op, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        checked = list(inputs)
-        for lookup in _LOOKUPS.get(op.kind, ()):
-            # A gradient that reads the same indices may run first, so it waits for the check too.
-            if (given := op.optional(lookup.indices)) is not None and given in doubtful:
-                checked[lookup.indices] = _checked(g, op, inputs, lookup)
-        if tuple(checked) == inputs:
+        guarded = list(inputs)
+        for lookup in _lookups(op):
+            g.node_name, indices = "", inputs[lookup.indices]
+            sizes = _sizes(g, op, inputs, lookup)
+            if _is_safe(g, indices, sizes, lookup):
+                continue
+            if op.depth and not op.in_range:
+                guarded[lookup.indices] = _checked_on_host(g, op, inputs, lookup)
+                continue
+            # A gradient is in range only if the lookup behind it is, which is not yet known.
+            guarded[lookup.indices] = _clamped(g, indices, sizes, lookup)
+            if not op.in_range:
+                checks.setdefault(_report(g, indices, sizes), Check(repr(op), lookup.wraps))
+        if tuple(guarded) == inputs:
             return None
         g.node_name = op.name
-        return g.typed(op.kind, checked, op.attributes, op.outputs)
+        return g.typed(op.kind, guarded, op.attributes, op.outputs)
 
-    return rewrite(g, outputs, replace=guard)
-
-
-def _with_subgraphs(ops: Sequence[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        for body in op.bodies:
-            yield from _with_subgraphs(body.ops)
+    return rewrite(g, outputs, replace=guard), checks
 
 
-def _checked(g: Builder, op: Op, inputs: Sequence[Value], lookup: _Lookup) -> Value:
-    """The indices, plus a zero that exists only once they have passed."""
-    indices, table = inputs[lookup.indices], inputs[lookup.table]
+def ops_within(outputs: Sequence[Value]) -> Iterator[Op]:
+    """The operators needed for `outputs`, with those of their subgraphs."""
+    pending = ops_behind(outputs)
+    while pending:
+        yield (op := pending.pop())
+        pending += (inner for body in op.bodies for inner in body.ops)
+
+
+def _lookups(op: Op) -> list[_Lookup]:
+    return [each for each in _LOOKUPS.get(op.kind, ()) if op.optional(each.indices) is not None]
+
+
+def _is_doubtful(g: Builder, op: Op, lookup: _Lookup) -> bool:
+    indices = op.inputs[lookup.indices]
+    return not op.in_range and not _is_safe(g, indices, _sizes(g, op, op.inputs, lookup), lookup)
+
+
+def _sizes(g: Builder, op: Op, inputs: Sequence[Value], lookup: _Lookup) -> Value:
+    """The table's size along the axis, or for GatherND and ScatterND a vector of such sizes."""
+    shape, axis = g.Shape(inputs[lookup.table]), op.get(lookup.axis, 0)
+    if not op.kind.endswith("ND"):
+        return g.Gather(shape, axis)
+    return g.Slice(shape, [axis], g.sizes([g.dim(inputs[lookup.indices], -1)]) + axis)
+
+
+def _is_safe(g: Builder, indices: Value, sizes: Value, lookup: _Lookup) -> bool:
+    """Tell whether the indices are class numbers, or constants within the table."""
     source = look_past(indices, "Cast", "Reshape")
     if source in g.targets and source.dtype.kind == "i":
-        return indices
-    g.node_name = ""
+        return True
+    if indices.constant is None or sizes.constant is None:
+        return False
+    lowest = -sizes.constant if lookup.wraps else 0
+    return bool(np.all((lowest <= indices.constant) & (indices.constant < sizes.constant)))
+
+
+def _clamped(g: Builder, indices: Value, sizes: Value, lookup: _Lookup) -> Value:
+    lowest = -sizes if lookup.wraps else 0 * sizes
+    return g.Min(g.Max(indices, _cast_like(g, lowest, indices)), _cast_like(g, sizes - 1, indices))
+
+
+def _report(g: Builder, indices: Value, sizes: Value) -> Value:
+    first = g.reshape(sizes, [1, -1])
+    return g.Concat(first, g.reshape(g.cast(indices, np.int64), [-1, g.dim(first, 1)]), axis=0)
+
+
+def _cast_like(g: Builder, x: Value, like: Value) -> Value:
+    return g.CastLike(x, like) if like.dtype == UNKNOWN else g.cast(x, like.dtype)
+
+
+def _checked_on_host(g: Builder, op: Op, inputs: Sequence[Value], lookup: _Lookup) -> Value:
+    """The indices, plus a zero that exists only once they have passed."""
+    indices, table = inputs[lookup.indices], inputs[lookup.table]
     axis, passed = op.get(lookup.axis, 0), []
     for offset, column in _columns(g, indices) if op.kind.endswith("ND") else [(0, indices)]:
         size = g.Gather(g.Shape(table), g.reshape(g.Add(offset, g.constant(axis, np.int64)), [1]))
-        if column.constant is not None and size.constant is not None:
-            lowest = -size.constant if lookup.wraps else 0
-            if np.all((lowest <= column.constant) & (column.constant < size.constant)):
-                continue
         if not lookup.wraps:
             column = g.Where(column < 0, column - g.CastLike(size, column), column)
         passed.append(_look_up_nothing(g, column, size, op.name))
-    if not passed:
-        return indices
     zero = g.reshape(g.Concat(*passed, g.constant(["0"]), axis=0), [])
-    return indices + (
-        g.CastLike(zero, indices) if indices.dtype == UNKNOWN else g.cast(zero, indices.dtype)
-    )
+    return indices + _cast_like(g, zero, indices)
 
 
 def _columns(g: Builder, indices: Value) -> Iterator[tuple[int | Value, Value]]:

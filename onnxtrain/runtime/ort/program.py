@@ -8,7 +8,6 @@ from onnxtrain.graph import Value, ops_behind
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import estimate_seconds, size_of
 from onnxtrain.runtime.devices import Device
-from onnxtrain.runtime.ort.bounds import check_indices
 from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
 from onnxtrain.runtime.ort.packing import pack_state
 from onnxtrain.runtime.ort.scan import repeat
@@ -47,7 +46,7 @@ def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Pro
     updated[TOTAL] = state[TOTAL] + total
 
     results = [updated[key] for key in state]
-    results = cheapen_steps(g, results) if device.is_cpu else check_indices(g, results)
+    results = cheapen_steps(g, results) if device.is_cpu else results
     outputs = dict(zip(map(next_name, state), results, strict=True))
     read = {value for op in ops_behind(results) for value in op.operands}
     batch = {name: value for name, value in batch.items() if value in read}

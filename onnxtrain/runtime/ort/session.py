@@ -8,11 +8,14 @@ from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Op, Tensors, Value, ops_behind, to_model
+from onnxtrain.graph.io.protos import opsets_of, set_opsets
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.forks import holders, opening
 from onnxtrain.runtime.messages import cause_of
+from onnxtrain.runtime.ort.bounds import Check, guard_lookups
+from onnxtrain.runtime.ort.cuda import for_cuda
 from onnxtrain.runtime.ort.python_ops import link, raise_held_error
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
 
@@ -41,6 +44,8 @@ class Session:
     plan_memory : bool
         Whether later runs get one planned block of memory, beside what the first one took. That
         saves time on small graphs, and doubles the memory of large ones.
+    checks : mapping
+        The model's last outputs, by name. They are no results, but may fail a run.
     """
 
     def __init__(
@@ -52,12 +57,14 @@ class Session:
         external: Arrays | None = None,
         optimize: bool = True,
         plan_memory: bool = True,
+        checks: Mapping[str, Check] | None = None,
     ) -> None:
         self.device = device
-        self._model, self._external = model, external or {}
+        self._model, self._external, self._checks = model, external or {}, checks or {}
         self._threads, self._optimize, self._plan_memory = threads, optimize, plan_memory
         self._native: ort.InferenceSession | None = None
-        self.output_names: list[str] = [output.name for output in self.native.get_outputs()]
+        names = (output.name for output in self.native.get_outputs())
+        self.output_names: list[str] = [name for name in names if name not in self._checks]
 
     @property
     def native(self) -> ort.InferenceSession:
@@ -122,22 +129,38 @@ class Session:
     ) -> Self:
         """Open a session for built values."""
         device.require(value.dtype for value in outputs.values())
-        results = dict(zip(outputs, for_device(g, list(outputs.values()), device), strict=True))
+        values, guarded = list(outputs.values()), dict[Value, Check]()
+        if not device.is_cpu:
+            values, guarded = guard_lookups(g, values)
+        checks = {f"onnxtrain.check.{n}": check for n, check in enumerate(guarded.values())}
+        values, opset = for_device(g, [*values, *guarded], device)
         external: dict[str, Array] = {}
+        results = dict(zip([*outputs, *checks], values, strict=True))
         model = to_model(g, inputs, results, external=external)
-        elements = sum(size_of(y) for op in ops_behind(results.values()) for y in op.outputs)
-        options = {"optimize": optimize, "plan_memory": elements < 2**26}
-        return cls(model.SerializeToString(), device, threads, external=external, **options)
+        set_opsets(model, (opsets_of(model) | {"": opset}).items())
+        elements = sum(size_of(y) for op in ops_behind(values) for y in op.outputs)
+        return cls(
+            model.SerializeToString(),
+            device,
+            threads,
+            external=external,
+            optimize=optimize,
+            plan_memory=elements < 2**26,
+            checks=checks,
+        )
 
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
         """Run on host arrays. It is safe to call from several threads."""
+        names = outputs or self.output_names
         try:
-            results: list[Any] = self.native.run(outputs or self.output_names, feeds)
+            results: list[Any] = self.native.run([*names, *self._checks], feeds)
         except NATIVE_ERRORS as error:
             raise failed(error) from None
         finally:
             raise_held_error()
-        return results
+        if self._checks:
+            self._check(results[len(names) :])
+        return results[: len(names)]
 
     def run_on_device(self, feeds: Mapping[str, Array | DeviceValue]) -> list[DeviceValue]:
         """Run, and leave the results in the device's memory."""
@@ -147,15 +170,24 @@ class Session:
             binding.bind_output(name, self.device.kind, self.device.index)
         self.run_bound(binding)
         results: list[DeviceValue] = binding.get_outputs()
-        return results
+        return results[: len(self.output_names)]
 
     def run_bound(self, binding: ort.IOBinding) -> None:
+        for name in self._checks:
+            binding.bind_output(name, "cpu")
         try:
             self.native.run_with_iobinding(binding)
         except NATIVE_ERRORS as error:
             raise failed(error) from None
         finally:
             raise_held_error()
+        if self._checks:
+            self._check([report.numpy() for report in binding.get_outputs()[-len(self._checks) :]])
+
+    def _check(self, reports: Sequence[Array]) -> None:
+        for check, report in zip(self._checks.values(), reports, strict=True):
+            if fault := check.fault(report):
+                raise failed(fault)
 
 
 def bind_inputs(binding: ort.IOBinding, feeds: Mapping[str, Array | DeviceValue]) -> None:
@@ -166,12 +198,12 @@ def bind_inputs(binding: ort.IOBinding, feeds: Mapping[str, Array | DeviceValue]
             binding.bind_cpu_input(name, value)
 
 
-def failed(error: Exception) -> ExecutionError:
+def failed(error: object) -> ExecutionError:
     return ExecutionError(f"The model cannot be run on this data: {cause_of(error)}.")
 
 
-def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Value]:
-    """Rewrite `outputs` with other formulas for the operators that `device` lacks."""
+def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> tuple[list[Value], int]:
+    """Rewrite `outputs` without the operators that `device` lacks, and choose their opset."""
 
     def substitute(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
         if op.kind not in SUBSTITUTES:
@@ -182,4 +214,5 @@ def for_device(g: Builder, outputs: Sequence[Value], device: Device) -> list[Val
             return None
         return [SUBSTITUTES[op.kind](g, op, *inputs)]
 
-    return rewrite(g, outputs, replace=substitute)
+    results = rewrite(g, outputs, replace=substitute)
+    return for_cuda(g, results) if device.kind == "cuda" else (results, g.opsets[""])
