@@ -10,6 +10,7 @@ import pytest
 
 #: The modules that each optional extra installs.
 EXTRAS = {
+    "jit": ["llvmlite"],
     "cli": ["openpyxl", "pyarrow"],
     "dask": ["dask", "distributed"],
     "plot": ["matplotlib"],

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Tensors
 from onnxtrain.runtime.devices import CPU, Device
-from onnxtrain.runtime.ort.program import compile_step
+from onnxtrain.runtime.jit.nodes import NotCompilableError
+from onnxtrain.runtime.jit.program import compile_what_pays, compile_whole
+from onnxtrain.runtime.ort.program import compile_step, tune
 from onnxtrain.runtime.ort.session import Session
 from onnxtrain.runtime.program import Program
 from onnxtrain.runtime.step import StepGraph
@@ -13,7 +16,7 @@ from onnxtrain.runtime.threads import choose_threads
 
 @dataclass(frozen=True)
 class Backend:
-    """Compiles plain graphs for onnxruntime on one device. Every pass for speed lies behind it."""
+    """Compiles plain graphs for one device. Every pass for speed lies behind it."""
 
     device: Device = CPU
     #: None chooses from the cost of each graph, and -1 uses every core.
@@ -22,7 +25,20 @@ class Backend:
     jit: bool | None = None
 
     def compile_step(self, step: StepGraph) -> Program:
-        return compile_step(step, self.device, self.n_threads)
+        tuned = tune(step, self.device)
+        if self.jit:
+            try:
+                if not self.device.is_cpu:
+                    raise NotCompilableError("only steps on the CPU can be")
+                return compile_whole(tuned)
+            except NotCompilableError as error:
+                raise UnsupportedModelError(
+                    f"jit=True, but the step cannot be compiled: {error}. With jit='auto', "
+                    "onnxruntime runs what cannot."
+                ) from None
+        may_compile = self.jit is None and self.device.is_cpu
+        compiled = compile_what_pays(tuned, self.n_threads) if may_compile else None
+        return compiled or compile_step(tuned, self.device, self.n_threads)
 
     def compile(self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float) -> Session:
         """Compile a graph without a state, whose run takes about `seconds` on one thread."""

@@ -16,6 +16,11 @@ def estimate_seconds(outputs: Iterable[Value]) -> float:
     return sum(_seconds(op) for op in ops_behind(outputs))
 
 
+def count_products(outputs: Iterable[Value]) -> float:
+    """How many multiplications the matrix products and convolutions behind `outputs` take."""
+    return sum(map(_products, ops_behind(outputs)))
+
+
 def size_of(value: Value) -> int:
     return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
 

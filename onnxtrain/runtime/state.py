@@ -1,6 +1,9 @@
 """Run a graph again and again on its own results, which never leave the device."""
 
+import mmap
+import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,6 +14,8 @@ from onnxtrain.runtime.devices import Device, DeviceValue
 from onnxtrain.runtime.ort.session import Session, bind_inputs
 
 Feeds: TypeAlias = Mapping[str, Array | DeviceValue]
+
+_MOST_BYTES_COPIED = 2**26
 
 
 def next_name(name: str) -> str:
@@ -81,16 +86,26 @@ class Stateful:
         values = {name: self.device.upload(array) for name, array in arrays.items()}
         return Buffers(values, arrays if self.device.is_cpu else {})
 
-    def _spare(self) -> Buffers:
+    def spare(self) -> Buffers:
+        """Give a set into which the next state can be written."""
         for buffers in self._sets:
             if buffers is not self.current and buffers is not self.pinned:
                 return buffers
         self._sets.append(self._allocate({k: np.empty(*spec) for k, spec in self._types.items()}))
         return self._sets[-1]
 
+    def in_place(self) -> Arrays:
+        """Give the arrays on the CPU, to be overwritten. A pin on them gets a copy instead."""
+        if (pinned := self.pinned) is self.current:
+            copy = self._allocate(_set_aside(pinned.views))
+            self.current = Buffers(pinned.values, pinned.views)
+            pinned.values, pinned.views = copy.values, copy.views
+            self.pinned, self._sets, self._bindings = None, [self.current], {}
+        return self.current.views
+
     def run(self, session: Session, feeds: Feeds) -> None:
         """Advance the state. If the run fails or is interrupted, the state stays as it was."""
-        target = self._spare()
+        target = self.spare()
         key = (session.native, self.current, target)
         if key not in self._bindings:
             binding = session.native.io_binding()
@@ -104,3 +119,17 @@ class Stateful:
         bind_inputs(self._bindings[key], feeds)
         session.run_bound(self._bindings[key])
         self.current = target
+
+
+def _set_aside(arrays: Arrays) -> dict[str, Array]:
+    """Copy arrays. Large ones go to a file without a name, and take memory only when read."""
+    if sum(array.nbytes for array in arrays.values()) > _MOST_BYTES_COPIED:
+        with suppress(OSError), tempfile.TemporaryFile() as file:  # The disk may be full.
+            starts = {}
+            for name, array in arrays.items():
+                starts[name] = file.tell()
+                file.write(array.data)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            return {k: np.ndarray(a.shape, a.dtype, mapped, starts[k]) for k, a in arrays.items()}
+    return {name: array.copy() for name, array in arrays.items()}

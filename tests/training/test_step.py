@@ -23,6 +23,7 @@ from onnxtrain import (
 from onnxtrain.backward import gradients
 from onnxtrain.data.tables import BatchShape, RowType
 from onnxtrain.graph import Builder, ops_behind, to_model
+from onnxtrain.runtime.jit import program as compiled
 from onnxtrain.runtime.ort import program
 from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.ort.packing import pack_state
@@ -85,20 +86,24 @@ def test_equal_to_the_plain_graph(model, dtype, penalty, rule, monkeypatch):
     }
     rows = X * [1, 30, 1, 1] if rule == "auto" else X
 
-    def fit():
-        return OrtClassifier(model, batch_size=32, max_iter=3, **options).fit(
+    def fit(jit):
+        return OrtClassifier(model, batch_size=32, max_iter=3, jit=jit, **options).fit(
             rows, CODES, np.arange(90)
         )
 
-    fast = fit()
+    forms = [fit(False), fit("auto")]
+    monkeypatch.setattr(compiled, "_MOST_PRODUCTS", 0)
+    monkeypatch.setattr(compiled, "_LEAST_IN_PLACE", 0)
+    forms.append(fit("auto"))
     monkeypatch.setattr(program, "_LONGEST_IN_SCAN", 0)
     monkeypatch.setattr(program, "pack_state", lambda step: (step, []))
     monkeypatch.setattr(program, "fuse_products", lambda g, outputs: outputs)
     monkeypatch.setattr(program, "cheapen_steps", lambda g, outputs: outputs)
-    plain = fit()
+    plain = fit(False)
     tolerance = 2e-5 if dtype == "float32" else 1e-12
-    assert_same_weights(fast, plain, atol=tolerance)
-    np.testing.assert_allclose(fast.train_losses_, plain.train_losses_, rtol=tolerance)
+    for fast in forms:
+        assert_same_weights(fast, plain, atol=tolerance)
+        np.testing.assert_allclose(fast.train_losses_, plain.train_losses_, rtol=tolerance)
 
 
 def plain_step(trainer):

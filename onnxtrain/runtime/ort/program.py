@@ -1,20 +1,20 @@
 """Compile a step for onnxruntime: pack, fuse, and run many short steps to a call."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnxtrain.graph import Value, ops_behind
+from onnxtrain.graph import Value
 from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.runtime.cost import estimate_seconds, size_of
-from onnxtrain.runtime.devices import Device
+from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
-from onnxtrain.runtime.ort.packing import pack_state
+from onnxtrain.runtime.ort.packing import Pack, pack_state
 from onnxtrain.runtime.ort.scan import repeat
 from onnxtrain.runtime.ort.session import Session
 from onnxtrain.runtime.program import TOTAL, Program
 from onnxtrain.runtime.state import next_name
-from onnxtrain.runtime.step import StepGraph
+from onnxtrain.runtime.step import StepGraph, read_by
 from onnxtrain.runtime.threads import choose_threads
 
 # Longer steps gain nothing from a Scan.
@@ -26,15 +26,32 @@ _CALL_BYTES = 2**23
 _CALL_STEPS = 128
 
 
-def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Program:
-    g, rows = plain.g, plain.g.input("rows", plain.loss.dtype, [])
+@dataclass(frozen=True)
+class Tuned:
+    """A step as onnxruntime would run it. Every back end goes by its cost and its calls' length,
+    which decide what "auto" plans and the order in which random numbers are drawn.
+    """
+
+    plain: StepGraph
+    step: StepGraph
+    packs: Sequence[Pack]
+    seconds: float
+    steps_per_call: int
+
+
+def tune(plain: StepGraph, device: Device) -> Tuned:
+    rows = plain.g.input("rows", plain.loss.dtype, [])
     n_weights = sum(size_of(plain.state[update.keys[0]]) for update in plain.updates)
     small = device.is_cpu and n_weights < _MOST_WEIGHTS_IN_SCAN
     step, packs = pack_state(plain) if small else (plain, [])
     step = replace(step, batch={**step.batch, "rows": rows}).rewritten(fuse_products)
     seconds = estimate_seconds(step.updated.values())
-    steps = _steps_per_call(step, seconds) if small else 0
+    return Tuned(plain, step, packs, seconds, _steps_per_call(step, seconds) if small else 0)
 
+
+def compile_step(tuned: Tuned, device: Device, n_threads: int | None) -> Program:
+    plain, step, packs, steps = tuned.plain, tuned.step, tuned.packs, tuned.steps_per_call
+    g, threads = plain.g, choose_threads(n_threads, tuned.seconds)
     # Packs last for one call, so the state outside has each weight by itself.
     initial = dict(plain.state)
     initial |= {pack.key: pack.join(g, map(plain.state.__getitem__, pack.shapes)) for pack in packs}
@@ -48,17 +65,26 @@ def compile_step(plain: StepGraph, device: Device, n_threads: int | None) -> Pro
     results = [updated[key] for key in state]
     results = cheapen_steps(g, results) if device.is_cpu else results
     outputs = dict(zip(map(next_name, state), results, strict=True))
-    read = {value for op in ops_behind(results) for value in op.operands}
-    batch = {name: value for name, value in batch.items() if value in read}
-    session = Session.compile(g, state | batch, outputs, device, choose_threads(n_threads, seconds))
+    batch = read_by(results, batch)
+    session = Session.compile(g, state | batch, outputs, device, threads)
     return Program(
         lambda buffers, feeds: buffers.run(session, feeds),
         device,
         {key: (value.static_shape or (), value.dtype) for key, value in state.items()},
         {name: step.batch[name].static_shape or () for name in batch},
         steps,
-        seconds,
+        tuned.seconds,
     )
+
+
+def compile_part(
+    step: StepGraph, values: Sequence[Value], threads: int
+) -> tuple[Session, list[str]]:
+    """Compile some values of a step for the CPU. Also names the inputs that they need."""
+    results = cheapen_steps(step.g, fuse_products(step.g, values))
+    inputs = read_by(results, {**step.state, **step.batch})
+    outputs = {f"part.{n}": value for n, value in enumerate(results)}
+    return Session.compile(step.g, inputs, outputs, CPU, threads), list(inputs)
 
 
 def _steps_per_call(step: StepGraph, seconds: float) -> int:

@@ -1,0 +1,151 @@
+"""The loops that a step is made of."""
+
+import ctypes
+from collections.abc import Iterator
+
+from onnxtrain.runtime.jit.code import Code, Place
+from onnxtrain.runtime.jit.fusion import REDUCTIONS, Sweep
+from onnxtrain.runtime.jit.instructions import compute, select
+from onnxtrain.runtime.jit.nodes import Node, Shape
+
+_NEUTRAL = {"add": 0.0, "maximum": -float("inf"), "minimum": float("inf")}
+
+
+def sweep(code: Code, plan: Sweep) -> None:
+    """Compute elementwise nodes, and perhaps reduce the last. Rows are swept in whole vectors."""
+    rows, columns = map(code.number, plan.shape)
+    reads = {node: _Rows(code, place) for node, place in plan.reads.items()}
+    writes = [(_Rows(code, place), node) for place, node in plan.writes.items()]
+    values = {node: code.broadcast(x.start) for node, x in reads.items() if x.is_scalar}
+    last = writes[0][1]
+    kind = last.kind if last.kind in REDUCTIONS and last not in reads else None
+    neutral = code.literal(_NEUTRAL[last.detail]) if kind else ""
+
+    with code.loop(rows) as row:
+        starts = {node: x.row(row.index) for node, x in reads.items() if not x.is_scalar}
+        values |= {
+            node: code.broadcast(x) for node, x in starts.items() if not reads[node].place.step
+        }
+        targets = [(x.row(row.index), node) for x, node in writes]
+        with code.loop(columns, code.lanes, [neutral] if kind == "across" else []) as column:
+            values |= {
+                node: code.load(code.at(start, column.index))
+                for node, start in starts.items()
+                if node not in values
+            }
+            for node in plan.body:
+                if node.kind == "literal":
+                    values[node] = code.literal(node.detail)
+                elif node.kind not in REDUCTIONS:
+                    values[node] = compute(code, node.kind, *(values[x] for x in node.operands))
+
+            if kind == "across":
+                inside = _first_lanes(code, code.let(f"sub i64 {columns}, {column.index}"))
+                value = select(code, inside, values[last.operands[0]], neutral)
+                column.carried = [compute(code, last.detail, value, *column.carried)]
+            elif kind == "down":
+                target = code.at(targets[0][0], column.index)
+                is_first = code.let(f"icmp eq i64 {row.index}, 0")
+                above = select(code, f"i1 {is_first}", neutral, code.load(target))
+                code.store(target, compute(code, last.detail, values[last.operands[0]], above))
+            else:
+                for start, node in targets:
+                    code.store(code.at(start, column.index), values[node])
+        if kind == "across":
+            result = _fold_lanes(code, last.detail, *column.carried)
+            code.do(f"store {code.scalar} {result}, ptr {targets[0][0]}")
+
+
+class _Rows:
+    """Finds the rows of a matrix."""
+
+    def __init__(self, code: Code, place: Place) -> None:
+        self._code, self.place, self.start = code, place, code.pointer(place)
+        self.is_scalar = not place.stride and not place.step
+        self._stride = None if self.is_scalar else code.number(place.stride)
+
+    def row(self, index: str) -> str:
+        return self._code.at(self.start, index, self._stride) if self._stride else self.start
+
+
+def _first_lanes(code: Code, count: str) -> str:
+    counts = code.splat("i32", code.let(f"trunc i64 {count} to i32"))
+    mask = code.let(f"icmp slt {code.indices(range(code.lanes))}, {counts}")
+    return f"{code.vector_of('i1')} {mask}"
+
+
+def _fold_lanes(code: Code, kind: str, vector: str) -> str:
+    for bit in reversed(range(code.lanes.bit_length() - 1)):
+        order = code.indices([lane ^ (1 << bit) for lane in range(code.lanes)])
+        swapped = code.let(f"shufflevector {code.vector} {vector}, {code.vector} poison, {order}")
+        vector = compute(code, kind, vector, swapped)
+    return code.let(f"extractelement {code.vector} {vector}, i64 0")
+
+
+def tiles(shape: Shape, lanes: int, registers: int) -> Iterator[tuple[Shape, range]]:
+    """Cut a product's columns, counted in vectors, into ranges that each have one shape of tile."""
+    rows, vectors = shape[0], -(-shape[1] // lanes)
+    widest = 3 if registers < 32 else 4
+    narrow = vectors % widest
+    # A tile of one vector loads as often as it multiplies, so two of two vectors are better.
+    parts = [(widest, vectors - narrow), (narrow, narrow)]
+    if narrow == 1 and vectors > widest:
+        parts = [(widest, vectors - widest - 1), *([(2, 4)] if widest == 3 else [(3, 3), (2, 2)])]
+    start = 0
+    for width, count in parts:
+        if count:
+            height = min(8, rows, (registers - 1) // width - 1)
+            yield (height, width), range(start, start := start + count)
+
+
+def product(code: Code, node: Node, places: list[Place], tile: Shape, vectors: range) -> None:
+    """Compute some columns of ``a @ b``, a tile of registers at a time."""
+    (a, b, result), (height, width), lanes = places, tile, code.lanes
+    down, along = (a.step, a.stride) if node.detail else (a.stride, a.step)
+    b, result = (place.moved(0, vectors.start * lanes) for place in (b, result))
+    left, right, target = map(code.pointer, (a, b, result))
+    down_a, along_a, down_b, down_result = map(code.number, (down, along, b.stride, result.stride))
+    sizes = (node.shape[0], node.operands[1].shape[0], len(vectors) * lanes, node.shape[0] - height)
+    rows, inner, columns, last_row = map(code.number, sizes)
+
+    with code.loop(columns, width * lanes) as column, code.loop(rows, height) as row:
+        # The last tile overlaps the one before it, so that it ends with the matrix.
+        first = code.let(f"call i64 @llvm.smin(i64 {row.index}, i64 {last_row})")
+        corner, panel = code.at(left, first, down_a), code.at(right, column.index)
+        with code.loop(inner, 1, ["zeroinitializer"] * (height * width)) as k:
+            in_a, in_b = code.at(corner, k.index, along_a), code.at(panel, k.index, down_b)
+            ys = [code.load(code.at(in_b, j * lanes)) for j in range(width)]
+            sums = iter(k.carried)
+            xs = (code.broadcast(code.at(in_a, i, down_a)) for i in range(height))
+            k.carried = [compute(code, "fma", x, y, next(sums)) for x in xs for y in ys]
+        corner, sums = code.at(code.at(target, first, down_result), column.index), iter(k.carried)
+        for start in (code.at(corner, i, down_result) for i in range(height)):
+            for j in range(width):
+                code.store(code.at(start, j * lanes), next(sums))
+
+
+def transpose(code: Code, shape: Shape, source: Place, target: Place) -> None:
+    """Write the matrix of `shape` at `target` from its transpose at `source`."""
+    rows, columns, down_source, down_target = map(
+        code.number, (*shape, source.stride, target.stride)
+    )
+    read, written = code.pointer(source), code.pointer(target)
+    with code.loop(columns) as j:
+        row, column = code.at(read, j.index, down_source), code.at(written, j.index)
+        with code.loop(rows) as i:
+            value = code.let(f"load {code.scalar}, ptr {code.at(row, i.index)}")
+            code.do(f"store {code.scalar} {value}, ptr {code.at(column, i.index, down_target)}")
+
+
+def fetch(code: Code, shape: Shape, source: Place, target: Place) -> None:
+    """Copy this step's matrix out of a stack of them, whose rows have no padding."""
+    size = shape[0] * shape[1]
+    count, length = shape if target.stride > shape[1] else (1, size)
+    rows, down_source, down_target = map(code.number, (count, length, target.stride))
+    n_bytes = code.number(length * code.dtype.itemsize)
+    read, written = code.at(code.pointer(source), "%step", code.number(size)), code.pointer(target)
+    address = code.number(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
+    memmove = code.let(f"inttoptr i64 {address} to ptr")
+    with code.loop(rows) as i:
+        to, of = code.at(written, i.index, down_target), code.at(read, i.index, down_source)
+        code.do(f"call ptr {memmove}(ptr {to}, ptr {of}, i64 {n_bytes})")
