@@ -109,9 +109,9 @@ def _gelu(g: Builder, op: Op, dy: Value) -> Value:
 
 
 def _gelu_derivative(g: Builder, x: Value) -> Value:
-    """The derivative of ``x·Φ(x)``."""
+    """The derivative of ``x·Φ(x)``: ``Φ(x) + u·exp(−u²)/√π``, with ``u = x/√2``."""
     u = x * math.sqrt(0.5)
-    return 0.5 * g.Erf(u) + 0.5 + u * g.Exp(-(u * u)) * (1 / math.sqrt(math.pi))
+    return 0.5 * g.Erf(u) + 0.5 + u * g.Exp(-0.5 * math.log(math.pi) - u * u)
 
 
 def _tanh_gelu_derivative(g: Builder, x: Value) -> Value:

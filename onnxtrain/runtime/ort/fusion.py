@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,10 @@ from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.identities import split_scale
 from onnxtrain.graph.rewrite import count_uses, rewrite
 from onnxtrain.graph.values import Op, Value
+
+# Smaller and narrower products lose more by a Transpose of their own than they gain.
+_LEAST_TO_TRANSPOSE = 2**26
+_FEWEST_COLUMNS = 256
 
 
 @dataclass(frozen=True)
@@ -143,13 +147,60 @@ def _sum_as_product(g: Builder, op: Op, inputs: Sequence[Value]) -> list[Value] 
 
 
 def cheapen_steps(g: Builder, outputs: Sequence[Value]) -> list[Value]:
+    """Choose among equal formulas those that onnxruntime's kernels for the CPU compute soonest."""
+
+    def cheapen(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
+        if op.kind not in _CHEAPER or op.output.dtype != np.float32:
+            return None
+        result = _CHEAPER[op.kind](g, op, *inputs)
+        return None if result is None else [result]
+
+    return rewrite(g, outputs, replace=cheapen)
+
+
+def _ramp(g: Builder, op: Op, condition: Value) -> Value | None:
     """Compute ``x > 0`` in one node: a ramp so steep that no normal float32 lies on it."""
+    test = condition.made_by("Greater")
+    if test and test.inputs[1].scalar == 0 and test.input.dtype == np.float32:
+        return g.HardSigmoid(test.input, alpha=3e38, beta=0)
+    return None
 
-    def ramp(op: Op, inputs: tuple[Value, ...]) -> list[Value] | None:
-        test = inputs[0].made_by("Greater") if op.kind == "Cast" else None
-        single = op.output.dtype == np.float32
-        if test and single and test.inputs[1].scalar == 0 and test.input.dtype == np.float32:
-            return [g.HardSigmoid(test.input, alpha=3e38, beta=0)]
+
+def _normal_distribution(g: Builder, op: Op, a: Value, b: Value) -> Value | None:
+    """Compute ``erf/2 + 1/2`` in one node. It lies between 0 and 1, so nothing is clipped."""
+    scale, erf = split_scale(a)
+    if scale == b.scalar == 0.5 and erf.made_by("Erf"):
+        return g.HardSigmoid(erf, alpha=0.5, beta=0.5)
+    return None
+
+
+def _transposed_once(g: Builder, op: Op, a: Value, b: Value, *c: Value) -> Value | None:
+    """Transpose an operand of a large ``Aᵀ·B`` ahead of it, as a kernel's gradient needs.
+
+    Gemm transposes A anew for every 128 columns of B. Where ``(Bᵀ·A)ᵀ`` moves less, it is taken.
+    """
+    if not op["transA"] or op["transB"] or not (a.static_shape and b.static_shape):
         return None
+    (inner, rows), (_, columns) = a.static_shape, b.static_shape
+    if inner * rows * columns < _LEAST_TO_TRANSPOSE:
+        return None
+    swapped = not c and columns * (inner + rows) < inner * rows
+    if (rows if swapped else columns) < _FEWEST_COLUMNS:
+        return None
+    if swapped:
+        return _transposed(g, g.Gemm(_transposed(g, b), a, alpha=op["alpha"]))
+    return g.Gemm(_transposed(g, a), b, *c, alpha=op["alpha"], beta=op["beta"])
 
-    return rewrite(g, outputs, replace=ramp)
+
+def _transposed(g: Builder, x: Value) -> Value:
+    """A third axis keeps onnxruntime from folding the Transpose back into a Gemm."""
+    rows, columns = x.static_shape or ()
+    turned = g.Transpose(g.reshape(x, [1, rows, columns]), perm=[0, 2, 1])
+    return g.reshape(turned, [columns, rows])
+
+
+_CHEAPER: dict[str, Callable[..., Value | None]] = {
+    "Add": _normal_distribution,
+    "Cast": _ramp,
+    "Gemm": _transposed_once,
+}
