@@ -121,8 +121,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         inputs of the saved file.
     jit : "auto" or bool, default="auto"
         Whether steps are compiled to machine code, which needs the extra ``jit`` and the CPU.
-        ``"auto"`` compiles what it can, True raises an error if it can compile nothing, and False
-        uses onnxruntime alone.
+        ``"auto"`` compiles a small dense step whole, and the update of a large model. True compiles
+        the whole step or raises an error that says why not. False uses onnxruntime alone.
 
     Attributes
     ----------

@@ -58,7 +58,7 @@ def test_continuing_a_good_model_never_makes_it_worse(model, max_iter):
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])
-def test_the_same_seed_gives_the_same_bits(n_threads):
+def test_the_same_seed_gives_the_same_bits(n_threads, engine):
     trainer = Trainer(MLPClassifier((300,)), batch_size=64, max_iter=3, n_threads=n_threads)
     a, b, other = (clone(trainer).set_params(random_state=s).fit(X, CODES) for s in (1, 1, 2))
     assert_same_weights(a, b)

@@ -27,6 +27,7 @@ model = parse(text, a=normal(64, 256) / 8, b=normal(256, 1) / 8)
 
 def fit(**options):
     settings = {"learning_rate": 0.01, "max_iter": 1, "n_threads": 2, "random_state": 0}
+    settings["jit"] = False  # A compiled step has no threads to lose.
     return OrtRegressor(model, **settings | options).fit(X, y)
 
 def check(estimator):
@@ -52,7 +53,7 @@ def succeeds(code):
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-def test_a_child_fits_again_after_a_fit_with_two_threads():
+def test_a_child_fits_again_after_a_fit_with_two_threads(engine):
     X, y = normal(32, 4), normal(32)
     estimator = OrtRegressor(learning_rate=0.1, max_iter=1, n_threads=2, random_state=0)
     expected = estimator.fit(X, y).predict(X)
@@ -126,13 +127,13 @@ def test_forks_while_other_threads_fit_and_predict():
             while not done.is_set():
                 work()
 
-        jobs = (lambda: shared.predict(X), lambda: fit().predict(X))
+        jobs = (lambda: shared.predict(X), lambda: (fit().predict(X), fit(jit="auto")))
         jobs[1]()
         threads = [threading.Thread(target=repeat, args=[job], daemon=True) for job in jobs]
         for thread in threads:
             thread.start()
         for _ in range(10):
-            in_child(lambda: check(shared.partial_fit(X, y)))
+            in_child(lambda: (check(shared.partial_fit(X, y)), check(fit(jit="auto"))))
         done.set()
         for thread in threads:
             thread.join()

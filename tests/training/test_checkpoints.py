@@ -18,6 +18,7 @@ from onnxtrain.estimator import fingerprint
 from onnxtrain.training import checkpoint
 from onnxtrain.training.trainer import LocalTrainer
 from tests.estimator.samples import CODES, X, assert_same_weights, network
+from tests.support import require_extra
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SETTINGS = {"batch_size": 16, "max_iter": 12, "random_state": 0}
@@ -67,7 +68,7 @@ def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
     ],
     ids=["auto", "head", "dropout", "stopping"],
 )
-def test_a_resumed_fit_ends_with_the_same_bits(options, tmp_path):
+def test_a_resumed_fit_ends_with_the_same_bits(options, engine, tmp_path):
     rows = X * [1, 50, 1, 1]
     whole = OrtClassifier(**options, **SETTINGS).fit(rows, CODES)
     trainer = clone(whole).set_params(checkpoint=tmp_path)
@@ -160,7 +161,7 @@ def test_a_full_disk_leaves_the_previous_save(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("epochs", [1, 2, 3])
-def test_ctrl_c_keeps_the_last_whole_epoch(epochs, monkeypatch):
+def test_ctrl_c_keeps_the_last_whole_epoch(epochs, engine, monkeypatch):
     monkeypatch.setattr("onnxtrain.runtime.ort.program._CALL_STEPS", 1)
     trainer = OrtClassifier(network(), learning_rate="adam", **SETTINGS)
     fit_until(trainer, epochs, KeyboardInterrupt)
@@ -190,9 +191,10 @@ for delay in np.linspace(0.05, 0.3, 8):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL") or not hasattr(os, "fork"), reason="needs fork")
-def test_sigkill_at_any_moment(tmp_path):
+def test_sigkill_at_any_moment_of_a_compiled_fit(tmp_path):
+    require_extra("jit")
     trainer = OrtClassifier(
-        MLPClassifier((6,)), max_iter=3000, tol=None, random_state=0, checkpoint=tmp_path
+        MLPClassifier((6,)), max_iter=3000, tol=None, random_state=0, checkpoint=tmp_path, jit=True
     )
     subprocess.run(
         [sys.executable, "-c", KILLED], input=pickle.dumps((trainer, X, CODES)), check=True

@@ -33,7 +33,7 @@ def compile_whole(tuned: Tuned) -> Program:
 def compile_what_pays(tuned: Tuned, n_threads: int | None) -> Program | None:
     """Compile a small step whole, and the update of a large one, as far as they can be."""
     plain = tuned.plain
-    if count_products(plain.updated.values()) <= _MOST_PRODUCTS:
+    if tuned.steps_per_call and count_products(plain.updated.values()) <= _MOST_PRODUCTS:
         with suppress(NotCompilableError):
             return compile_whole(tuned)
     if sum(map(size_of, plain.state.values())) >= _LEAST_IN_PLACE:
