@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.sparse import wide_matrices, without
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
+from onnxtrain.learning import LearningRateAdam
 from onnxtrain.training.auto.schedule import AutoRate
 from onnxtrain.training.step import Recipe
 
@@ -28,18 +30,42 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
     Stored entries are found by these, so what they read must not change between releases.
     """
     rule, state = model.schedule.rule, model.state
-    epochs = range(state.epoch, state.epoch + min(model.schedule.n_epochs, 100_000))
     sizes, spare = [], copy.deepcopy(rule)  # A user's rule may count its calls.
     with contextlib.suppress(Exception):  # The fit may stop sooner, and else will meet this itself.
-        for epoch in epochs:
+        for epoch in _epochs(model):
             sizes.append(spare.step_size(epoch, state.horizon))
     # In float32, since the last bit of a power or a cosine depends on the machine.
     steps = [np.array(sizes, np.float32), rule.learning_rate == "adaptive", rule.warmup_steps]
-    name = _digest(model, data, others, [_formulas(model.recipe, data.train.shape), steps])[:40]
-    older = older_entries(folder)
+    formulas = [_formulas(model.recipe, data.train.shape), steps]
+    others = [*others, "lazy"] if getattr(rule, "lazy", False) else others
+    if not wide_matrices(data.train.dataset.features):
+        return _name_by_rows(folder, model, data, others, formulas)
+    name = _digest(model, data, others, formulas, sparse=True)[:48]
+    # A name from a time when such data was made dense takes long to compute. Its entry is whole.
+    size = sum(array.nbytes for array in state.params.values())
+    whole = [
+        path.stem for path in folder.glob("*.npz") if len(path.stem) < 48 and _size(path) > size
+    ]
+    if not whole or (folder / f"{name}.npz").exists():
+        return name
+    return old if (old := _name_by_rows(folder, model, data, others, formulas)) in whole else name
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:  # Another fit has just removed it.
+        return 0
+
+
+def _name_by_rows(
+    folder: Path, model: FittedModel, data: Split[Batches], others: list[Any], formulas: list[Any]
+) -> str:
+    name, older = _digest(model, data, others, formulas)[:40], older_entries(folder)
     if not older or (folder / f"{name}.npz").exists():
         return name
     # That release knew the loss, the penalty and the rule by their attributes and bytecode.
+    rule, epochs = model.schedule.rule, _epochs(model)
     last = [np.array([*map(rule.step_size, epochs)])] if callable(rule.learning_rate) else []
     components = [model.loss, model.penalty, rule]
     old = _digest(model, data, others, components, *last)[:32]
@@ -54,13 +80,22 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
     return old
 
 
+def _epochs(model: FittedModel) -> range:
+    return range(model.state.epoch, model.state.epoch + min(model.schedule.n_epochs, 100_000))
+
+
 def older_entries(folder: Path) -> set[str]:
     """Name the entries that release 0.1.0 wrote."""
     return {path.stem for path in folder.glob("?" * 32 + ".npz")}
 
 
 def _digest(
-    model: FittedModel, data: Split[Batches], others: list[Any], formulas: list[Any], *last: Any
+    model: FittedModel,
+    data: Split[Batches],
+    others: list[Any],
+    formulas: list[Any],
+    *last: Any,
+    sparse: bool = False,
 ) -> str:
     source, network, state, schedule = model.source, model.network, model.state, model.schedule
     parts = [
@@ -70,8 +105,8 @@ def _digest(
         [schedule.early_stopping, isinstance(schedule, AutoRate)],
         [state.seed, state.horizon, state.epoch, state.steps, state.slowdowns],
         [state.found_rate, state.params, state.memory],
-        _content(data.train.dataset),
-        data.validation and _content(data.validation.dataset),
+        _content(data.train.dataset, sparse),
+        data.validation and _content(data.validation.dataset, sparse),
         *last,
     ]
     digest = hashlib.sha256()
@@ -114,8 +149,16 @@ def _listing(graph: Body, outer: Mapping[Value, int]) -> list[Any]:
     return [nodes, settings, *map(plain, graph.outputs)]
 
 
-def _content(data: Dataset) -> list[Any]:
-    return [_blocks(data.features), _blocks(data.targets), data.sample_weight, data.subset]
+def _content(data: Dataset, sparse: bool) -> list[Any]:
+    features = _entries(data.features) if sparse else _blocks(data.features)
+    return [features, _blocks(data.targets), data.sample_weight, data.subset]
+
+
+def _entries(rows: Rows) -> list[Any]:
+    """List the entries of the wide, sparse inputs, and the rows of the others."""
+    wide = wide_matrices(rows)
+    entries = {name: [x.shape, x.indptr, x.indices, x.data] for name, x in wide.items()}
+    return [entries, _blocks(without(rows, wide))]
 
 
 def _blocks(rows: Rows) -> Iterator[Any]:
@@ -165,7 +208,10 @@ def _parts(item: Any) -> Any:
     # The user's own classes count with their code, which may be edited between two runs.
     own = _own_classes(item)
     code = [f for c in own for f in vars(c).values() if isinstance(f, types.FunctionType)]
-    return [type(item).__name__, code, vars(item) if hasattr(item, "__dict__") else repr(item)]
+    if not hasattr(item, "__dict__"):
+        return [type(item).__name__, code, repr(item)]
+    newer = ["lazy"] if isinstance(item, LearningRateAdam) and item.lazy is False else []
+    return [type(item).__name__, code, {k: v for k, v in vars(item).items() if k not in newer}]
 
 
 def _own_classes(item: Any) -> list[type]:

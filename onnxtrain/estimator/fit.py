@@ -18,6 +18,9 @@ from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.callbacks import ProgressBar
 from onnxtrain.training.checkpoint import Checkpoint
 from onnxtrain.training.loop import check_result, train
+from onnxtrain.training.optimizer import Conditioning
+from onnxtrain.training.sparse.choice import sparse_trainer
+from onnxtrain.training.sparse.trainer import SparseTrainer
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
@@ -57,13 +60,30 @@ def fit_model(
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
     # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
     judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
-    trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
-    model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
-    outcome = train_model(settings, model, trainer, data, checkpoint)
+
+    def run(model: FittedModel, trainer: LocalTrainer) -> Outcome:
+        trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
+        model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
+        return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
+
+    if sparse := sparse_trainer(trainer, model.schedule, model.state, data, saved):
+        outcome = run(replace(model, state=sparse.compaction.narrow_state()), sparse)
+        widened = _widened(outcome.model, sparse, model.conditioning)
+        outcome = replace(outcome, model=widened, trainer=trainer)
+    else:
+        outcome = run(model, trainer)
     if not settings.partial:  # Its small steps may yet add up.
         for note in model.source.review(outcome.model.state.params, features):
             warn(note)
-    return replace(outcome, trainer=trainer)
+    return outcome
+
+
+def _widened(model: FittedModel, trainer: SparseTrainer, before: Conditioning) -> FittedModel:
+    """Put the rows that were trained back into their tables. `before` is the whole conditioning."""
+    compaction, tuned = trainer.compaction, model.conditioning
+    untouched = tuned is trainer.recipe.optimizer.conditioning
+    conditioning = before if untouched else compaction.widen_conditioning(tuned)
+    return replace(model, state=compaction.widen_state(model.state), conditioning=conditioning)
 
 
 def train_model(

@@ -161,6 +161,11 @@ class GroupLearningPenalty(ElasticLearningPenalty):
         return weight * (norm / (norm + threshold))
 
 
+def is_elementwise(penalty: BaseLearningPenalty) -> bool:
+    """Tell whether a penalty is sure to be ``l1·Σ|w| + l2·Σw²``, as no subclass is."""
+    return type(penalty) in (NoLearningPenalty, ElasticLearningPenalty)
+
+
 _NAMES: dict[str, Callable[..., BaseLearningPenalty]] = {
     "none": NoLearningPenalty,
     **dict.fromkeys(["elastic", "l1l2", "penalty"], ElasticLearningPenalty),

@@ -263,7 +263,14 @@ class LearningRateAdam(BaseLearningRate):
     weight_decay : float, default=0
         λ. As in PyTorch it applies to every trained tensor, biases too.
     learning_rate : str or callable, default="constant"
+    lazy : bool, default=False
+        Whether a step skips the rows of an embedding, or the weights of a sparse input's columns,
+        that its batch does not read, as PyTorch's SparseAdam does. Their moments and weights then
+        stay as they are. It applies on the CPU, and not on a cluster.
     """
+
+    # For pickles that are older than it.
+    lazy: bool = False
 
     def __init__(
         self,
@@ -278,6 +285,7 @@ class LearningRateAdam(BaseLearningRate):
         power_t: float = 0.25,
         warmup_steps: int = 0,
         clip_norm: float | None = None,
+        lazy: bool = False,
     ) -> None:
         super().__init__(
             eta0, alpha, power_t, learning_rate, warmup_steps=warmup_steps, clip_norm=clip_norm
@@ -286,6 +294,7 @@ class LearningRateAdam(BaseLearningRate):
         self.beta_2 = beta_2
         self.epsilon = epsilon
         self.weight_decay = weight_decay
+        self.lazy = lazy
 
     def check(self) -> None:
         super().check()
@@ -293,6 +302,7 @@ class LearningRateAdam(BaseLearningRate):
         check_number(self, "beta_2", high=1)
         check_number(self, "epsilon", above=True)
         check_number(self, "weight_decay")
+        check_choice(self, "lazy", [False, True])
 
     def update(self, g: Builder, weight: Value, gradient: Value, step: Step) -> Value:
         # Decayed sums in place of means: dividing by the sum of the decay factors, a scalar, then

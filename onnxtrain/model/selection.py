@@ -115,7 +115,10 @@ def draw_weights(
     weights: Arrays, roles: Mapping[str, Role], rng: np.random.Generator
 ) -> dict[str, Array]:
     """Draw fresh values: He's for convolutions, Glorot's for kernels, 1 for scales, else 0."""
-    return {name: _draw(w.shape, roles[name], rng).astype(w.dtype) for name, w in weights.items()}
+    return {
+        name: _draw(w.shape, roles[name], rng).astype(w.dtype, copy=False)
+        for name, w in weights.items()
+    }
 
 
 def _draw(shape: tuple[int, ...], role: Role, rng: np.random.Generator) -> Array:

@@ -94,6 +94,11 @@ class Source(ABC):
         statistics = parameters(running)
         return Network(forward, self.dtype, params, statistics, train_mode, self.mixing, self.group)
 
+    @property
+    def kernels(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the matrices that a sparse input may be multiplied by."""
+        return {name: array.shape for name, array in self.arrays.items() if array.ndim == 2}
+
     def decisions(self) -> Network | None:
         """Make a network that gives the index of each label, unless that is the best score's."""
         return None

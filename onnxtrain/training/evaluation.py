@@ -1,7 +1,7 @@
 """Compute a network's outputs and an objective's losses, without training."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.batches import input_key, take_batch
+from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, assemble, slices
 from onnxtrain.data.targets import Coding
 from onnxtrain.graph import Array, Arrays, Builder
+from onnxtrain.model.lookups import Lookups
 from onnxtrain.model.network import SCORES, Network, rows_per_run
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend, Session
@@ -45,11 +47,16 @@ class Predictor:
     typical: Mapping[str, RowType]
     #: Whether it gives the indices of the labels that the model picks, in place of scores.
     decides: bool = False
+    #: If so, it takes the products of some sparse inputs with their kernels in place of those.
+    lookups: Lookups | None = None
+    _for_sparse: dict[Hashable, "Predictor"] = field(default_factory=dict, init=False)
     _compiled: dict[Backend, Session] = field(default_factory=dict, init=False)
     _sizes: dict[Hashable, tuple[int, float]] = field(default_factory=dict, init=False)
 
     @cached_property
     def network(self) -> Network:
+        if self.lookups:
+            return self.lookups.rest
         return (self.decides and self.source.decisions()) or self.source.network(self.coding)
 
     @cached_property
@@ -61,17 +68,39 @@ class Predictor:
         self, features: Rows, backend: Backend, convert: Callable[[Array], Array] = np.asarray
     ) -> Array:
         """Apply `convert` to the scores run by run, so that they are never all in memory."""
-        n_rows = len(features)
-        session, size = self._plan(features, n_rows, backend)
+        predictor, features = self._suited_to(features)
+        session, size = predictor._plan(features, n_rows := len(features), backend)
         if n_rows <= size:
             return convert(session.run(features.take(slice(None)))[0])
-        parts = ((at, {SCORES: convert(scores)}) for at, scores in self.runs(features, backend))
+        parts = (
+            (at, {SCORES: convert(scores)}) for at, scores in predictor.runs(features, backend)
+        )
         return assemble(n_rows, parts)[SCORES]
 
     def runs(self, features: Rows, backend: Backend) -> Iterator[tuple[slice, Array]]:
         """Yield the scores of some rows at a time."""
-        session, size = self._plan(features, len(features), backend)
+        predictor, features = self._suited_to(features)
+        session, size = predictor._plan(features, len(features), backend)
         return ((at, session.run(features.take(at))[0]) for at in slices(len(features), size))
+
+    def _suited_to(self, features: Rows) -> tuple["Predictor", Rows]:
+        """Multiply any wide, sparse inputs by their kernels outside the graph."""
+        if not (wide := wide_matrices(features)):
+            return self, features
+        key, make = (*features.types.items(), *wide), partial(self._split, features.types, wide)
+        with _compiling:
+            predictor = cached(self._for_sparse, key, make, 4)
+        if (lookups := predictor.lookups) is None:
+            return self, features
+        return predictor, lookups.looked_up(features, predictor._weights)
+
+    def _split(self, types: Mapping[str, RowType], wide: Collection[str]) -> "Predictor":
+        lookups = Lookups.of_products(self.network, types, self.source.kernels, wide)
+        return replace(self, lookups=lookups if lookups.tables else None)
+
+    @cached_property
+    def _weights(self) -> Arrays:
+        return {**self.source.arrays, **self.source.as_stored(self.params)}
 
     def _plan(self, features: Rows, n_rows: int, backend: Backend) -> tuple[Session, int]:
         """Give the session, and the rows in a run. If rows mix, they are all one batch."""
@@ -88,8 +117,12 @@ class Predictor:
         return session, n_rows if network.mixing else sizes[0]
 
     def _compile(self, backend: Backend, seconds: float) -> Session:
-        inputs, _ = BatchShape("rows", self.source.inputs).declare(g := Builder())
-        params = {name: g.constant(w) for name, w in self.source.as_stored(self.params).items()}
+        types, trained = self.source.inputs, self.params
+        if self.lookups:
+            types = self.lookups.types_after_products(types)
+            trained = {name: w for name, w in trained.items() if name not in self.lookups.tables}
+        inputs, _ = BatchShape("rows", types).declare(g := Builder())
+        params = {name: g.constant(w) for name, w in self.source.as_stored(trained).items()}
         outputs = {"onnxtrain.scores": self.network.forward(g, inputs, params, None)[SCORES]}
         return backend.compile(g, inputs, outputs, seconds)
 

@@ -13,7 +13,6 @@ from onnxtrain.data.split import Split
 from onnxtrain.errors import ConvergenceError
 from onnxtrain.graph import Array
 from onnxtrain.training.callbacks import Callback, Stopping
-from onnxtrain.training.diagnosis import diagnose
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
@@ -114,7 +113,7 @@ def _diagnose(trainer: Trainer[Any], state: TrainState, batches: Any, began: flo
         return None if finite else "the loss is not finite (a fit on arrays would name the node)"
     # In the order of training, the batch at fault comes as soon as it did there.
     order, seconds = batches.order(state.rng()), 1 + 5 * (time.monotonic() - began)
-    return diagnose(trainer.recipe, state.params, batches, order, seconds)
+    return trainer.diagnose(state.params, batches, order, seconds)
 
 
 def _has_exploded(state: TrainState, loss: float) -> bool:

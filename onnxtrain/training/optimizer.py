@@ -22,6 +22,9 @@ class Move:
     penalized: bool
     #: The factor that the step size in `step` has been given.
     gain: Array | None = None
+    #: For the rows of a table that steps may skip: their own rule, and a factor on their penalty.
+    rule: BaseLearningRate | None = None
+    emphasis: Value | None = None
 
 
 Moves: TypeAlias = Mapping[str, Move]
@@ -122,13 +125,14 @@ class Optimizer:
 
     def _apply_rule(self, g: Builder, moves: Moves) -> None:
         for move in moves.values():
-            new = self.rule.update(g, move.after, move.gradient, move.step)
+            new = (move.rule or self.rule).update(g, move.after, move.gradient, move.step)
             move.after, memory = self._like_weight(g, new, move.before), move.step.memory
             memory.update({s: self._like_weight(g, memory[s], x) for s, x in memory.inputs.items()})
 
     def _shrink(self, g: Builder, moves: Moves) -> None:
         for move in (move for move in moves.values() if move.penalized):
             rate = move.step.rate if move.step.effective_rate is None else move.step.effective_rate
+            rate = rate if move.emphasis is None else rate * move.emphasis
             move.after = self.penalty.shrink(g, move.after, rate)
 
     def _like_weight(self, g: Builder, value: Value, weight: Value) -> Value:

@@ -57,6 +57,10 @@ class Schedule:
     def check_classes(self, n_seen: int, n_classes: int) -> None:
         """Warn if the rows of an update cannot show what it costs the other classes."""
 
+    def lazy_rule(self) -> BaseLearningRate | None:
+        """Give the rule for a table, if steps may leave alone the rows that they do not read."""
+        return self.rule if getattr(self.rule, "lazy", False) else None
+
     def goes_on_from(self, previous: Schedule) -> bool:
         """Tell whether the optimizer's state of the previous fit still holds."""
         return type(self) is type(previous) and type(self.rule) is type(previous.rule)

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxtrain.graph import Arrays
+from onnxtrain.data.batches import Batches
+from onnxtrain.graph import Array, Arrays
 
 # The names of these fields in pickles and checkpoints.
 _STORED_AS = {"params": "weights", "best_params": "best_weights"}
@@ -79,6 +80,11 @@ class TrainState:
 
     def rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.epoch, *purpose])
+
+    def order(self, batches: Batches, rng: np.random.Generator) -> Array:
+        """List the rows of the next epoch, which may go over them several times."""
+        first, *more = (batches.order(rng) for _ in range(self.plan.passes))
+        return np.concatenate([first, *more]) if more else first
 
     def after_epoch(self, loss: float, n_steps: int, params: Arrays, memory: Arrays) -> Self:
         return replace(

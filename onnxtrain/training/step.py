@@ -12,7 +12,9 @@ from onnxtrain.backward import gradients
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.errors import UnsupportedModelError, listed
-from onnxtrain.graph import Builder, Tensors, Value
+from onnxtrain.graph import Builder, Tensors, Value, ops_behind
+from onnxtrain.graph.finite import fragile_ops
+from onnxtrain.graph.values import values_after
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.model.network import Network
 from onnxtrain.runtime.step import StepGraph, Update
@@ -95,6 +97,15 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
         updates.append(Update([weight_key(name), *slots], move.gradient, move.step.rate, move.gain))
     batch |= {f"noise.{n}": value for n, value in enumerate(mode.noise if mode else ())}
     return StepGraph(g, state, updated, batch, loss, outputs, rate, updates)
+
+
+def fragile_nodes(step: StepGraph) -> list[str]:
+    """Name the nodes ahead of the loss that some weights can make infinite or NaN."""
+    ops = ops_behind([step.loss])
+    varying = values_after(step.state.values(), ops)
+    # What divides by the data alone, as a masked mean does, is as finite as it was before.
+    moved = (op for op in ops if op.kind != "Div" or op.inputs[1] in varying)
+    return [repr(op) for op in fragile_ops(moved)]
 
 
 def _gradients(

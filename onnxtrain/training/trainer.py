@@ -10,20 +10,20 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 import numpy as np
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.data.sparse import Selection
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
-from onnxtrain.graph import Array, Arrays, ops_behind
-from onnxtrain.graph.finite import fragile_ops
-from onnxtrain.graph.values import values_after
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.program import Program, StepState
 from onnxtrain.runtime.state import Resident
 from onnxtrain.runtime.step import StepGraph
+from onnxtrain.training.diagnosis import diagnose
 from onnxtrain.training.evaluation import Evaluator
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.step import Recipe, build_step, weight_key
+from onnxtrain.training.step import Recipe, build_step, fragile_nodes, weight_key
 
 _Batches = TypeVar("_Batches", contravariant=True)
 #: Trains for an epoch at a step size. The result's arrays stay valid until the next one has ended.
@@ -55,6 +55,8 @@ class LocalTrainer:
     whole: Network | None = None
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
+    #: What the sparse trainers that stand in for this one have found and compiled.
+    shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
     _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
@@ -84,9 +86,7 @@ class LocalTrainer:
         def epoch(before: TrainState, step_size: float) -> TrainState:
             if isinstance(before.params, Resident):
                 buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
-            order = batches.order(rng := before.rng())
-            if more := [batches.order(rng) for _ in range(before.plan.passes - 1)]:
-                order = np.concatenate([order, *more])
+            order = before.order(batches, rng := before.rng())
             loss = self.run(buffers, batches, order, step_size, before.steps, rng)
             n_steps = math.ceil(len(order) / batches.size)
             return before.after_epoch(loss, n_steps, *self.read(buffers))
@@ -111,6 +111,16 @@ class LocalTrainer:
             return losses, penalty
         with np.errstate(all="ignore"):
             return losses * data.sample_weight[data.order()], penalty
+
+    def diagnose(
+        self, params: Arrays, batches: Batches, order: Array, seconds: float
+    ) -> str | None:
+        """Say what is not finite in a step from `params`, if that is found within `seconds`."""
+        return diagnose(self.recipe, params, batches, order, seconds)
+
+    def selections(self, rows: Rows) -> dict[str, Selection]:
+        """Describe what `rows` read from each weight that is trained as a table."""
+        return {}
 
     def seconds_per_step(self, batches: Batches) -> float:
         """Estimate a step's time from its shapes, so that what follows from it is reproducible."""
@@ -141,16 +151,15 @@ class LocalTrainer:
 
         It stops early once that is no longer finite.
         """
-        network, warmup = self.recipe.network, self.recipe.optimizer.rule.warmup_steps
-        pad, dtype = not len(order) % batches.size or self._pads(batches.shape), network.dtype
+        pad = not len(order) % batches.size or self._pads(batches.shape)
+        dtype = self.recipe.network.dtype
         stacks = batches.stacks(order, lambda s: self._program(s).steps_per_call, pad, dtype)
         for shape, n_steps, made in stacks:
             program, steps = self._program(shape), range(steps_done, steps_done + n_steps)
             steps_done += n_steps
             axis = (n_steps,) if program.steps_per_call else ()
             if "rate" in program.batch or "count" in program.batch:
-                count = np.arange(steps.start + 1, steps.stop + 1).astype(dtype)
-                rate = np.minimum(count / (warmup or 1), 1) * step_size
+                count, rate = self._rates(steps, step_size)
                 made |= {"count": count.reshape(axis), "rate": rate.reshape(axis)}
             feeds = {
                 name: made[name] if name in made else rng.random(axis + sizes, np.float32)
@@ -159,6 +168,12 @@ class LocalTrainer:
             if not buffers.advance(program, feeds, steps):
                 break
         return buffers.take_total() / len(order)
+
+    def _rates(self, steps: range, step_size: float) -> tuple[Array, Array]:
+        """Give each step's count, from 1, and its step size after any warm-up."""
+        count = np.arange(steps.start + 1, steps.stop + 1).astype(self.recipe.network.dtype)
+        warmup = self.recipe.optimizer.rule.warmup_steps
+        return count, np.minimum(count / (warmup or 1), 1) * step_size
 
     def _pads(self, shape: BatchShape) -> bool:
         """Tell whether a short batch may be filled with rows that do not count: if no rows mix."""
@@ -171,11 +186,7 @@ class LocalTrainer:
 
     def _step(self, shape: BatchShape) -> StepGraph:
         step = build_step(self.recipe, shape)
-        ops = ops_behind([step.loss])
-        varying = values_after(step.state.values(), ops)
-        # What divides by the data alone, as a masked mean does, is as finite as it was before.
-        moved = (op for op in ops if op.kind != "Div" or op.inputs[1] in varying)
-        self.fragile[:] = map(repr, fragile_ops(moved))
+        self.fragile[:] = fragile_nodes(step)
         return step
 
     def _program(self, shape: BatchShape) -> Program:

@@ -39,6 +39,7 @@ from onnxtrain.model.source import Source
 _ACTIVATIONS = {"identity": "Identity", "logistic": "Sigmoid", "relu": "Relu", "tanh": "Tanh"}
 #: The parameters that a fitted model's weights depend on.
 ARCHITECTURE = ("hidden_layer_sizes", "activation", "fit_intercept", "power", "link")
+_MADE_UP_FEATURES = 1024
 
 
 def is_fitted(predictor: Any) -> bool:
@@ -166,11 +167,12 @@ class SklearnSource(Source):
         if isinstance(self.predictor, MLPS) or self.outputs.width > 1:
             return dict(params)
         # A single output's weights are a vector and a number for some models, and not for others.
-        return {n: x.reshape(np.shape(getattr(self._template, n))) for n, x in params.items()}
+        ranks = {name: np.ndim(getattr(self._template, name)) for name in params}
+        return {name: x.reshape(x.shape[x.ndim - ranks[name] :]) for name, x in params.items()}
 
     @cached_property
     def _template(self) -> Any:
-        """A fitted predictor of the right shape.
+        """A fitted predictor whose weights have the right ranks.
 
         scikit-learn keeps private state beside the weights, so the one sure way to get it right is
         to let it fit a few made-up rows.
@@ -190,7 +192,8 @@ class SklearnSource(Source):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             template = clone(self.predictor).set_params(**quick)
-            template.fit(np.eye(len(y), self.n_features), y)
+            template.fit(np.eye(len(y), min(self.n_features, _MADE_UP_FEATURES)), y)
+        template.n_features_in_ = self.n_features
         for made_up in ("scale_", "rank_", "singular_", "solver_"):
             vars(template).pop(made_up, None)
         return template.set_params(**params)
@@ -203,7 +206,8 @@ class SklearnSource(Source):
         return replace(self, predictor=copy.deepcopy(self.predictor).set_params(**params))
 
     def to_sklearn(self, params: Arrays, losses: Sequence[float] = ()) -> Any:
-        arrays = {name: array.copy() for name, array in self.with_params(params).arrays.items()}
+        arrays = self.changed(params)
+        arrays = {n: arrays[n] if n in arrays else x.copy() for n, x in self.arrays.items()}
         predictor = copy.deepcopy(self._template)
         if isinstance(predictor, MLPS):
             predictor.coefs_ = [arrays[kernel] for kernel, _ in self._layers]

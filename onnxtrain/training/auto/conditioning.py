@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxtrain.data.sparse import Selection
 from onnxtrain.graph import Array, Arrays, DType
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.runtime.cost import size_of
@@ -19,6 +20,8 @@ from onnxtrain.training.step import Recipe
 
 # Spreads within this factor of 1 are left alone, which spares the step some nodes.
 _TOLERATED = 5.0
+# The entries of normalized texts are this much below 1, and learn best as they are.
+_TOLERATED_IF_SPARSE = 50.0
 # A new label's weights have all the way to go, while the others should hardly move.
 _HEAD_START = 30.0
 
@@ -60,6 +63,9 @@ def condition(
             kernel = weights[first.kernel]
             weights[first.kernel] = kernel @ whitener.T if first.axis else whitener @ kernel
         found = _on_layer(found, first, means, drawn, dtype)
+    elif first is not None and layers.sparse:
+        centre = _suit_columns(first, layers.sparse, layers.data.order(), gains, drawn)
+        found = found if centre is None else _on_layer(found, first, centre, drawn, dtype)
     elif first is not None:
         if fresh and first.bias and first is not last:
             _spread_units(first, weights)
@@ -130,8 +136,41 @@ def _suit_features(
     tolerable = usual > 1 / _TOLERATED and scales.max() < _TOLERATED and scales.min() > usual / 1e3
     if tolerable and not off_centre:
         return None
-    shape = (1, -1) if layer.axis else (-1, 1)
-    gains[layer.kernel] = gains.get(layer.kernel, 1) / scales.reshape(shape)
-    if fresh:
-        fresh[layer.kernel] = fresh[layer.kernel] / scales.reshape(shape)
+    _divide_by(scales, layer, gains, fresh)
     return np.asarray(means)
+
+
+def _suit_columns(
+    layer: Dense, x: Selection, rows: Array, gains: dict[str, Array], fresh: dict[str, Array]
+) -> Array | None:
+    """Do as `_suit_features` does, for sparse features. Only those that stand out are changed."""
+    counts, sums, squares = np.zeros((3, x.height))
+    for _, matrix in x.pieces(rows):
+        values = matrix.data.astype(np.float64)
+        for total, terms in ((counts, values != 0), (sums, values), (squares, values**2)):
+            total += np.bincount(matrix.indices, terms, x.height)
+    if not counts.any() or not np.isfinite(squares).all():
+        return None
+    # A column's scale is that of its entries, however few they are.
+    scales, means = np.sqrt(squares / np.maximum(counts, 1)), sums / len(rows)
+    usual = np.median(scales[counts > 0])
+    unit = 1 if 1 / _TOLERATED_IF_SPARSE < usual < _TOLERATED else usual
+    spreads = np.sqrt(np.maximum(squares / len(rows) - means**2, 0))
+    centred = (np.abs(means) > 2 * spreads) & (layer.bias is not None)
+    scales = np.where(centred & (spreads > 1e-6 * scales), spreads, scales)
+    least = np.where(2 * counts > len(rows), unit / _TOLERATED_IF_SPARSE, unit / 1e3)
+    scales = np.where(
+        (counts > 0) & ((scales < least) | (scales > _TOLERATED * unit)), scales, unit
+    )
+    if (scales != 1).any():
+        _divide_by(scales, layer, gains, fresh)
+    return np.where(centred, means, 0) if centred.any() else None
+
+
+def _divide_by(
+    scales: Array, layer: Dense, gains: dict[str, Array], fresh: dict[str, Array]
+) -> None:
+    scales = scales.reshape((1, -1) if layer.axis else (-1, 1))
+    gains[layer.kernel] = gains.get(layer.kernel, 1) / scales
+    if fresh:
+        fresh[layer.kernel] = fresh[layer.kernel] / scales

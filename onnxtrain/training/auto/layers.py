@@ -7,13 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.tables import row_bytes
+from onnxtrain.data.tables import Dataset, row_bytes
 from onnxtrain.graph import Array, Builder, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.roles import producer
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.runtime.cost import size_of
-from onnxtrain.training.step import Recipe
+from onnxtrain.training.trainer import LocalTrainer
+
+_SAMPLE = 2000
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,10 @@ class Dense:
 class OuterLayers:
     """The trained dense layer that reads the data and the one that gives the scores, if any."""
 
-    def __init__(self, recipe: Recipe, batches: Batches) -> None:
-        network, data = recipe.network, batches.dataset
-        count = max(32, min(2000, 2**24 // max(row_bytes(data.features.types), 1)))
-        rows = data.spread(batches.size if network.mixing else count)
-        if data.sample_weight is not None and data.sample_weight[rows].any():
-            rows = rows[data.sample_weight[rows] > 0]
+    def __init__(self, trainer: LocalTrainer, batches: Batches) -> None:
+        recipe, network, data = trainer.recipe, trainer.recipe.network, batches.dataset
+        count = max(32, min(_SAMPLE, 2**24 // max(row_bytes(data.features.types), 1)))
+        rows = _sample(data, batches.size if network.mixing else count)
         #: Some rows that stand for all.
         self.sample, self.data, self._g = rows, data, Builder()
         self._inputs, tensors = data.shape(len(rows)).declare(self._g)[0], network.declare(self._g)
@@ -45,6 +45,10 @@ class OuterLayers:
         only = self.first if self.first is self.last and not network.mixing else None
         #: The one layer, if nothing else trains. Every loss of ours is then convex.
         self.only = only if only and set(network.initial) <= {only.kernel, only.bias} else None
+        #: What the first layer reads, if that is sparse. Its columns are those of the weights.
+        self.sparse = self.first and trainer.selections(data.features).get(self.first.kernel)
+        if self.sparse:
+            self.sample = _sample(data, _SAMPLE)
 
     def features(self, rows: Array) -> Array:
         """Compute what the first layer reads, for no more rows than `sample` has."""
@@ -60,6 +64,13 @@ class OuterLayers:
         assert self.first is not None
         outputs = {"onnxtrain.features": self.first.features}
         return Backend(n_threads=1).compile(self._g, self._inputs, outputs, seconds=0)
+
+
+def _sample(data: Dataset, count: int) -> Array:
+    rows = data.spread(count)
+    if data.sample_weight is not None and data.sample_weight[rows].any():
+        return np.asarray(rows[data.sample_weight[rows] > 0])
+    return rows
 
 
 def _outer_layers(

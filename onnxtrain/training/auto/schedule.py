@@ -15,6 +15,7 @@ from onnxtrain.training.auto.conditioning import condition
 from onnxtrain.training.auto.layers import OuterLayers
 from onnxtrain.training.auto.minimum import check_minimum
 from onnxtrain.training.auto.rehearsal import GENTLE, best_distance, knows_nothing
+from onnxtrain.training.auto.row_rate import RowRate
 from onnxtrain.training.auto.trials import find_rate
 from onnxtrain.training.auto.whitening import MOST_FEATURES
 from onnxtrain.training.schedule import Schedule
@@ -62,6 +63,9 @@ class AutoRate(Schedule):
                 "whether it forgets the others. Include some of their rows."
             )
 
+    def lazy_rule(self) -> BaseLearningRate:
+        return RowRate()
+
     def goes_on_from(self, previous: Schedule) -> bool:
         # The schedule has run down by the end of a fit, so the next fit needs its own.
         return self.partial and super().goes_on_from(previous)
@@ -95,7 +99,7 @@ class AutoRate(Schedule):
     ) -> tuple[LocalTrainer, TrainState]:
         if not self.needs_tuning(state):
             return trainer, state
-        layers = OuterLayers(trainer.recipe, batches := data.train)
+        layers = OuterLayers(trainer, batches := data.train)
         whole = len(batches.dataset) >= (n_rows or 0)
         convex = bool(layers.only and self.minimizes and whole and not self.partial)
         plan = Plan(convex=convex, bias_gain=1.0 if self.drawn or convex else _BIAS_GAIN)
@@ -131,7 +135,7 @@ class AutoRate(Schedule):
             # A proximal step needs the weights' own coordinates, so momentum must do instead.
             rule = LearningRateAdam(1.0, beta_1=0.99, learning_rate="cosine")
         elif plan.convex and layers.only:
-            whiten = state.params[layers.only.kernel].shape[layers.only.axis] <= MOST_FEATURES
+            whiten = int(layers.only.features.dims[1]) <= MOST_FEATURES
         found, params = condition(
             trainer.recipe, layers, state.params, self, whiten, plan.bias_gain
         )

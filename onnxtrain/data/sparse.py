@@ -1,0 +1,117 @@
+"""Tell which rows of a table of weights each row of the data reads, as a sparse matrix.
+
+A product with a sparse input and an embedding are then one thing: ``selection @ table``.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from onnxtrain.data.tables import Index, Rows, RowType, Table, slices
+from onnxtrain.graph import Array, Arrays, DType
+
+Csr: TypeAlias = Any
+
+# A matrix with no more columns, or with a larger share of entries, is better off dense.
+_NARROW, _FULL = 1024, 0.1
+# A pass over a selection takes about this many entries at a time.
+_PIECE = 2**19
+
+
+def wide_matrices(rows: Rows) -> dict[str, Csr]:
+    """Find the inputs that are sparse, and would cost much more if they were made dense."""
+    columns = rows.columns if isinstance(rows, Table) else {}
+    return {name: x for name, x in columns.items() if _is_wide(x)}
+
+
+def without(rows: Rows, matrices: Collection[str]) -> Rows:
+    """Leave out some of the inputs that `wide_matrices` could find."""
+    if not matrices:
+        return rows
+    assert isinstance(rows, Table)
+    return replace(rows, types={name: x for name, x in rows.types.items() if name not in matrices})
+
+
+def _is_wide(x: Any) -> bool:
+    if not issparse(x) or x.ndim != 2:
+        return False
+    return bool(x.shape[1] > _NARROW and x.nnz <= _FULL * x.shape[0] * x.shape[1])
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows of one table that the data reads, each with a factor."""
+
+    #: A matrix with a column for each row of the table, or else `Rows` of indices.
+    source: Any
+    height: int
+    dtype: DType
+    #: How many sums of the table's rows each row of the data takes: ``()`` for just one.
+    shape: tuple[int, ...] = ()
+    #: If the table has been cut down to `height` rows, the new place of each row that it had.
+    places: Array | None = None
+
+    @property
+    def entries_per_row(self) -> float:
+        return self.shape[0] if self.shape else float(self.source.nnz / self.source.shape[0])
+
+    def take(self, index: Index) -> Csr:
+        """Give a row for each of the sums. Raise IndexError if one lies outside the table."""
+        if self.shape:
+            (ids,) = (x.ravel() for x in self.source.take(index).values())
+            height = self.height if self.places is None else len(self.places)
+            if not -height <= ids.min() <= ids.max() < height:
+                raise IndexError(f"The table has only {height} rows.")
+            indices = np.where(ids < 0, ids + height, ids)
+            factors, edges = np.ones(len(ids), self.dtype), np.arange(len(ids) + 1)
+        else:
+            rows = self.source[index]
+            factors, indices, edges = np.asarray(rows.data, self.dtype), rows.indices, rows.indptr
+        indices = indices if self.places is None else self.places.take(indices)
+        return csr_array((factors, indices, edges), (len(edges) - 1, self.height))
+
+    def pieces(self, order: Array, multiple: int = 1) -> Iterator[tuple[Array, Csr]]:
+        """Yield the rows in `order` with their selection, some `multiple` of them at a time."""
+        size = multiple * math.ceil(_PIECE / multiple / max(1, self.entries_per_row))
+        return ((order[part], self.take(order[part])) for part in slices(len(order), size))
+
+
+def product(matrix: Csr, table: Array) -> Array:
+    """Compute ``matrix @ table``. SciPy would copy all of a table in another order or dtype."""
+    if not table.flags.c_contiguous or table.dtype != matrix.dtype:
+        used, places = np.unique(matrix.indices, return_inverse=True)
+        matrix = csr_array((matrix.data, places, matrix.indptr), (matrix.shape[0], len(used)))
+        table = np.ascontiguousarray(table[used], matrix.dtype)
+    return np.asarray(matrix @ table)
+
+
+@dataclass(frozen=True)
+class LookedUp:
+    """Rows that hold what they read from some tables, under the tables' names."""
+
+    #: Their other inputs.
+    others: Rows
+    selections: Mapping[str, Selection]
+    tables: Arrays
+
+    @property
+    def types(self) -> dict[str, RowType]:
+        found = {
+            name: RowType(each.dtype, (*each.shape, self.tables[name].shape[1]))
+            for name, each in self.selections.items()
+        }
+        return {**self.others.types, **found}
+
+    def __len__(self) -> int:
+        return len(self.others)
+
+    def take(self, index: Index) -> dict[str, Array]:
+        batch = self.others.take(index)
+        for name, selection in self.selections.items():
+            sums = product(selection.take(index), self.tables[name])
+            batch[name] = sums.reshape(-1, *selection.shape, sums.shape[1])
+        return batch

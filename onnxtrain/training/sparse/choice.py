@@ -1,0 +1,102 @@
+"""Decide whether a fit trains tables by their rows, and make its trainer if so."""
+
+from dataclasses import replace
+from functools import partial
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.sparse import wide_matrices
+from onnxtrain.data.split import Split
+from onnxtrain.learning import BaseLearningRate, LearningRateSGD
+from onnxtrain.learning.penalties import is_elementwise
+from onnxtrain.model.lookups import Lookups
+from onnxtrain.model.network import Network
+from onnxtrain.runtime.cache import cached
+from onnxtrain.training.optimizer import Optimizer
+from onnxtrain.training.schedule import Schedule
+from onnxtrain.training.sparse.compaction import IDLE, Compaction, UsedRows
+from onnxtrain.training.sparse.graphs import Skipping
+from onnxtrain.training.sparse.trainer import SparseTrainer
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.trainer import LocalTrainer
+
+# Unless the user asks, an embedding stays in the ordinary step if it has fewer weights than this,
+# or less than so many times the other weights, or so many times the rows that a batch reads.
+_SMALL, _TIMES_THE_OTHERS, _TIMES_THE_BATCH = 2**18, 3, 4
+
+
+def sparse_trainer(
+    trainer: LocalTrainer,
+    schedule: Schedule,
+    start: TrainState,
+    data: Split[Batches],
+    saved: TrainState | None = None,
+) -> SparseTrainer | None:
+    """Make the trainer that takes the place of this one, if any. A `saved` state keeps its kind."""
+    recipe, batches = trainer.recipe, data.train
+    if not (IDLE in saved.params if saved else trainer.backend.device.is_cpu):
+        return None
+    if trainer.frozen and data.validation and data.validation.shape.inputs != batches.shape.inputs:
+        return None  # Those rows go through another network.
+    skipping = _skipping(recipe.optimizer, schedule)
+    asked, wide = _is_lazy(schedule.rule), tuple(wide_matrices(batches.dataset.features))
+    find = partial(_find_tables, recipe.network, batches, skipping, asked)
+    key = batches.shape, wide, skipping.whole, asked
+    if not (lookups := cached(trainer.shared, key, find, 16)).tables:
+        return None
+    try:
+        tables = UsedRows.of_fit(lookups, data, skipping.whole)
+    except IndexError:
+        return None  # The ordinary step names the index and the node.
+
+    params = recipe.network.params
+    pulled = tuple(n for n in tables if params[n].penalized and any(skipping.strengths))
+    # Under "auto", a column without entries has its best weight at once.
+    settled = schedule.fresh or (schedule.minimizes and pulled and len(params) <= 2)
+    clears = settled and skipping.rule and not asked and schedule.needs_tuning(start)
+    cleared = tuple(name for name in tables if clears and lookups.tables[name].matrix)
+    compaction = Compaction(tables, start, tuple(n for n in pulled if n not in cleared), cleared)
+    conditioning = compaction.narrow_conditioning(recipe.optimizer.conditioning)
+    recipe = replace(recipe, optimizer=replace(recipe.optimizer, conditioning=conditioning))
+    sparse = {"lookups": lookups, "compaction": compaction, "skipping": skipping}
+    return SparseTrainer(recipe, trainer.backend, **sparse).sharing(trainer)
+
+
+def _is_lazy(rule: BaseLearningRate) -> bool:
+    return bool(getattr(rule, "lazy", False))
+
+
+def _skipping(optimizer: Optimizer, schedule: Schedule) -> Skipping:
+    """Skip rows where that gives the same result, or where the schedule allows another."""
+    rule, penalty = optimizer.rule, optimizer.penalty
+    if not is_elementwise(penalty):
+        return Skipping(whole=True)
+    l1, l2 = penalty.l1, getattr(penalty, "l2", 0.0)
+    if lazy := schedule.lazy_rule():
+        return Skipping(rule=lazy, strengths=(l1, l2))
+    plain = type(rule).update is LearningRateSGD.update and type(rule).clip is LearningRateSGD.clip
+    if plain and not (l2 and rule.clip_norm):  # The norm would take in every row's penalty.
+        return Skipping(strengths=(l1, l2))
+    return Skipping(whole=True)
+
+
+def _find_tables(network: Network, batches: Batches, skipping: Skipping, asked: bool) -> Lookups:
+    features = batches.dataset.features
+    matrices = {name: p for name, p in network.params.items() if p.initial.ndim == 2}
+    shapes = {name: p.initial.shape for name, p in matrices.items()}
+    products = Lookups.of_products(network, features.types, shapes, wide_matrices(features))
+    if skipping.whole or network.mixing:
+        return products
+    gathered = {
+        name: p.initial.size
+        for name, p in matrices.items()
+        if p.role.op and p.role.op.kind == "Gather" and (asked or p.initial.size >= _SMALL)
+    }
+    others = sum(
+        p.initial.size
+        for name, p in network.params.items()
+        if name not in gathered and name not in products.tables
+    )
+    if not asked and sum(gathered.values()) < _TIMES_THE_OTHERS * others:
+        return products
+    most_read = None if asked else 1 / (_TIMES_THE_BATCH * batches.size)
+    return products.with_embeddings(features.types, {n: shapes[n] for n in gathered}, most_read)

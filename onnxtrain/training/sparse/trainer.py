@@ -1,0 +1,314 @@
+"""Run epochs in which a table costs only as much as the rows that each batch reads.
+
+A step gathers those rows, multiplies the batch's sparse selection by them, and gives the product to
+the rest of the network. The optimizer's usual chain then moves the same rows.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from onnxtrain.data.batches import Batches
+from onnxtrain.data.sparse import LookedUp, Selection
+from onnxtrain.data.tables import BatchShape, Rows, slices
+from onnxtrain.graph import Array, Arrays
+from onnxtrain.model.lookups import Lookups
+from onnxtrain.runtime import CPU
+from onnxtrain.runtime.cache import cached
+from onnxtrain.training.sparse.compaction import IDLE, Compaction
+from onnxtrain.training.sparse.decay import UNMOVED, Decay, IdleWeights, longest_decay
+from onnxtrain.training.sparse.graphs import (
+    Gradients,
+    Penalty,
+    Skipping,
+    Update,
+    extra_key,
+    gradient_key,
+    without_tables,
+)
+from onnxtrain.training.sparse.tables import Part, TableState
+from onnxtrain.training.state import TrainState
+from onnxtrain.training.step import weight_key
+from onnxtrain.training.trainer import Epoch, LocalTrainer
+
+_T = TypeVar("_T")
+# Batches are loaded this many at a time, unless they would hold more entries than this.
+_LOADED_STEPS, _LOADED_ENTRIES = 64, 2**19
+# About what a step costs outside its graphs: once, and for each weight of a row that it reads.
+_STEP_SECONDS, _WEIGHT_SECONDS = 1e-4, 5e-9
+_FLUSH_STEPS = 128
+
+
+@dataclass
+class SparseState:
+    """What the steps advance."""
+
+    #: The weights and memory outside the tables, and whatever else the last step has computed.
+    tensors: dict[str, Array]
+    tables: dict[str, TableState]
+    #: The scale and the shift that the penalty has given the idle weights.
+    idle: Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SparseTrainer(LocalTrainer):
+    """The trainer of one fit. Its states and its conditioning are those of its `compaction`."""
+
+    lookups: Lookups
+    compaction: Compaction
+    skipping: Skipping
+    _chances: dict[str, Array] = field(default_factory=dict)
+
+    def sharing(self, trainer: LocalTrainer) -> Self:
+        """Keep the graphs with the `trainer` of the same recipe, for the next fit to find."""
+        vars(self).update(shared=trainer.shared)
+        return self
+
+    def _graph(self, kind: Callable[..., _T], key: Hashable, *arguments: Any) -> _T:
+        make = partial(kind, self.recipe, self.lookups, self.backend, *arguments)
+        graph: _T = cached(self.shared, (kind, self.lookups, key), make, 16)
+        return graph
+
+    @property
+    def _update(self) -> Update:
+        return self._graph(Update, None, self.skipping)
+
+    def _gradients(self, shape: BatchShape, selections: dict[str, Selection]) -> Gradients:
+        graph = self._graph(Gradients, shape, shape, selections)
+        self.fragile[:] = graph.fragile
+        return graph
+
+    def selections(self, rows: Rows) -> dict[str, Selection]:
+        used, found = self.compaction.tables, self.lookups.selections(rows)
+        return {name: used[name].compacted(each) for name, each in found.items()}
+
+    # Training
+
+    def start(self, state: TrainState, batches: Batches) -> Epoch:
+        buffers = self.allocate(state.params, state.memory, batches)
+
+        def epoch(before: TrainState, step_size: float) -> TrainState:
+            order = before.order(batches, rng := before.rng())
+            loss = self.run(buffers, batches, order, step_size, before.steps, rng)
+            # Steps write to the tables in place, and Ctrl-C falls back on this state.
+            params, memory = ({k: x.copy("K") for k, x in a.items()} for a in self.read(buffers))
+            return before.after_epoch(loss, math.ceil(len(order) / batches.size), params, memory)
+
+        return epoch
+
+    def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> Any:
+        update, dtype = self._update, self.recipe.network.dtype
+        tensors = {weight_key(name): params[name] for name in self.recipe.network.initial}
+        for key, name in update.memory.items():
+            tensors[key] = memory[key] if key in memory else np.zeros(params[name].shape, dtype)
+        tables = {}
+        for name, lookup in self.lookups.tables.items():
+            keys = [weight_key(name), *(key for key, of in update.memory.items() if of == name)]
+            state = {key: lookup.by_rows(tensors.pop(key)).copy("C") for key in keys}
+            tables[name] = TableState(name, state, self._extras(name, batches))
+        return SparseState(tensors, tables, params[IDLE])
+
+    def _extras(self, name: str, batches: Batches) -> dict[str, Array]:
+        """Make what the update reads for each row of a table, besides its state."""
+        conditioning, used = self.recipe.optimizer.conditioning, self.compaction.tables[name]
+
+        def chances() -> Array:
+            selection = self.selections(batches.dataset.features)[name]
+            return cached(self._chances, name, partial(used.chances, selection, batches), 64)
+
+        def by_rows(array: Array | None) -> Array:
+            return np.asarray(used.lookup.by_rows(np.atleast_2d(np.asarray(array))))
+
+        makers: dict[str, Callable[[], Array]] = {
+            # A row that one step in n reads takes n steps' penalty, which keeps the minimum.
+            "emphasis": lambda: 1 / chances()[:, None],
+            "gain": lambda: by_rows(conditioning.gains[name]),
+            # To centre a column would move its weights in every step.
+            "means": lambda: by_rows(conditioning.means) * (chances()[:, None] > 0.5),
+        }
+        made = {
+            k: make() for k, make in makers.items() if extra_key(k, name) in self._update.inputs
+        }
+        zeros = np.zeros((len(used.rows), 1), dtype := self.recipe.network.dtype)
+        return {extra_key(kind, name): zeros + x.astype(dtype) for kind, x in made.items()}
+
+    def read(self, buffers: Any) -> tuple[Any, Any]:
+        arrays = dict(buffers.tensors)
+        for name, lookup in self.lookups.tables.items():
+            arrays |= {key: lookup.by_rows(x) for key, x in buffers.tables[name].state.items()}
+        params = {name: arrays[weight_key(name)] for name in self.recipe.network.initial}
+        return params | {IDLE: buffers.idle}, {key: arrays[key] for key in self._update.memory}
+
+    def run(
+        self,
+        buffers: Any,
+        batches: Batches,
+        order: Array,
+        step_size: float,
+        steps_done: int,
+        rng: np.random.Generator,
+    ) -> float:
+        n_steps, (l1, l2) = math.ceil(len(order) / batches.size), self.skipping.strengths
+        counts, rates = self._rates(range(steps_done, steps_done + n_steps), step_size)
+        n_rows = np.minimum(len(order) - batches.size * np.arange(n_steps), batches.size)
+        decays, total = bool(l1 or l2) and not self.skipping.rule, 0.0
+        with np.errstate(all="ignore"):
+            for part in slices(n_steps, longest_decay(l2, rates) if decays else n_steps):
+                rows = order[part.start * batches.size : part.stop * batches.size]
+                decay = Decay(l1, l2, rates[part], n_rows[part]) if decays else None
+                steps = counts[part], rates[part], n_rows[part]
+                total += self._take_steps(buffers, batches, rows, steps, decay, rng)
+        return total / len(order)
+
+    def _take_steps(
+        self,
+        buffers: SparseState,
+        batches: Batches,
+        order: Array,
+        steps: tuple[Array, Array, Array],
+        decay: Decay | None,
+        rng: np.random.Generator,
+    ) -> float:
+        """Take steps with these counts, rates and numbers of rows, and sum the rows' objectives."""
+        (counts, rates, n_rows), tensors, tables = steps, buffers.tensors, buffers.tables
+        update, lazy, total = self._update, self.skipping.rule is not None, 0.0
+        pulled = self.compaction.pulled if decay else ()
+        # For each row, the step up to which it has had its penalty.
+        since = {name: np.zeros(len(tables[name].weights), np.intp) for name in pulled}
+        # A lazy rule leaves the other rows as they are, so their penalty follows by subtraction.
+        standing = self._table_penalty(self.read(buffers)[0]) if lazy else 0.0
+        for now, (gradients, feeds, parts) in enumerate(self._batches(tables, batches, order)):
+            tensors.update(feeds, count=counts[now, ...], rate=rates[now, ...])
+            tensors.update(gradients.draw_noise(rng))
+            for name, part in parts.items():
+                tables[name].gather(part, tensors)
+                if decay and name in since and part.rows is not None:
+                    weights = tensors[weight_key(name)]
+                    total += decay.catch_up(weights, since[name].take(part.rows), now)
+                    since[name][part.rows] = now + 1
+                tables[name].read(part, tensors, gradients.read_shapes[name])
+            gradients(tensors)
+            for name, part in parts.items():
+                tables[name].spread_gradient(part, tensors)
+            update(tensors)
+            for name, part in parts.items():
+                tables[name].scatter(part, tensors)
+
+            penalty = standing if lazy else float(tensors.get("before", 0))
+            total += int(n_rows[now]) * (float(tensors["loss"]) + penalty)
+            standing += float(tensors.get("after", 0)) - float(tensors.get("before", 0))
+            if not math.isfinite(total):
+                return total
+            if not counts[now] % _FLUSH_STEPS:
+                self._flush_denormals(buffers)
+        if decay:
+            total += sum(decay.catch_up(tables[n].weights, since[n], len(rates)) for n in since)
+            idle_total, buffers.idle = decay.pass_over(self._idle, buffers.idle)
+            total += idle_total
+        return total
+
+    def _batches(
+        self, tables: dict[str, TableState], batches: Batches, order: Array
+    ) -> Iterator[tuple[Gradients, dict[str, Any], dict[str, Part]]]:
+        """Yield each batch's graph, its inputs but the sparse ones, and its part of each table."""
+        data, dtype = batches.dataset, self.recipe.network.dtype
+        selections = self.selections(data.features)
+        entries = batches.size * sum(each.entries_per_row for each in selections.values())
+        most = int(np.clip(_LOADED_ENTRIES / max(entries, 1), 1, _LOADED_STEPS))
+        pad = not len(order) % batches.size or self._pads(batches.shape)
+        others = Batches(replace(data, features=self.lookups.others(data.features)), batches.size)
+        for shape, n_steps, stacked in others.stacks(order, lambda _: most, pad, dtype):
+            rows, order = np.split(order, [size := n_steps * int(shape.rows)])
+            rows = rows.take(np.arange(size), mode="clip")  # As a short batch has been filled.
+            graph, whole = self._gradients(shape, selections), self.skipping.whole
+            parts = {
+                n: tables[n].parts(x.take(rows), n_steps, whole) for n, x in selections.items()
+            }
+            for step in range(n_steps):
+                feeds = {key: x[step] for key, x in stacked.items()}
+                yield graph, feeds, {name: each[step] for name, each in parts.items()}
+
+    def _flush_denormals(self, buffers: SparseState) -> None:
+        """Zero what decays in every step, before it gets so small as to be slow."""
+        tiny = np.finfo(self.recipe.network.dtype).tiny * 1e12
+        whole = [table.state for table in buffers.tables.values() if self.skipping.whole]
+        for array in (array for state in whole for array in state.values()):
+            array *= np.abs(array) > tiny
+        for key, name in self._update.memory.items():
+            if name not in buffers.tables:
+                buffers.tensors[key] = buffers.tensors[key] * (np.abs(buffers.tensors[key]) > tiny)
+
+    def seconds_per_step(self, batches: Batches) -> float:
+        features = batches.dataset.features
+        selections, weights = self.selections(features), 0.0
+        for name, each in selections.items():
+            rows = batches.size * each.entries_per_row + each.height * self.skipping.whole
+            weights += rows * self.lookups.tables[name].width
+        shape = replace(batches.shape, inputs=self.lookups.others(features).types)
+        graphs = self._gradients(shape, selections).seconds + self._update.seconds
+        return graphs + _STEP_SECONDS + _WEIGHT_SECONDS * weights
+
+    # Evaluating
+
+    def row_losses(self, params: Arrays, batches: Batches) -> tuple[Array, float]:
+        losses, penalty = self._rest.row_losses(*self._for_the_rest(params, batches))
+        return losses, penalty + self._table_penalty(params)
+
+    def diagnose(
+        self, params: Arrays, batches: Batches, order: Array, seconds: float
+    ) -> str | None:
+        return self._rest.diagnose(*self._for_the_rest(params, batches), order, seconds)
+
+    def differentiate(self, params: Arrays, batches: Batches) -> tuple[float, dict[str, Array]]:
+        """Compute the objective on all rows, and its gradient. Idle weights do not move."""
+        params = {**params, IDLE: UNMOVED}
+        buffers, data = self.allocate(params, {}, batches), batches.dataset
+        tensors, tables, names = buffers.tensors, buffers.tables, self.recipe.network.params
+        sums = {name: np.zeros(params[name].shape) for name in names}
+        sums |= self._graph(Penalty, None).gradients(params)
+        total, rng = self._table_penalty(params), np.random.default_rng(0)
+        large = replace(batches, size=math.ceil(len(data) / math.ceil(len(data) / 8192)))
+        for gradients, feeds, parts in self._batches(tables, large, data.order()):
+            tensors.update(feeds | gradients.draw_noise(rng))
+            for name, part in parts.items():
+                tables[name].gather(part, tensors)
+                tables[name].read(part, tensors, gradients.read_shapes[name])
+            gradients(tensors)
+            share = float(feeds["rows"]) / len(data)
+            total += share * float(tensors["loss"])
+            for name, part in parts.items():
+                tables[name].spread_gradient(part, tensors)
+                rows = slice(None) if part.rows is None else part.rows
+                turned = self.lookups.tables[name].by_rows(sums[name])
+                turned[rows] += share * tensors[gradient_key(name)]
+            for name in names.keys() - parts.keys():
+                sums[name] += share * tensors[gradient_key(name)]
+        return total, sums
+
+    @property
+    def _rest(self) -> LocalTrainer:
+        return self._graph(_trainer_of_the_rest, None)
+
+    def _for_the_rest(self, params: Arrays, batches: Batches) -> tuple[Arrays, Batches]:
+        """Give the weights and the rows as the network without its tables takes them."""
+        data, lookups = batches.dataset, self.lookups
+        tables = {n: np.ascontiguousarray(x.by_rows(params[n])) for n, x in lookups.tables.items()}
+        rows = LookedUp(lookups.others(data.features), self.selections(data.features), tables)
+        others = {name: params[name] for name in lookups.rest.initial}
+        return others, replace(batches, dataset=replace(data, features=rows), device=CPU)
+
+    def _table_penalty(self, params: Arrays) -> float:
+        scale, shift = params[IDLE][:, None]
+        return self._graph(Penalty, None).total(params) + float(self._idle.penalty(scale, shift)[0])
+
+    @cached_property
+    def _idle(self) -> IdleWeights:
+        return self.compaction.idle_weights(*self.skipping.strengths)
+
+
+def _trainer_of_the_rest(recipe: Any, lookups: Lookups, backend: Any) -> LocalTrainer:
+    return LocalTrainer(without_tables(recipe, lookups.rest), backend)
