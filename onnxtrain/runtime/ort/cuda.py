@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import onnxruntime as ort
 
 from onnxtrain.graph import ABSENT, Builder, Op, Value
 from onnxtrain.graph.importer.trace import expand_function
@@ -12,6 +13,8 @@ from onnxtrain.runtime.ort.bounds import ops_within
 
 # These have no kernel from opset 22 on.
 _LEFT_BEHIND = ("Dropout", "Elu", "InstanceNormalization", "MaxPool", "Selu", "ThresholdedRelu")
+# Before this release, and so in every build for CUDA 12, Equal and ReduceMax have none at 21.
+_IS_OLD_RELEASE = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 27)
 
 # Up to this opset, operators have only gained types and attributes, but for these changes.
 _NEWEST_COMPARED = 28
@@ -35,6 +38,10 @@ def for_cuda(g: Builder, outputs: Sequence[Value]) -> tuple[list[Value], int]:
         g.node_name = op.name
         if op.kind == "ConvTranspose":
             return _evenly_padded(g, op, inputs)
+        if op.kind == "ReduceMax" and _IS_OLD_RELEASE:
+            return _at_arg_max(g, op, *inputs)
+        if op.kind == "Equal" and _IS_OLD_RELEASE and op.input.dtype.kind in "fi":
+            return [g.And(g.LessOrEqual(*inputs), g.GreaterOrEqual(*inputs))]
         # onnxruntime expands GroupNormalization too, but leaves its shapes for the host to compute.
         if op.kind == "GroupNormalization" or (needs_base and _oldest_opset(g, op) > BASE_OPSET):
             return expand_function(g, Op(op.kind, inputs, op.attributes, op.outputs))
@@ -62,6 +69,15 @@ def _evenly_padded(g: Builder, op: Op, inputs: tuple[Value, ...]) -> list[Value]
         ends = np.where(after > pads, pads - after, np.iinfo(np.int64).max)
         y = g.Slice(y, (before - pads)[axes], ends[axes], axes + 2)
     return [y]
+
+
+def _at_arg_max(g: Builder, op: Op, x: Value, axes: Value | None = None) -> list[Value] | None:
+    """Restate a ReduceMax over one axis, such as that of a softmax."""
+    if axes is None or axes.constant is None or axes.constant.size != 1 or x.dtype.kind != "f":
+        return None
+    axis = axes.constant.item()
+    largest = g.GatherElements(x, g.ArgMax(x, axis=axis), axis=axis)
+    return [largest if op["keepdims"] else g.Squeeze(largest, axes)]
 
 
 def _oldest_opset(g: Builder, op: Op) -> int:

@@ -44,6 +44,11 @@ def test_train_mode(on_host, name, opset):
     assert on_host(fit, name, opset, device="cuda", train_mode=True) == []
 
 
+@pytest.mark.parametrize("name", ["mlp", "resnet", "encoder"])
+def test_the_automatic_rate(on_host, name):
+    assert on_host(fit, name, 17, device="cuda", learning_rate="auto") == []
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("case", FITS)
 def test_each_loss_and_rule(on_host, case, dtype):

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 from onnxtrain.graph import Builder, ops_behind, trace
 from onnxtrain.graph.importer.trace import read_model
 from onnxtrain.runtime import Device, Session
-from onnxtrain.runtime.ort import session
+from onnxtrain.runtime.ort import cuda, session
 from onnxtrain.runtime.ort.cuda import for_cuda
 from tests.runtime.test_devices import assert_same_fit
 from tests.support import normal, parse, run
@@ -53,6 +53,28 @@ def test_conv_transpose_with_any_pads(stride, dilation):
         assert pads[:2] == pads[2:]
         (found,) = Session.compile(g, {"x": value}, {"y": y}).run({"x": x})
         assert_allclose(found, run(model, x)[0], atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("axes", [[0], [-1], [0, 2]])
+def test_reduce_max_for_older_releases(axes, keepdims, monkeypatch):
+    monkeypatch.setattr(cuda, "_IS_OLD_RELEASE", True)
+    g, x = Builder(), normal(2, 3, 4)
+    x[0, 1] = -np.inf
+    value = g.input("x", x.dtype, x.shape)
+    (y,), _ = for_cuda(g, [g.ReduceMax(value, axes, keepdims=int(keepdims))])
+    assert bool(y.made_by("ReduceMax")) == (len(axes) > 1)
+    (found,) = Session.compile(g, {"x": value}, {"y": y}).run({"x": x})
+    assert_array_equal(found, x.max(tuple(axes), keepdims=keepdims), strict=True)
+
+
+def test_equal_for_older_releases(monkeypatch):
+    monkeypatch.setattr(cuda, "_IS_OLD_RELEASE", True)
+    g, x = Builder(), np.float32([0, -0.0, 1, np.inf, np.nan])
+    value = g.input("x", x.dtype, x.shape)
+    (y,), _ = for_cuda(g, [g.Equal(value, x[:, None])])
+    assert not y.made_by("Equal")
+    assert_array_equal(*Session.compile(g, {"x": value}, {"y": y}).run({"x": x}), x == x[:, None])
 
 
 @pytest.mark.parametrize(
