@@ -45,3 +45,16 @@ def test_only_the_normal_distribution_is_clipped(scale, shift):
     kinds, y = cheapened(lambda g, x: scale * g.Erf(x) + shift, x)
     assert ("HardSigmoid" in kinds) == (scale == shift == 0.5)
     np.testing.assert_allclose(y, scale * erf(x) + shift, atol=1e-6)
+
+
+@pytest.mark.parametrize(("n_rows", "n_transposes"), [(1031, 2), (31, 0)])
+def test_rows_that_are_added_at_repeated_indices(n_rows, n_transposes):
+    def formula(g, at, rows):
+        table = g.Expand(g.constant(2, np.float32), [57, 131])
+        return g.ScatterElements(table, g.Expand(at, rows.shape), rows, reduction="add")
+
+    at, rows = np.random.default_rng(0).integers(-57, 57, (n_rows, 1)), normal(n_rows, 131)
+    kinds, y = cheapened(formula, at, rows)
+    assert kinds.count("Transpose") == n_transposes
+    np.add.at(expected := np.full((57, 131), 2.0), at[:, 0], rows)
+    np.testing.assert_allclose(y, expected, atol=1e-5)

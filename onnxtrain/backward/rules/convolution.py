@@ -59,9 +59,10 @@ def _image_gradient(g: Builder, windows: Windows, dy: Value, w: Value, group: in
     if w.static_shape is None or set(windows.strides) != {1}:
         return windows.spread(dy, w, group)
     filters, channels, *kernel = w.static_shape
-    grouped = g.reshape(w, [group, filters // group, channels, -1])
-    flipped = g.Gather(grouped, np.arange(math.prod(kernel))[::-1], axis=3)
-    turned = g.Transpose(flipped, perm=[0, 2, 1, 3])
+    # Gather is quick when it copies long runs, so the filters go last while the taps are reversed.
+    filters_last = swap_last_axes(g, g.reshape(w, [group, filters // group, -1]))
+    taps = g.reshape(filters_last, [group * channels, math.prod(kernel), -1])
+    turned = swap_last_axes(g, g.Gather(taps, np.arange(math.prod(kernel))[::-1], axis=1))
     before = (windows.kernel - 1) * windows.dilations - windows.before
     reverse = replace(windows, image=windows.counts, counts=windows.image, before=before)
     return reverse.convolve(dy, g.reshape(turned, [group * channels, -1, *kernel]), group)

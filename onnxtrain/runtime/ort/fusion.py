@@ -14,9 +14,10 @@ from onnxtrain.graph.identities import split_scale
 from onnxtrain.graph.rewrite import count_uses, rewrite
 from onnxtrain.graph.values import Op, Value
 
-# Smaller and narrower products lose more by a Transpose of their own than they gain.
+# Below these sizes, a Transpose of its own costs a product or a scatter more than it saves.
 _LEAST_TO_TRANSPOSE = 2**26
 _FEWEST_COLUMNS = 256
+_LEAST_TO_SCATTER = 2**17
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,23 @@ def _transposed_once(g: Builder, op: Op, a: Value, b: Value, *c: Value) -> Value
     return g.Gemm(_transposed(g, a), b, *c, alpha=op["alpha"], beta=op["beta"])
 
 
+def _scattered_by_column(g: Builder, op: Op, x: Value, at: Value, rows: Value) -> Value | None:
+    """Add up rows in the transpose, as an embedding's gradient needs.
+
+    ScatterElements works down each column, so its threads would fight over every cache line.
+    """
+    fill, spread, shape = x.made_by("Expand"), at.made_by("Expand"), rows.static_shape
+    if not (fill and spread and shape and x.static_shape) or len(shape) != 2 or op["axis"] != 0:
+        return None
+    is_by_row = spread.input.shape == (shape[0], 1) and fill.input.scalar is not None
+    if not is_by_row or math.prod(shape) < _LEAST_TO_SCATTER:
+        return None
+    turned = g.Expand(fill.input, x.static_shape[::-1])
+    places = g.Expand(g.reshape(spread.input, [shape[0]]), shape[::-1])
+    attributes = {**op.attributes, "axis": 1}
+    return _transposed(g, g.ScatterElements(turned, places, _transposed(g, rows), **attributes))
+
+
 def _transposed(g: Builder, x: Value) -> Value:
     """A third axis keeps onnxruntime from folding the Transpose back into a Gemm."""
     rows, columns = x.static_shape or ()
@@ -203,4 +221,5 @@ _CHEAPER: dict[str, Callable[..., Value | None]] = {
     "Add": _normal_distribution,
     "Cast": _ramp,
     "Gemm": _transposed_once,
+    "ScatterElements": _scattered_by_column,
 }
