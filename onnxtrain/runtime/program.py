@@ -35,10 +35,9 @@ class Program:
 
     def allocate(self, arrays: Arrays) -> StepState:
         """Copy a state to the device. The entries that `arrays` lacks start at zero."""
-        state = {
-            key: np.broadcast_to(np.asarray(arrays.get(key, 0), dtype), shape)
-            for key, (shape, dtype) in self.state.items()
-        }
+        state = {key: np.zeros(shape, dtype) for key, (shape, dtype) in self.state.items()}
+        for key in state.keys() & arrays.keys():
+            state[key][...] = arrays[key]
         return StepState(state, self.device)
 
 

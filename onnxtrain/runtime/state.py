@@ -73,10 +73,11 @@ class Stateful:
     Sets of buffers take turns, because onnxruntime corrupts one that is both input and output.
     """
 
-    def __init__(self, state: Arrays, device: Device) -> None:
+    def __init__(self, state: dict[str, Array], device: Device) -> None:
+        """On the CPU, the arrays of `state` become the buffers. They must be contiguous."""
         self.device = device
         self._types = {name: (array.shape, array.dtype) for name, array in state.items()}
-        self.current = self._allocate({name: np.array(a, order="C") for name, a in state.items()})
+        self.current = self._allocate(state)
         #: A set that runs leave alone, so that an earlier state can be kept without a copy.
         self.pinned: Buffers | None = None
         self._sets = [self.current]

@@ -1,11 +1,11 @@
 """Leave gradients to onnxruntime, and compile the update into one pass over the state."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from onnxtrain.graph import Array, Value
+from onnxtrain.graph import Array, Arrays, Value
 from onnxtrain.graph.values import ABSENT, Op
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.runtime.jit import kernels
@@ -21,37 +21,34 @@ _NUMBERS_PER_THREAD = 2**21
 
 
 class InPlaceUpdate:
-    """The elementwise end of a step. Raises NotCompilableError if it cannot be made."""
+    """The elementwise end of a step. Raises NotCompilableError if it cannot be made.
+
+    Its buffers are the constants, side by side, then the state's entries, and then `needs`.
+    """
 
     def __init__(self, step: StepGraph, threads: int) -> None:
-        machine, self._dtype = this_machine(), step.loss.dtype
-        self._step, self._keys = step, list(step.state)
-        #: The values that it must be given, each with its buffer. Those before hold the
-        #: constants, and then the state.
+        machine, self._dtype, self._state = this_machine(), step.loss.dtype, step.state
+        self._own = {value: buffer for buffer, value in enumerate(step.state.values(), 1)}
+        #: The values that it must be given, each with its buffer. They are mostly gradients.
         self.needs: dict[Value, int] = {}
-        self._constants: list[Array] = [np.zeros(0, self._dtype)]
-        sweeps = [self._sweep(keys) for keys in step.groups()]
-        self._constants = [np.concatenate(self._constants)]
+        self._constants = np.zeros(0, self._dtype)
+        sweeps = [self._sweep(step, keys) for keys in step.groups()]
 
-        size = sum(map(size_of, step.state.values()))
-        threads, lanes = (
-            max(1, min(threads, size // _NUMBERS_PER_THREAD)),
-            machine.lanes(self._dtype),
-        )
+        threads = max(1, min(threads, sum(map(size_of, self._own)) // _NUMBERS_PER_THREAD))
         shares: list[list[Code]] = [[] for _ in range(threads)]
         for sweep in sweeps:
-            for share, part, width in _parts(sweep, lanes, threads):
-                shares[share].append(code := Code(self._dtype, width))
+            for thread, part, lanes in _parts(sweep, machine.lanes(self._dtype), threads):
+                shares[thread].append(code := Code(self._dtype, lanes))
                 kernels.sweep(code, part)
         self._routines = [Routine(machine, calls) for calls in shares if calls]
 
-    def __call__(self, state: Mapping[str, Array], given: Sequence[Array]) -> None:
-        arrays = [*(state[key] for key in self._keys), *given]
-        for array, value in zip(arrays, [*self._step.state.values(), *self.needs], strict=True):
+    def __call__(self, state: Arrays, given: Sequence[Array]) -> None:
+        arrays = [*map(state.__getitem__, self._state), *given]
+        for array, value in zip(arrays, [*self._own, *self.needs], strict=True):
             is_right = array.shape == value.shape and array.dtype == self._dtype
             if not is_right or not array.flags.c_contiguous:  # The kernels rely on this.
                 raise ValueError(f"The model gives {array.dtype}{list(array.shape)} for {value}.")
-        buffers, (first, *others) = [*self._constants, *arrays], self._routines
+        buffers, (first, *others) = [self._constants, *arrays], self._routines
         if not others:
             return first(buffers)
         with ThreadPoolExecutor(len(others)) as pool:
@@ -60,44 +57,37 @@ class InPlaceUpdate:
         for future in running:
             future.result()
 
-    def _sweep(self, keys: Sequence[str]) -> Sweep:
-        step, dtype = self._step, self._dtype
-        own = {step.state[key]: 1 + self._keys.index(key) for key in keys}
+    def _sweep(self, step: StepGraph, keys: Sequence[str]) -> Sweep:
         results = [step.updated[key] for key in keys]
+        # Other entries of the state may be overwritten by then, so those are needed as copies.
+        own = {step.state[key]: self._own[step.state[key]] for key in keys}
         inputs, places = {}, {}
-        for value in _operands(
-            results, lambda op: op.output is not step.loss and _fits(op, results[0])
-        ):
-            buffer = own.get(value) or self.needs.setdefault(
-                value, 1 + len(self._keys) + len(self.needs)
-            )
-            inputs[value] = node = Node("input", matrix(value.static_shape), dtype)
-            places[node] = Place.of(node.shape, buffer)
-        nodes = lower(results, inputs, dtype)
+        for value in _operands(results, step.loss):
+            inputs[value] = node = Node("input", matrix(value.static_shape), self._dtype)
+            places[node] = Place.of(node.shape, own.get(value) or self._need(value))
+        nodes = lower(results, inputs, self._dtype)
         for node in in_order(nodes):
             if node.kind == "constant":
-                places[node] = Place.of(node.shape, 0, sum(map(len, self._constants)))
-                self._constants.append(node.detail.ravel())
+                places[node] = Place.of(node.shape, 0, len(self._constants))
+                self._constants = np.append(self._constants, node.detail)
             elif node.kind == "view":
-                places[node] = Place.of(node.shape, *places[node.operands[0]][:2])
-        writes = {
-            Place.of(x.shape, buffer): x for x, buffer in zip(nodes, own.values(), strict=True)
-        }
-        return Sweep.of(writes, places)
+                source = places[node.operands[0]]
+                places[node] = Place.of(node.shape, source.buffer, source.offset)
+        targets = (Place.of(nodes[0].shape, buffer) for buffer in own.values())
+        return Sweep.of(dict(zip(targets, nodes, strict=True)), places)
+
+    def _need(self, value: Value) -> int:
+        return self.needs.setdefault(value, 1 + len(self._own) + len(self.needs))
 
 
-def _operands(results: Sequence[Value], takes: Callable[[Op], bool]) -> list[Value]:
-    """Go back from `results` through the operators that are taken, to the values that they read."""
-    found, pending = dict.fromkeys(results), list(results)
-    operands = []
+def _operands(results: Sequence[Value], loss: Value) -> list[Value]:
+    """Go back from `results` through what one sweep can compute, to the values that it reads."""
+    operands, pending = [], list(dict.fromkeys(results))
     for value in pending:
-        if value.constant is not None or value is ABSENT:
-            continue
-        if value.op is None or not takes(value.op):
+        if value.op and value is not loss and _fits(value.op, results[0]):
+            pending += [x for x in dict.fromkeys(value.op.inputs) if x not in pending]
+        elif value.constant is None and value is not ABSENT:
             operands.append(value)
-            continue
-        pending += [x for x in dict.fromkeys(value.op.inputs) if x not in found]
-        found |= dict.fromkeys(value.op.inputs)
     return operands
 
 

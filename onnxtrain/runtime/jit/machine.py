@@ -93,7 +93,8 @@ class Routine:
         """Make all calls `steps` times. The buffers must be as the kernels were told they are."""
         addresses = np.array([*(array.ctypes.data for array in buffers), 0], np.int64)
         table = self._table + addresses[self._buffers]
-        self._driver(table.ctypes.data, steps)
+        if steps > 0:
+            self._driver(table.ctypes.data, steps)
 
 
 def _driver(machine: Machine) -> str:
