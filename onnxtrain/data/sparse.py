@@ -20,6 +20,8 @@ Csr: TypeAlias = Any
 _NARROW, _FULL = 1024, 0.1
 # A pass over a selection takes about this many entries at a time.
 _PIECE = 2**19
+# A matrix with no more entries than this may be copied.
+_COPIED = 2**22
 
 
 def wide_matrices(rows: Rows) -> dict[str, Csr]:
@@ -61,18 +63,26 @@ class Selection:
 
     def take(self, index: Index) -> Csr:
         """Give a row for each of the sums. Raise IndexError if one lies outside the table."""
-        if self.shape:
-            (ids,) = (x.ravel() for x in self.source.take(index).values())
-            height = self.height if self.places is None else len(self.places)
-            if not -height <= ids.min() <= ids.max() < height:
-                raise IndexError(f"The table has only {height} rows.")
-            indices = np.where(ids < 0, ids + height, ids)
-            factors, edges = np.ones(len(ids), self.dtype), np.arange(len(ids) + 1)
-        else:
-            rows = self.source[index]
-            factors, indices, edges = np.asarray(rows.data, self.dtype), rows.indices, rows.indptr
-        indices = indices if self.places is None else self.places.take(indices)
-        return csr_array((factors, indices, edges), (len(edges) - 1, self.height))
+        if not self.shape:
+            return self._renumbered(self.source[index])
+        (ids,) = (x.ravel() for x in self.source.take(index).values())
+        height = self.height if self.places is None else len(self.places)
+        if not -height <= ids.min() <= ids.max() < height:
+            raise IndexError(f"The table has only {height} rows.")
+        parts = np.ones(len(ids), self.dtype), ids + height * (ids < 0), np.arange(len(ids) + 1)
+        return self._renumbered(csr_array(parts, (len(ids), height)))
+
+    def _renumbered(self, matrix: Csr) -> Csr:
+        indices = matrix.indices if self.places is None else self.places.take(matrix.indices)
+        parts = np.asarray(matrix.data, self.dtype), indices, matrix.indptr
+        return csr_array(parts, (matrix.shape[0], self.height))
+
+    def compacted(self, places: Array, height: int) -> "Selection":
+        """Read a table that has been cut down. A small matrix is renumbered once and for all."""
+        cut = replace(self, height=height, places=places)
+        if self.shape or self.source.nnz > _COPIED:
+            return cut
+        return Selection(cut._renumbered(self.source), height, self.dtype)
 
     def pieces(self, order: Array, multiple: int = 1) -> Iterator[tuple[Array, Csr]]:
         """Yield the rows in `order` with their selection, some `multiple` of them at a time."""

@@ -50,12 +50,9 @@ class UsedRows:
             for _, matrix in selection.pieces(order):
                 marks[matrix.indices] = number
         marks[0] = marks[0] or len(parts) + 1  # No table is left without a row.
-        rows, places = np.flatnonzero(marks != 0), np.zeros(lookup.height, np.int32)
+        rows, places = np.flatnonzero(marks != 0), np.zeros(lookup.height, np.intp)
         places[rows] = np.arange(len(rows))
         return cls(lookup, rows, places, marks[rows] == 1)
-
-    def compacted(self, selection: Selection) -> Selection:
-        return replace(selection, height=len(self.rows), places=self.places)
 
     def narrow(self, array: Array) -> Array:
         """Keep the used rows of an array that broadcasts to the table."""

@@ -59,12 +59,12 @@ class Decay:
 
         Returns their penalty before each of those steps, times its number of rows, summed.
         """
-        then = self._scale.take(since)
+        then, rows = self._scale.take(since), rows[:, None] if rows.ndim == 1 else rows
         if not self._l1:
             ahead = self._to_come[2]
-            total = np.einsum("ij,ij->i", rows, rows) @ ((ahead.take(since) - ahead[now]) / then**2)
+            totals = np.einsum("ij,ij->i", rows, rows) * (ahead.take(since) - ahead[now]) / then**2
             rows *= (self._scale[now] / then).astype(rows.dtype)[:, None]
-            return float(total)
+            return float(totals.sum())
         flat = rows.reshape(-1)
         owners = (alive := np.flatnonzero(flat != 0)) // rows.shape[1]
         start, plain = since.take(owners), flat.take(alive) / then.take(owners)
@@ -74,7 +74,7 @@ class Decay:
         flat[alive] = np.copysign(left, plain) * self._scale[now]
         stop = np.maximum(start, stop)
         constant, linear, square = (x.take(start) - x.take(stop) for x in self._to_come)
-        return float(constant.sum() + level @ (linear + level * square))
+        return float((constant + level * (linear + level * square)).sum())
 
     def pass_over(self, idle: "IdleWeights", moved: Array) -> tuple[float, Array]:
         """Give the sum that `catch_up` would for idle weights, and their new scale and shift."""

@@ -58,7 +58,7 @@ class Compiled:
     """A graph that takes its inputs from a dict of tensors, and puts its results there."""
 
     def __init__(self, g: Builder, inputs: Tensors, outputs: Tensors, backend: Backend) -> None:
-        self.inputs, self._keys = inputs, list(outputs)
+        self.inputs, self._keys = dict(inputs), list(outputs)
         self.seconds = estimate_seconds(outputs.values())
         results = {f"result.{key}": value for key, value in outputs.items()}
         self._session = backend.compile(g, inputs, results, self.seconds)
@@ -200,10 +200,10 @@ class Update(Compiled):
         #: The key of each entry of the memory, with the name of its weight.
         self.memory: dict[str, str] = {}
         for name, move in moves.items():
-            outputs[weight_key(name)] = self._turned(name, move.after)
+            outputs[weight_key(name)] = self._output(name, move.after)
             for slot, value in move.step.memory.inputs.items():
                 g.redirect(value, self._input(key := memory_key(slot, name), name, shapes[name]))
-                outputs[key], self.memory[key] = self._turned(name, move.step.memory[slot]), name
+                outputs[key], self.memory[key] = self._output(name, move.step.memory[slot]), name
         stages = {"before": params, "after": {name: move.after for name, move in moves.items()}}
         for stage, weights in stages.items():
             if penalized and (lazy or stage == "before"):
@@ -212,19 +212,32 @@ class Update(Compiled):
         super().__init__(g, self.inputs, outputs, backend)
 
     def _input(self, key: str, name: str, shape: tuple[int, ...]) -> Value:
-        """Declare a tensor of the weight `name`. That of a table is fed with its rows first."""
-        dims: list[int | str] = list(shape)
-        if table := self._tables.get(name):
-            dims = [table.height if self._whole else f"rows of {name}", shape[1 - table.axis]]
-        self.inputs = {**self.inputs, key: self._g.input(key, self._dtype, dims)}
-        return self._turned(name, self.inputs[key])
+        """Declare a tensor of the weight `name`. That of a table is fed as `TableState` has it."""
+        g, table = self._g, self._tables.get(name)
+        if table is None:
+            self.inputs[key] = g.input(key, self._dtype, shape)
+            return self.inputs[key]
+        rows, axis = table.height if self._whole else f"rows of {name}", self._axis(name)
+        if table.width == 1:
+            self.inputs[key] = g.input(key, self._dtype, [rows])
+            return g.distinct(g.Unsqueeze(self.inputs[key], [1 - axis]))
+        self.inputs[key] = g.input(key, self._dtype, [rows, shape[1 - table.axis]])
+        return _transposed(self.inputs[key]) if axis else self.inputs[key]
+
+    def _output(self, name: str, value: Value) -> Value:
+        if name not in self._tables:
+            return value
+        if self._tables[name].width == 1:
+            return self._g.reshape(value, [-1])
+        return _transposed(value) if self._axis(name) else value
+
+    def _axis(self, name: str) -> int:
+        """Give the axis of a table's rows in the graph. Broadcasting to one column is slow."""
+        table = self._tables[name]
+        return table.axis if self._whole else int(table.width == 1)
 
     def _extra(self, kind: str, name: str, shape: tuple[int, ...]) -> Value:
         return self._input(extra_key(kind, name), name, (1, 1, *shape)[-2:])
-
-    def _turned(self, name: str, value: Value) -> Value:
-        turns = self._whole and name in self._tables and self._tables[name].axis
-        return _transposed(value) if turns else value
 
     def _by_rows(self, conditioning: Conditioning) -> Conditioning:
         """Feed the tables' gains and means with their rows, instead of holding them."""
@@ -234,4 +247,4 @@ class Update(Compiled):
         if conditioning.means is None or conditioning.kernel not in self._tables:
             return replace(conditioning, gains=gains)
         means: Any = self._extra("means", conditioning.kernel, conditioning.means.shape)
-        return replace(conditioning, gains=gains, means=means, axis=conditioning.axis * self._whole)
+        return replace(conditioning, gains=gains, means=means, axis=self._axis(conditioning.kernel))

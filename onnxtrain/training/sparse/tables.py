@@ -25,19 +25,21 @@ class Part:
 class TableState:
     """A table's weights and memory, and any other arrays that have a value for each of its rows.
 
-    All have the rows first, under the keys by which the graphs know them.
+    All have the rows first, under the keys by which the graphs know them. The graphs take a table
+    of one column as a vector, which is several times as fast to index.
     """
 
     def __init__(self, name: str, state: dict[str, Array], extras: dict[str, Array]) -> None:
         self.state, self.weights = state, state[weight_key(name)]
         self._keys = weight_key(name), read_key(name), gradient_key(name)
-        self._arrays = state | extras
+        flat = self.weights.shape[1] == 1
+        self._arrays = {key: x[:, 0] if flat else x for key, x in (state | extras).items()}
         self._scratch = np.empty(len(self.weights), np.intp)
 
     def parts(self, matrix: Csr, n_steps: int, whole: bool) -> list[Part]:
         """Cut a selection into equal batches. Unless `whole`, each has only the rows it reads."""
-        size, indices, parts = matrix.shape[0] // n_steps, matrix.indices.astype(np.intp), []
-        pointers = matrix.indptr.astype(np.intp)
+        size, indices, parts = matrix.shape[0] // n_steps, np.asarray(matrix.indices, np.intp), []
+        pointers = np.asarray(matrix.indptr, np.intp)
         for start in range(0, matrix.shape[0], size):
             edges = pointers[start : start + size + 1]
             span = slice(edges[0], edges[-1])
@@ -65,14 +67,9 @@ class TableState:
 
     def spread_gradient(self, part: Part, tensors: dict[str, Array]) -> None:
         """Turn the gradient of what was read into that of the rows."""
-        key, transposed = self._keys[2], csc_array(part.entries, part.shape[::-1])
-        tensors[key] = transposed @ tensors[key].reshape(part.shape[0], -1)
+        (weight, _, key), transposed = self._keys, csc_array(part.entries, part.shape[::-1])
+        tensors[key] = transposed @ tensors[key].reshape(-1, *tensors[weight].shape[1:])
 
     def scatter(self, part: Part, tensors: dict[str, Array]) -> None:
-        for key, array in self.state.items():
-            if part.rows is None:
-                array[...] = tensors[key]
-            elif array.shape[1] == 1:  # Several times as fast.
-                array[:, 0][part.rows] = tensors[key][:, 0]
-            else:
-                array[part.rows] = tensors[key]
+        for key in self.state:
+            self._arrays[key][slice(None) if part.rows is None else part.rows] = tensors[key]

@@ -61,6 +61,7 @@ class SparseTrainer(LocalTrainer):
     lookups: Lookups
     compaction: Compaction
     skipping: Skipping
+    _selections: dict[int, tuple[Rows, dict[str, Selection]]] = field(default_factory=dict)
     _chances: dict[str, Array] = field(default_factory=dict)
 
     def sharing(self, trainer: LocalTrainer) -> Self:
@@ -83,8 +84,11 @@ class SparseTrainer(LocalTrainer):
         return graph
 
     def selections(self, rows: Rows) -> dict[str, Selection]:
-        used, found = self.compaction.tables, self.lookups.selections(rows)
-        return {name: used[name].compacted(each) for name, each in found.items()}
+        def make() -> tuple[Rows, dict[str, Selection]]:
+            used, found = self.compaction.tables, self.lookups.selections(rows)
+            return rows, {n: x.compacted(used[n].places, len(used[n].rows)) for n, x in found.items()}
+
+        return cached(self._selections, id(rows), make, 2)[1]
 
     # Training
 
@@ -284,7 +288,7 @@ class SparseTrainer(LocalTrainer):
                 tables[name].spread_gradient(part, tensors)
                 rows = slice(None) if part.rows is None else part.rows
                 turned = self.lookups.tables[name].by_rows(sums[name])
-                turned[rows] += share * tensors[gradient_key(name)]
+                turned[rows] += share * tensors[gradient_key(name)].reshape(-1, turned.shape[1])
             for name in names.keys() - parts.keys():
                 sums[name] += share * tensors[gradient_key(name)]
         return total, sums
