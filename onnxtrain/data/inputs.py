@@ -263,6 +263,10 @@ def check_values(label: str, column: Any, dtype: DType, allows_nan: bool = False
                 f"The model expects strings in {label}, but it holds {wrong[0]!r}.{advice}"
             )
         return
+    if values is not column and values.size:  # SciPy does not check, and would read out of bounds.
+        indices, width = column.indices[: column.indptr[-1]], column.shape[-1]
+        if indices.min(initial=0) < 0 or indices.max(initial=0) >= width:
+            raise ValueError(f"The sparse {label} has an entry outside its {width} columns.")
     always_fits = values.dtype.kind == "b" or (values.dtype.kind in "iu" and dtype.kind == "f")
     if always_fits or not values.size:
         return

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
+from scipy.sparse import csr_array, issparse, vstack
 
-from onnxtrain.data.tables import Index, Rows, RowType, Table, slices
+from onnxtrain.data.tables import Computed, Index, Rows, RowType, Table, row_bytes, slices
 from onnxtrain.graph import Array, Arrays, DType
 
 Csr: TypeAlias = Any
@@ -30,12 +30,26 @@ def wide_matrices(rows: Rows) -> dict[str, Csr]:
     return {name: x for name, x in columns.items() if _is_wide(x)}
 
 
-def without(rows: Rows, matrices: Collection[str]) -> Rows:
-    """Leave out some of the inputs that `wide_matrices` could find."""
-    if not matrices:
+def as_matrix(rows: Rows, name: str) -> Csr:
+    """Give an input as a CSR matrix. Validation rows may be dense where the others are not."""
+    if isinstance(rows, Table) and issparse(column := rows.columns[name]):
+        return column
+    parts = slices(len(rows), _rows_per_piece(rows))
+    return vstack([csr_array(rows.take(part)[name]) for part in parts], format="csr")
+
+
+def without(rows: Rows, names: Collection[str]) -> Rows:
+    """Leave out some inputs."""
+    if not names:
         return rows
-    assert isinstance(rows, Table)
-    return replace(rows, types={name: x for name, x in rows.types.items() if name not in matrices})
+    types = {name: x for name, x in rows.types.items() if name not in names}
+    if isinstance(rows, Table):
+        return replace(rows, types=types)
+    return Computed(rows, lambda x: {name: x[name] for name in types}, types, _rows_per_piece(rows))
+
+
+def _rows_per_piece(rows: Rows) -> int:
+    return math.ceil(8 * _PIECE / row_bytes(rows.types))
 
 
 def _is_wide(x: Any) -> bool:

@@ -83,10 +83,11 @@ class Computed:
         parts = slices(len(rows), self.chunk)
         return assemble(len(rows), ((p, self.function(self.source.take(rows[p]))) for p in parts))
 
-    def cached(self) -> Rows:
-        """Compute the rows once, if they fit `CACHE_BUDGET`."""
-        fits = len(self) * row_bytes(self.types) <= CACHE_BUDGET
-        return Table.of(self.take(slice(None))) if fits else self
+
+def computed_once(rows: Rows) -> Rows:
+    """Read all the rows now, if they fit `CACHE_BUDGET`."""
+    fits = len(rows) * row_bytes(rows.types) <= CACHE_BUDGET
+    return Table.of(rows.take(slice(None))) if fits else rows
 
 
 class Joined:

@@ -1,6 +1,8 @@
 """Run a fit: find its checkpoint and its trainer, train, and review the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,11 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
+from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.training.callbacks import ProgressBar
 from onnxtrain.training.checkpoint import Checkpoint
 from onnxtrain.training.loop import check_result, train
-from onnxtrain.training.optimizer import Conditioning
-from onnxtrain.training.sparse.choice import sparse_trainer
+from onnxtrain.training.sparse.choice import is_linear, sparse_trainer
 from onnxtrain.training.sparse.trainer import SparseTrainer
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
@@ -58,32 +60,51 @@ def fit_model(
     trainer = trainer_for(model, settings, data.train, trainer if same else None)
     features = data.train.dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
-    # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
-    judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
-
-    def run(model: FittedModel, trainer: LocalTrainer) -> Outcome:
-        trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
-        model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
-        return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
-
+    run = partial(_tune_and_train, settings, given, checkpoint)
     if sparse := sparse_trainer(trainer, model.schedule, model.state, data, saved):
-        outcome = run(replace(model, state=sparse.compaction.narrow_state()), sparse)
-        widened = _widened(outcome.model, sparse, model.conditioning)
-        outcome = replace(outcome, model=widened, trainer=trainer)
+        outcome = replace(_by_rows(run, settings, model, sparse, data), trainer=trainer)
     else:
-        outcome = run(model, trainer)
+        outcome = run(model, trainer, data)
     if not settings.partial:  # Its small steps may yet add up.
         for note in model.source.review(outcome.model.state.params, features):
             warn(note)
     return outcome
 
 
-def _widened(model: FittedModel, trainer: SparseTrainer, before: Conditioning) -> FittedModel:
-    """Put the rows that were trained back into their tables. `before` is the whole conditioning."""
-    compaction, tuned = trainer.compaction, model.conditioning
-    untouched = tuned is trainer.recipe.optimizer.conditioning
-    conditioning = before if untouched else compaction.widen_conditioning(tuned)
-    return replace(model, state=compaction.widen_state(model.state), conditioning=conditioning)
+def _tune_and_train(
+    settings: Settings,
+    given: FitData,
+    checkpoint: Checkpoint | None,
+    model: FittedModel,
+    trainer: LocalTrainer,
+    data: Split[Batches],
+) -> Outcome:
+    # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
+    judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
+    saved = checkpoint.saved if checkpoint else None
+    trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
+    model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
+    return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
+
+
+def _by_rows(
+    run: Callable[[FittedModel, LocalTrainer, Split[Batches]], Outcome],
+    settings: Settings,
+    model: FittedModel,
+    trainer: SparseTrainer,
+    data: Split[Batches],
+) -> Outcome:
+    """Run a fit on the rows of its tables that the data reads, and put those back afterwards."""
+    compaction, batches = trainer.compaction, data.train
+    if settings.batch_size is None and is_linear(trainer.lookups):
+        size = model.schedule.sparse_batch_size(batches.size, len(batches.dataset))
+        data = replace(data, train=replace(batches, size=size))
+    outcome = run(replace(model, state=compaction.narrow_state()), trainer, data)
+    conditioning = model.conditioning
+    if (tuned := outcome.model.conditioning) is not trainer.recipe.optimizer.conditioning:
+        conditioning = compaction.widen_conditioning(tuned)
+    state = compaction.widen_state(outcome.model.state)
+    return replace(outcome, model=replace(outcome.model, state=state, conditioning=conditioning))
 
 
 def train_model(
@@ -134,11 +155,13 @@ def trainer_for(
     model: FittedModel, settings: Settings, batches: Batches, previous: LocalTrainer | None = None
 ) -> LocalTrainer:
     """Make a trainer. Reuse a `previous` one of the same network if its step graph is unchanged."""
-    backend = settings.backend
+    backend, rows = settings.backend, batches.dataset.features
     if previous is not None and previous.backend == backend:
         frozen, network = previous.frozen, previous.recipe.network
+    elif products := FrozenProducts.find(model.source, model.network, rows):
+        previous, frozen, network = None, products, products.lookups.rest
     else:
-        previous, rows = None, batches.dataset.features
+        previous = None
         frozen, network = model.source.split_frozen(model.network, rows, backend)
     differentiate = gradients if settings.autodiff == "builtin" else ort_training_gradients
     recipe = replace(model.recipe, network=network, differentiate=differentiate)

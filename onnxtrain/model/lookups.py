@@ -10,15 +10,15 @@ from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
 
-from onnxtrain.data.sparse import LookedUp, Selection, without
-from onnxtrain.data.tables import BatchShape, Computed, Rows, RowType, Table
+from onnxtrain.data.sparse import LookedUp, Selection, as_matrix, wide_matrices, without
+from onnxtrain.data.tables import BatchShape, Computed, Rows, RowType, computed_once
 from onnxtrain.graph import Arrays, Builder, Op, Tensors, Value, ops_behind
 from onnxtrain.graph.control import move_axis
 from onnxtrain.graph.rows import COUNTS, Traced, track_rows
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.network import Network, TrainMode
+from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import size_of
@@ -157,10 +157,7 @@ class Lookups:
     def _selection(self, name: str, rows: Rows) -> Selection:
         table, dtype = self.tables[name], self.network.dtype
         if table.matrix is not None:
-            assert isinstance(rows, Table)
-            x = rows.columns[table.matrix]
-            x = x if issparse(x) else csr_array(np.reshape(x, (len(x), -1)).astype(dtype))
-            return Selection(x, table.height, dtype)
+            return Selection(as_matrix(rows, table.matrix), table.height, dtype)
         shape = BatchShape(_INDEXED_ROWS, rows.types)
         key, build = replace(shape, rows=name), partial(self._compile_indices, name, shape)
         session, count = cached(self._sessions, key, build, 4 * len(self.tables))
@@ -182,6 +179,27 @@ class Lookups:
         joined = g.Concat(*(g.reshape(x, [_INDEXED_ROWS, -1]) for x in moved), axis=1)
         inputs = {key: x for key, x in trace.inputs.items() if key not in self.matrices}
         return Backend().compile(g, inputs, {"onnxtrain.indices": joined}, 0), int(joined.dims[1])
+
+
+@dataclass(frozen=True)
+class FrozenProducts:
+    """Like a `FrozenPart`, for the products of sparse inputs with kernels that do not train."""
+
+    lookups: Lookups
+    kernels: Arrays
+    types: Mapping[str, RowType]
+
+    @classmethod
+    def find(cls, source: Source, network: Network, rows: Rows) -> Self | None:
+        if not (wide := wide_matrices(rows)):
+            return None
+        frozen = {name: s for name, s in source.kernels.items() if name not in network.initial}
+        if not (lookups := Lookups.of_products(network, rows.types, frozen, wide)).tables:
+            return None
+        return cls(lookups, source.arrays, lookups.types_after_products(rows.types))
+
+    def of(self, rows: Rows) -> Rows:
+        return computed_once(self.lookups.looked_up(rows, self.kernels))
 
 
 class _Trace:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from onnxtrain.data.tables import Computed, Rows, RowType
+from onnxtrain.data.tables import Computed, Rows, RowType, computed_once
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value, ops_behind
 from onnxtrain.graph.rows import Mixing
@@ -110,4 +110,4 @@ class FrozenPart:
 
     def of(self, rows: Rows) -> Rows:
         """Put `rows` through this part: once if the results fit the cache, else at each reading."""
-        return Computed(rows, self, self.types, self.rows_per_run).cached()
+        return computed_once(Computed(rows, self, self.types, self.rows_per_run))

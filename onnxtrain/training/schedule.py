@@ -51,6 +51,10 @@ class Schedule:
         """Adjust the batch size of a `fit` that left it at "auto"."""
         return default
 
+    def sparse_batch_size(self, size: int, n_rows: int) -> int:
+        """Adjust it further, for a linear model on a sparse matrix."""
+        return size
+
     def check_first_rows(self, n_rows: int) -> None:
         """Warn if a first `partial_fit` has too few rows to go by."""
 
@@ -100,6 +104,10 @@ class Schedule:
         """Give the step size of the next epoch."""
         size = self.rule.step_size(state.epoch, state.horizon)
         return size * 5.0**-state.slowdowns if self.rule.learning_rate == "adaptive" else size
+
+    def prolong(self, state: TrainState) -> TrainState:
+        """After an epoch, plan for more of them if need be."""
+        return state
 
     def can_slow_down(self, state: TrainState) -> bool:
         """Tell whether a plateau divides the step size by 5, instead of ending the fit."""

@@ -28,6 +28,8 @@ class Plan:
     bias_gain: float = 1.0
     #: Whether the fit goes to the minimum of a linear model.
     convex: bool = False
+    #: Whether it tries to get there in a few epochs, and takes the rest only if it has to.
+    brief: bool = False
 
 
 @dataclass(frozen=True)

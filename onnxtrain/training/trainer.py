@@ -14,6 +14,7 @@ from onnxtrain.data.sparse import Selection
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
 from onnxtrain.graph import Array, Arrays
+from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
@@ -50,7 +51,7 @@ class LocalTrainer:
     recipe: Recipe
     backend: Backend
     #: Computes the inputs of the recipe's network from those of the model, if they differ.
-    frozen: FrozenPart | None = None
+    frozen: FrozenPart | FrozenProducts | None = None
     #: The network with that part, for rows of other sizes than it was compiled for.
     whole: Network | None = None
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.

@@ -52,9 +52,8 @@ def condition(
         _set_gains(last, np.where(schedule.added, _HEAD_START, 1), gains)
     if last is not None and last.bias and bias_gain != 1:
         gains[last.bias] = np.asarray(gains.get(last.bias, 1) * bias_gain)
-    found = Conditioning()
+    found, l2 = Conditioning(), getattr(recipe.objective.penalty, "l2", 0)
     if first is not None and whiten:
-        l2 = getattr(recipe.objective.penalty, "l2", 0)
         means, whitener = find_whitener(layers, first, l2, term.classifies)
         _suit_features(first, layers.features(layers.sample), plain := dict(gains), {})
         plain_gain = np.asarray(plain.get(first.kernel, 1), dtype)
@@ -64,7 +63,7 @@ def condition(
             weights[first.kernel] = kernel @ whitener.T if first.axis else whitener @ kernel
         found = _on_layer(found, first, means, drawn, dtype)
     elif first is not None and layers.sparse:
-        centre = _suit_columns(first, layers.sparse, layers.data.order(), gains, drawn)
+        centre = _suit_columns(first, layers.sparse, layers.data.order(), l2, gains, drawn)
         found = found if centre is None else _on_layer(found, first, centre, drawn, dtype)
     elif first is not None:
         if fresh and first.bias and first is not last:
@@ -141,7 +140,12 @@ def _suit_features(
 
 
 def _suit_columns(
-    layer: Dense, x: Selection, rows: Array, gains: dict[str, Array], fresh: dict[str, Array]
+    layer: Dense,
+    x: Selection,
+    rows: Array,
+    l2: float,
+    gains: dict[str, Array],
+    fresh: dict[str, Array],
 ) -> Array | None:
     """Do as `_suit_features` does, for sparse features. Only those that stand out are changed."""
     counts, sums, squares = np.zeros((3, x.height))
@@ -162,6 +166,8 @@ def _suit_columns(
     scales = np.where(
         (counts > 0) & ((scales < least) | (scales > _TOLERATED * unit)), scales, unit
     )
+    # The penalty holds a faint column's weights, however little the loss feels them.
+    scales = np.maximum(scales, min(unit, np.sqrt(2 * l2)))
     if (scales != 1).any():
         _divide_by(scales, layer, gains, fresh)
     return np.where(centred, means, 0) if centred.any() else None

@@ -26,6 +26,11 @@ from onnxtrain.training.trainer import LocalTrainer, Trainer
 _STEPS, _STEPS_IF_CONVEX, _STEPS_IF_PROXIMAL, _EPOCH_SECONDS = 5, 10, 40, 0.003
 # A fit that need not go far is spread over at least this many steps.
 _FEWEST_STEPS = 200
+# Few rows of a sparse matrix share a column, so a batch may grow to this many rows, as long as an
+# epoch keeps this many steps.
+_SPARSE_BATCH, _SPARSE_STEPS = 1000, 16
+# A brief fit has at least this many epochs, and goes on if its second half gained this share.
+_BRIEF_EPOCHS, _STILL_FALLING = 10, 0.15
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
 # Data often drifts by an offset, which the last bias follows at little risk of overfitting. Such
@@ -48,6 +53,12 @@ class AutoRate(Schedule):
     def batch_size(self, default: int, n_rows: int) -> int:
         # A last batch of a row or two would weigh as much as a full one.
         return math.ceil(n_rows / math.ceil(n_rows / default))
+
+    def sparse_batch_size(self, size: int, n_rows: int) -> int:
+        if not self.minimizes or self.partial:
+            return size
+        larger = min(_SPARSE_BATCH, n_rows // _SPARSE_STEPS)
+        return self.batch_size(larger, n_rows) if larger > size else size
 
     def check_first_rows(self, n_rows: int) -> None:
         if n_rows < 10:
@@ -119,6 +130,8 @@ class AutoRate(Schedule):
         rate = max(rate, _RATE_IF_PROXIMAL) if proximal else rate
         plan = replace(plan, passes=passes, unit=min(1.0, 3 * abs(objective)))
         state = replace(state, found_rate=rate, plan=plan)
+        if convex and layers.sparse and not proximal:
+            return trainer, self._abridged(trainer, state, steps * passes)
         if convex or not whole:  # A sample overfits sooner than all the rows do.
             return trainer, state
         judged = replace(self, drawn=self.drawn or knows_nothing(trainer, state, batches))
@@ -154,6 +167,25 @@ class AutoRate(Schedule):
             return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
         return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
 
+    def _abridged(self, trainer: LocalTrainer, state: TrainState, steps: int) -> TrainState:
+        """Plan a brief fit on sparse columns, most of which a few visits each will settle."""
+        n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / steps))
+        conditioning = trainer.recipe.optimizer.conditioning
+        # Columns that needed scaling are measurements, whose correlations take long to resolve.
+        uneven = conditioning.means is not None or any(map(np.ptp, conditioning.gains.values()))
+        if uneven or self.tol is None or self.early_stopping or 2 * n_epochs > state.horizon:
+            return state
+        return replace(state, horizon=n_epochs, plan=replace(state.plan, brief=True))
+
+    def prolong(self, state: TrainState) -> TrainState:
+        if not state.plan.brief or state.epochs_in_fit < state.horizon:
+            return state
+        halfway, last = state.train_losses[-math.ceil(state.horizon / 2)], state.train_losses[-1]
+        if halfway - last <= _STILL_FALLING * abs(last):
+            return state
+        plan = replace(state.plan, brief=False)
+        return replace(state, horizon=self.n_epochs, plan=plan, best_loss=math.inf)
+
     def length(self, state: TrainState) -> int:
         return min(self.n_epochs, state.horizon)
 
@@ -182,7 +214,7 @@ class AutoRate(Schedule):
         improved = after < before - rounding or not math.isfinite(before)
         if end.plan.convex:  # It may have begun at the minimum.
             end = end if improved else unchanged
-            if not self.early_stopping and isinstance(trainer, LocalTrainer):
+            if not (self.early_stopping or end.plan.brief) and isinstance(trainer, LocalTrainer):
                 check_minimum(trainer, end, batches, before)
             return end
         if not improved:

@@ -6,6 +6,7 @@ from functools import partial
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.split import Split
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.learning import BaseLearningRate, LearningRateSGD
 from onnxtrain.learning.penalties import is_elementwise
 from onnxtrain.model.lookups import Lookups
@@ -43,6 +44,11 @@ def sparse_trainer(
     key = batches.shape, wide, skipping.whole, asked
     if not (lookups := cached(trainer.shared, key, find, 16)).tables:
         return None
+    if trainer.backend.jit:
+        raise UnsupportedModelError(
+            f"jit=True, but the step cannot be compiled: it reads {listed(lookups.tables)} by "
+            "index. With jit='auto', onnxruntime runs it."
+        )
     try:
         tables = UsedRows.of_fit(lookups, data, skipping.whole)
     except IndexError:
@@ -51,7 +57,7 @@ def sparse_trainer(
     params = recipe.network.params
     pulled = tuple(n for n in tables if params[n].penalized and any(skipping.strengths))
     # Under "auto", a column without entries has its best weight at once.
-    settled = schedule.fresh or (schedule.minimizes and pulled and len(params) <= 2)
+    settled = schedule.fresh or (schedule.minimizes and pulled and is_linear(lookups))
     clears = settled and skipping.rule and not asked and schedule.needs_tuning(start)
     cleared = tuple(name for name in tables if clears and lookups.tables[name].matrix)
     compaction = Compaction(tables, start, tuple(n for n in pulled if n not in cleared), cleared)
@@ -59,6 +65,12 @@ def sparse_trainer(
     recipe = replace(recipe, optimizer=replace(recipe.optimizer, conditioning=conditioning))
     sparse = {"lookups": lookups, "compaction": compaction, "skipping": skipping}
     return SparseTrainer(recipe, trainer.backend, **sparse).sharing(trainer)
+
+
+def is_linear(lookups: Lookups) -> bool:
+    """Tell whether all that trains is one kernel with a sparse input, and biases."""
+    biases = all(p.role.kind == "bias" for p in lookups.rest.params.values())
+    return biases and len(lookups.tables) == len(lookups.matrices) == 1
 
 
 def _is_lazy(rule: BaseLearningRate) -> bool:

@@ -86,7 +86,9 @@ class SparseTrainer(LocalTrainer):
     def selections(self, rows: Rows) -> dict[str, Selection]:
         def make() -> tuple[Rows, dict[str, Selection]]:
             used, found = self.compaction.tables, self.lookups.selections(rows)
-            return rows, {n: x.compacted(used[n].places, len(used[n].rows)) for n, x in found.items()}
+            return rows, {
+                n: x.compacted(used[n].places, len(used[n].rows)) for n, x in found.items()
+            }
 
         return cached(self._selections, id(rows), make, 2)[1]
 

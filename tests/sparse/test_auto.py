@@ -1,0 +1,79 @@
+"""Under "auto", steps skip rows, and a linear model still reaches scikit-learn's minimum."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.neural_network import MLPRegressor
+
+from onnxtrain import OrtClassifier, OrtRegressor
+from tests.sparse.samples import WIDTH, sparse_runs, texts
+from tests.support import normal
+
+X, SIGNAL = texts(600)
+Y = SIGNAL[:, 0] + normal(600, seed=3)
+MEASURED = sparse.hstack([X, normal(600, 2, seed=3) * [10, 1e-4] + [2000, 0]], format="csr")
+slow = pytest.mark.slow
+
+
+def objective(model, fitted, rows, y):
+    residuals, w = y - fitted.predict(rows), fitted.coef_.astype(float)
+    if isinstance(model, Lasso):
+        return (residuals**2).mean() / 2 + model.alpha * np.abs(w).sum()
+    return (residuals**2).sum() + model.alpha * w @ w
+
+
+@pytest.mark.parametrize(
+    ("model", "rows", "y", "options"),
+    [
+        (Ridge(10), X, Y, {}),
+        pytest.param(Ridge(10), X, Y, {"shuffle": False, "batch_size": 100}, marks=slow),
+        pytest.param(Ridge(10), MEASURED, 300 * Y + 1e4, {}, marks=slow),
+        pytest.param(Ridge(10 * 1e6), 1e3 * X, Y, {}, marks=slow),
+        pytest.param(Lasso(0.003), X, Y, {"max_iter": 40}, marks=slow),
+    ],
+    ids=["plain", "unshuffled", "measurements", "large entries", "L1"],
+)
+def test_a_linear_model_ends_near_its_minimum(model, rows, y, options):
+    with sparse_runs() as runs:
+        found = OrtRegressor(model, random_state=0, **options).fit(rows, y)
+    assert runs
+    best = objective(model, model.fit(rows.toarray(), y), rows, y)
+    assert objective(model, found, rows, y) < 1.01 * best
+    assert not found.coef_[rows.count_nonzero(axis=0) == 0].any()
+
+
+@slow
+def test_a_brief_fit_goes_on_if_the_loss_is_still_falling():
+    strong, weak, whole = (
+        OrtClassifier(LogisticRegression(C=c), random_state=0, max_iter=60, tol=tol).fit(X, Y > 0)
+        for c, tol in ((0.1, 1e-4), (1e4, 1e-4), (0.1, None))
+    )
+    assert strong.n_iter_ <= 30 < weak.n_iter_
+    assert whole.n_iter_ == 60
+    assert strong.losses(X, Y > 0).mean() == pytest.approx(whole.losses(X, Y > 0).mean(), rel=0.01)
+
+
+@slow
+def test_a_network_copes_with_raw_measurements_and_goes_on_with_new_columns():
+    estimator = OrtRegressor(MLPRegressor(hidden_layer_sizes=(8,)), random_state=0, max_iter=30)
+    dense, found = (
+        estimator.fit(rows[:450], Y[:450]).score(rows[450:], Y[450:])
+        for rows in (MEASURED.toarray(), MEASURED)
+    )
+    assert found > dense > 0.2
+    new = MEASURED[:450].count_nonzero(axis=0) == 0
+    assert not estimator.trained_coef_["coefs_[0]"][new].any()
+    for rows in (MEASURED[450:], MEASURED[450:].toarray()):
+        assert estimator.partial_fit(rows, Y[450:]).score(MEASURED, Y) > found
+    assert estimator.trained_coef_["coefs_[0]"][new].any()
+
+
+def test_an_update_keeps_what_the_model_knew_of_other_columns():
+    known = Ridge(alpha=30).fit(X[:300].toarray(), Y[:300])
+    found = OrtRegressor(known, random_state=0, max_iter=5).fit(X[300:], Y[300:])
+    absent = X[300:].count_nonzero(axis=0) == 0
+    assert known.coef_[absent].any()
+    np.testing.assert_allclose(found.coef_[absent], known.coef_[absent], rtol=1e-6)
+    assert not np.allclose(found.coef_, known.coef_)
+    assert found.coef_.shape == (WIDTH,)
