@@ -27,7 +27,7 @@ _COPIED = 2**22
 def wide_matrices(rows: Rows) -> dict[str, Csr]:
     """Find the inputs that are sparse, and would cost much more if they were made dense."""
     columns = rows.columns if isinstance(rows, Table) else {}
-    return {name: x for name, x in columns.items() if _is_wide(x)}
+    return {name: x for name, x in columns.items() if is_wide(x)}
 
 
 def as_matrix(rows: Rows, name: str) -> Csr:
@@ -52,7 +52,7 @@ def _rows_per_piece(rows: Rows) -> int:
     return math.ceil(8 * _PIECE / row_bytes(rows.types))
 
 
-def _is_wide(x: Any) -> bool:
+def is_wide(x: Any) -> bool:
     if not issparse(x) or x.ndim != 2:
         return False
     return bool(x.shape[1] > _NARROW and x.nnz <= _FULL * x.shape[0] * x.shape[1])

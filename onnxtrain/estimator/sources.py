@@ -14,6 +14,7 @@ from onnxtrain.data import inputs
 from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.sample_weights import read_sample_weight
+from onnxtrain.data.sparse import is_wide
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
 from onnxtrain.data.text import Vocabularies
@@ -143,7 +144,8 @@ def _open_sklearn(
     width = (inputs.first_row_after(steps, X) if matrix is None else matrix).shape[1]
     dtype = settings.dtype or np.dtype(np.float32)
     shape: dict[str, Any] = {"n_features": width, "outputs": outputs, "dtype": dtype}
-    source = SklearnSource.open(predictor, steps, name, columns, **shape, fresh=not fitted, rng=rng)
+    shape |= {"fresh": not fitted, "rng": rng if _draws(settings, predictor, matrix) else None}
+    source = SklearnSource.open(predictor, steps, name, columns, **shape)
     if not fitted and source.link == "identity" and getattr(predictor, "power", 0) != 0:
         # Random weights would predict means below 0, where Tweedie's deviance is steepest.
         start = {"coef_": np.zeros((1, width)), "intercept_": y.mean(keepdims=True).ravel()}
@@ -155,6 +157,16 @@ def _open_sklearn(
     check_rows(rows, y)
     coding = Coding(outputs.classes, outputs.rank if classifies else y.ndim, outputs.multilabel)
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
+
+
+def _draws(settings: Settings, predictor: Any, matrix: Any) -> bool:
+    """Tell whether fresh weights must be drawn: "auto" starts a sparse linear model from zero.
+
+    A checkpoint is known by the weights that were drawn, used or not.
+    """
+    if settings.rule or settings.checkpoint or not settings.backend.device.is_cpu:
+        return True
+    return isinstance(predictor, objectives.MLPS) or not is_wide(matrix)
 
 
 def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps, Any]:

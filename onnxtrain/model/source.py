@@ -133,14 +133,13 @@ class Source(ABC):
 
     def as_stored(self, params: Arrays) -> dict[str, Array]:
         """Round the weights as the saved file will. Any that it cannot hold stay as they are."""
-        with np.errstate(over="ignore"):
-            rounded = {n: w.astype(self.arrays[n].dtype, copy=False) for n, w in params.items()}
-        return {
-            name: w
-            if rounded[name] is w or not np.isfinite(rounded[name]).all()
-            else rounded[name].astype(w.dtype)
-            for name, w in params.items()
-        }
+        stored = dict(params)
+        for name, w in params.items():
+            if not np.can_cast(w.dtype, dtype := self.arrays[name].dtype):
+                with np.errstate(over="ignore"):
+                    rounded = w.astype(dtype)
+                stored[name] = rounded.astype(w.dtype) if np.isfinite(rounded).all() else w
+        return stored
 
     def review(self, params: Arrays, features: Rows) -> list[str]:
         """List warnings about what saving would do to these trained weights."""

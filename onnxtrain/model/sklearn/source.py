@@ -94,9 +94,9 @@ class SklearnSource(Source):
         outputs: Outputs,
         dtype: DType,
         fresh: bool,
-        rng: np.random.Generator,
+        rng: np.random.Generator | None,
     ) -> Self:
-        """Take the weights of a fitted predictor, or draw `fresh` ones."""
+        """Take the weights of a fitted predictor, or draw `fresh` ones. With no `rng`, they are 0."""
         if not fresh:
             return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
         _check_outputs(predictor, outputs)
@@ -104,8 +104,9 @@ class SklearnSource(Source):
             predictor = _relabelled(predictor, outputs.classes)  # A search saw only those in y.
         blank = _blank_weights(predictor, n_features, outputs.width)
         source = cls(predictor, steps, name, columns, outputs, blank, dtype)
-        trained = {key: array for key, array in blank.items() if key in source.roles}
-        source.arrays = blank | draw_weights(trained, source.roles, rng)
+        if rng is not None:
+            trained = {key: array for key, array in blank.items() if key in source.roles}
+            source.arrays = blank | draw_weights(trained, source.roles, rng)
         return source
 
     @cached_property

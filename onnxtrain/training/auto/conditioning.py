@@ -44,7 +44,8 @@ def condition(
     drawn = weights if fresh else {}
     if fresh and last is not None:
         # What random weights compute stays in a model as noise. One layer has no symmetry to break.
-        weights[last.kernel] = weights[last.kernel] * (0.01 if first is last else 0.2)
+        share = 0.2 if first is not last else 0.0 if layers.sparse else 0.01
+        weights[last.kernel] = weights[last.kernel] * share
     if last is not None and not term.classifies:
         y = layers.data.targets.take(layers.sample)[term.target]
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)

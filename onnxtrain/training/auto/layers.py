@@ -46,7 +46,7 @@ class OuterLayers:
         #: The one layer, if nothing else trains. Every loss of ours is then convex.
         self.only = only if only and set(network.initial) <= {only.kernel, only.bias} else None
         #: What the first layer reads, if that is sparse. Its columns are those of the weights.
-        self.sparse = self.first and trainer.selections(data.features).get(self.first.kernel)
+        self.sparse = trainer.selections(data.features).get(self.first.kernel if self.first else "")
         if self.sparse:
             self.sample = _sample(data, _SAMPLE)
 

@@ -30,7 +30,7 @@ _FEWEST_STEPS = 200
 # epoch keeps this many steps.
 _SPARSE_BATCH, _SPARSE_STEPS = 1000, 16
 # A brief fit has at least this many epochs, and goes on if its second half gained this share.
-_BRIEF_EPOCHS, _STILL_FALLING = 10, 0.15
+_BRIEF_EPOCHS, _STILL_FALLING = 10, 0.25
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
 # Data often drifts by an offset, which the last bias follows at little risk of overfitting. Such
@@ -125,13 +125,15 @@ class AutoRate(Schedule):
             wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
             passes = math.ceil(min(wanted, affordable) / steps)
+        if convex and layers.sparse and not proximal and self._may_be_brief(trainer):
+            n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / (steps * passes)))
+            if 2 * n_epochs <= state.horizon:
+                state, plan = replace(state, horizon=n_epochs), replace(plan, brief=True)
         total_steps = state.horizon * steps * passes
         rate, objective = find_rate(trainer, state, batches, total_steps, self.fresh)
         rate = max(rate, _RATE_IF_PROXIMAL) if proximal else rate
         plan = replace(plan, passes=passes, unit=min(1.0, 3 * abs(objective)))
         state = replace(state, found_rate=rate, plan=plan)
-        if convex and layers.sparse and not proximal:
-            return trainer, self._abridged(trainer, state, steps * passes)
         if convex or not whole:  # A sample overfits sooner than all the rows do.
             return trainer, state
         judged = replace(self, drawn=self.drawn or knows_nothing(trainer, state, batches))
@@ -147,8 +149,11 @@ class AutoRate(Schedule):
         if plan.convex and trainer.recipe.optimizer.is_proximal:
             # A proximal step needs the weights' own coordinates, so momentum must do instead.
             rule = LearningRateAdam(1.0, beta_1=0.99, learning_rate="cosine")
+        elif plan.convex and layers.sparse:
+            # The bias has far to go, and must soon forget how large its first gradients were.
+            rule = LearningRateAdam(1.0, beta_2=0.9, learning_rate="cosine")
         elif plan.convex and layers.only:
-            whiten = int(layers.only.features.dims[1]) <= MOST_FEATURES
+            whiten = state.params[layers.only.kernel].shape[layers.only.axis] <= MOST_FEATURES
         found, params = condition(
             trainer.recipe, layers, state.params, self, whiten, plan.bias_gain
         )
@@ -167,15 +172,12 @@ class AutoRate(Schedule):
             return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
         return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
 
-    def _abridged(self, trainer: LocalTrainer, state: TrainState, steps: int) -> TrainState:
-        """Plan a brief fit on sparse columns, most of which a few visits each will settle."""
-        n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / steps))
+    def _may_be_brief(self, trainer: LocalTrainer) -> bool:
+        """Tell whether a few visits to each sparse column are likely to settle its weights."""
         conditioning = trainer.recipe.optimizer.conditioning
         # Columns that needed scaling are measurements, whose correlations take long to resolve.
         uneven = conditioning.means is not None or any(map(np.ptp, conditioning.gains.values()))
-        if uneven or self.tol is None or self.early_stopping or 2 * n_epochs > state.horizon:
-            return state
-        return replace(state, horizon=n_epochs, plan=replace(state.plan, brief=True))
+        return not (uneven or self.tol is None or self.early_stopping)
 
     def prolong(self, state: TrainState) -> TrainState:
         if not state.plan.brief or state.epochs_in_fit < state.horizon:

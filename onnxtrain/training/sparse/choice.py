@@ -58,7 +58,7 @@ def sparse_trainer(
     pulled = tuple(n for n in tables if params[n].penalized and any(skipping.strengths))
     # Under "auto", a column without entries has its best weight at once.
     settled = schedule.fresh or (schedule.minimizes and pulled and is_linear(lookups))
-    clears = settled and skipping.rule and not asked and schedule.needs_tuning(start)
+    clears = settled and schedule.needs_tuning(start)
     cleared = tuple(name for name in tables if clears and lookups.tables[name].matrix)
     compaction = Compaction(tables, start, tuple(n for n in pulled if n not in cleared), cleared)
     conditioning = compaction.narrow_conditioning(recipe.optimizer.conditioning)
