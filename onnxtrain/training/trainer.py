@@ -57,14 +57,14 @@ class LocalTrainer:
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
     #: What the sparse trainers that stand in for this one have found and compiled.
-    shared: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
     _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
     _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
 
     def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
-        return replace(self, recipe=replace(self.recipe, optimizer=optimizer))
+        return replace(self, recipe=replace(self.recipe, optimizer=optimizer), shared={})
 
     def load(self, data: Split[Batches]) -> Split[Batches]:
         """Put the rows through the frozen part, if there is one."""

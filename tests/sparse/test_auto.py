@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from scipy import sparse
-from sklearn.linear_model import Lasso, LogisticRegression, Ridge
+from sklearn.linear_model import Lasso, Ridge
 from sklearn.neural_network import MLPRegressor
+from sklearn.svm import LinearSVC
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from tests.sparse.samples import WIDTH, sparse_runs, texts
@@ -45,13 +46,16 @@ def test_a_linear_model_ends_near_its_minimum(model, rows, y, options):
 
 @slow
 def test_a_brief_fit_goes_on_if_the_loss_is_still_falling():
+    rows, signal = texts(2000)
     strong, weak, whole = (
-        OrtClassifier(LogisticRegression(C=c), random_state=0, max_iter=60, tol=tol).fit(X, Y > 0)
-        for c, tol in ((0.1, 1e-4), (1e4, 1e-4), (0.1, None))
+        OrtClassifier(LinearSVC(C=c), random_state=0, max_iter=60, tol=tol).fit(
+            rows, signal[:, 0] > 0
+        )
+        for c, tol in ((0.01, 1e-4), (100, 1e-4), (0.01, None))
     )
     assert strong.n_iter_ <= 30 < weak.n_iter_
     assert whole.n_iter_ == 60
-    assert strong.losses(X, Y > 0).mean() == pytest.approx(whole.losses(X, Y > 0).mean(), rel=0.01)
+    assert strong.train_losses_[-1] == pytest.approx(whole.train_losses_[-1], rel=0.01)
 
 
 @slow

@@ -60,8 +60,8 @@ def fit_until(estimator, rows, epochs, error, kind=SparseTrainer):
             )
             for model, more, n in [
                 (MLPClassifier((3,)), {"max_iter": 4, "tol": None}, 2),
-                (LogisticRegression(C=1e4), {"max_iter": 40}, 5),
-                (LogisticRegression(C=1e4), {"max_iter": 40}, 22),
+                (LogisticRegression(C=1e4), {"max_iter": 40, "batch_size": 7}, 5),
+                (LogisticRegression(C=1e4), {"max_iter": 40, "batch_size": 7}, 22),
             ]
         ),
     ],

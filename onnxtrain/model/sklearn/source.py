@@ -96,7 +96,7 @@ class SklearnSource(Source):
         fresh: bool,
         rng: np.random.Generator | None,
     ) -> Self:
-        """Take the weights of a fitted predictor, or draw `fresh` ones. With no `rng`, they are 0."""
+        """Take the weights of a fitted predictor, or `fresh` ones: from `rng`, or else zeros."""
         if not fresh:
             return cls(predictor, steps, name, columns, outputs, read_weights(predictor), dtype)
         _check_outputs(predictor, outputs)

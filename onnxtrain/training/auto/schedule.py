@@ -125,8 +125,8 @@ class AutoRate(Schedule):
             wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
             passes = math.ceil(min(wanted, affordable) / steps)
-        if convex and layers.sparse and not proximal and self._may_be_brief(trainer):
-            n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / (steps * passes)))
+        if convex and layers.sparse and steps >= _STEPS_IF_CONVEX and self._may_be_brief(trainer):
+            n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / steps))
             if 2 * n_epochs <= state.horizon:
                 state, plan = replace(state, horizon=n_epochs), replace(plan, brief=True)
         total_steps = state.horizon * steps * passes
@@ -174,10 +174,10 @@ class AutoRate(Schedule):
 
     def _may_be_brief(self, trainer: LocalTrainer) -> bool:
         """Tell whether a few visits to each sparse column are likely to settle its weights."""
-        conditioning = trainer.recipe.optimizer.conditioning
+        conditioning = (optimizer := trainer.recipe.optimizer).conditioning
         # Columns that needed scaling are measurements, whose correlations take long to resolve.
         uneven = conditioning.means is not None or any(map(np.ptp, conditioning.gains.values()))
-        return not (uneven or self.tol is None or self.early_stopping)
+        return not (uneven or optimizer.is_proximal or self.tol is None or self.early_stopping)
 
     def prolong(self, state: TrainState) -> TrainState:
         if not state.plan.brief or state.epochs_in_fit < state.horizon:

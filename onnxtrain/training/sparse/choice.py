@@ -7,7 +7,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.split import Split
 from onnxtrain.errors import UnsupportedModelError, listed
-from onnxtrain.learning import BaseLearningRate, LearningRateSGD
+from onnxtrain.learning import LearningRateSGD
 from onnxtrain.learning.penalties import is_elementwise
 from onnxtrain.model.lookups import Lookups
 from onnxtrain.model.network import Network
@@ -39,7 +39,10 @@ def sparse_trainer(
     if trainer.frozen and data.validation and data.validation.shape.inputs != batches.shape.inputs:
         return None  # Those rows go through another network.
     skipping = _skipping(recipe.optimizer, schedule)
-    asked, wide = _is_lazy(schedule.rule), tuple(wide_matrices(batches.dataset.features))
+    asked, wide = (
+        getattr(schedule.rule, "lazy", False),
+        tuple(wide_matrices(batches.dataset.features)),
+    )
     find = partial(_find_tables, recipe.network, batches, skipping, asked)
     key = batches.shape, wide, skipping.whole, asked
     if not (lookups := cached(trainer.shared, key, find, 16)).tables:
@@ -63,18 +66,20 @@ def sparse_trainer(
     compaction = Compaction(tables, start, tuple(n for n in pulled if n not in cleared), cleared)
     conditioning = compaction.narrow_conditioning(recipe.optimizer.conditioning)
     recipe = replace(recipe, optimizer=replace(recipe.optimizer, conditioning=conditioning))
-    sparse = {"lookups": lookups, "compaction": compaction, "skipping": skipping}
-    return SparseTrainer(recipe, trainer.backend, **sparse).sharing(trainer)
+    return SparseTrainer(
+        recipe,
+        trainer.backend,
+        shared=trainer.shared,
+        lookups=lookups,
+        compaction=compaction,
+        skipping=skipping,
+    )
 
 
 def is_linear(lookups: Lookups) -> bool:
     """Tell whether all that trains is one kernel with a sparse input, and biases."""
     biases = all(p.role.kind == "bias" for p in lookups.rest.params.values())
     return biases and len(lookups.tables) == len(lookups.matrices) == 1
-
-
-def _is_lazy(rule: BaseLearningRate) -> bool:
-    return bool(getattr(rule, "lazy", False))
 
 
 def _skipping(optimizer: Optimizer, schedule: Schedule) -> Skipping:

@@ -54,6 +54,9 @@ class UsedRows:
         places[rows] = np.arange(len(rows))
         return cls(lookup, rows, places, marks[rows] == 1)
 
+    def compacted(self, selection: Selection) -> Selection:
+        return selection.compacted(self.places, len(self.rows))
+
     def narrow(self, array: Array) -> Array:
         """Keep the used rows of an array that broadcasts to the table."""
         if array.ndim < 2 or array.shape[self.lookup.axis] != self.lookup.height:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from onnxtrain.data.sparse import LookedUp, Selection
 from onnxtrain.data.tables import BatchShape, Rows, slices
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.lookups import Lookups
-from onnxtrain.runtime import CPU
+from onnxtrain.runtime import CPU, Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.training.sparse.compaction import IDLE, Compaction
 from onnxtrain.training.sparse.decay import UNMOVED, Decay, IdleWeights, longest_decay
@@ -32,7 +32,7 @@ from onnxtrain.training.sparse.graphs import (
 )
 from onnxtrain.training.sparse.tables import Part, TableState
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.step import weight_key
+from onnxtrain.training.step import Recipe, weight_key
 from onnxtrain.training.trainer import Epoch, LocalTrainer
 
 _T = TypeVar("_T")
@@ -64,11 +64,6 @@ class SparseTrainer(LocalTrainer):
     _selections: dict[int, tuple[Rows, dict[str, Selection]]] = field(default_factory=dict)
     _chances: dict[str, Array] = field(default_factory=dict)
 
-    def sharing(self, trainer: LocalTrainer) -> Self:
-        """Keep the graphs with the `trainer` of the same recipe, for the next fit to find."""
-        vars(self).update(shared=trainer.shared)
-        return self
-
     def _graph(self, kind: Callable[..., _T], key: Hashable, *arguments: Any) -> _T:
         make = partial(kind, self.recipe, self.lookups, self.backend, *arguments)
         graph: _T = cached(self.shared, (kind, self.lookups, key), make, 16)
@@ -86,11 +81,9 @@ class SparseTrainer(LocalTrainer):
     def selections(self, rows: Rows) -> dict[str, Selection]:
         def make() -> tuple[Rows, dict[str, Selection]]:
             used, found = self.compaction.tables, self.lookups.selections(rows)
-            return rows, {
-                n: x.compacted(used[n].places, len(used[n].rows)) for n, x in found.items()
-            }
+            return rows, {name: used[name].compacted(each) for name, each in found.items()}
 
-        return cached(self._selections, id(rows), make, 2)[1]
+        return cached(self._selections, id(rows), make, 2)[1]  # It holds `rows`, and so their id.
 
     # Training
 
@@ -106,7 +99,7 @@ class SparseTrainer(LocalTrainer):
 
         return epoch
 
-    def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> Any:
+    def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> SparseState:  # type: ignore[override]
         update, dtype = self._update, self.recipe.network.dtype
         tensors = {weight_key(name): params[name] for name in self.recipe.network.initial}
         for key, name in update.memory.items():
@@ -121,28 +114,25 @@ class SparseTrainer(LocalTrainer):
     def _extras(self, name: str, batches: Batches) -> dict[str, Array]:
         """Make what the update reads for each row of a table, besides its state."""
         conditioning, used = self.recipe.optimizer.conditioning, self.compaction.tables[name]
+        selection, extras = self.selections(batches.dataset.features)[name], {}
 
         def chances() -> Array:
-            selection = self.selections(batches.dataset.features)[name]
             return cached(self._chances, name, partial(used.chances, selection, batches), 64)
 
-        def by_rows(array: Array | None) -> Array:
-            return np.asarray(used.lookup.by_rows(np.atleast_2d(np.asarray(array))))
-
-        makers: dict[str, Callable[[], Array]] = {
+        if (key := extra_key("emphasis", name)) in self._update.inputs:
             # A row that one step in n reads takes n steps' penalty, which keeps the minimum.
-            "emphasis": lambda: 1 / chances()[:, None],
-            "gain": lambda: by_rows(conditioning.gains[name]),
-            # To centre a column would move its weights in every step.
-            "means": lambda: by_rows(conditioning.means) * (chances()[:, None] > 0.5),
-        }
-        made = {
-            k: make() for k, make in makers.items() if extra_key(k, name) in self._update.inputs
-        }
-        zeros = np.zeros((len(used.rows), 1), dtype := self.recipe.network.dtype)
-        return {extra_key(kind, name): zeros + x.astype(dtype) for kind, x in made.items()}
+            extras[key] = 1 / chances()[:, None]
+        if name in conditioning.gains:
+            gain = np.atleast_2d(conditioning.gains[name])
+            extras[extra_key("gain", name)] = used.lookup.by_rows(gain)
+        if conditioning.means is not None and name == conditioning.kernel:
+            # Centring moves a column's weights in every step, so only a common one can have it.
+            common = chances()[:, None] > 0.5
+            extras[extra_key("means", name)] = used.lookup.by_rows(conditioning.means) * common
+        zeros = np.zeros((len(used.rows), 1), self.recipe.network.dtype)
+        return {key: zeros + array.astype(zeros.dtype) for key, array in extras.items()}
 
-    def read(self, buffers: Any) -> tuple[Any, Any]:
+    def read(self, buffers: SparseState) -> tuple[Arrays, Arrays]:  # type: ignore[override]
         arrays = dict(buffers.tensors)
         for name, lookup in self.lookups.tables.items():
             arrays |= {key: lookup.by_rows(x) for key, x in buffers.tables[name].state.items()}
@@ -151,7 +141,7 @@ class SparseTrainer(LocalTrainer):
 
     def run(
         self,
-        buffers: Any,
+        buffers: SparseState,  # type: ignore[override]
         batches: Batches,
         order: Array,
         step_size: float,
@@ -316,5 +306,5 @@ class SparseTrainer(LocalTrainer):
         return self.compaction.idle_weights(*self.skipping.strengths)
 
 
-def _trainer_of_the_rest(recipe: Any, lookups: Lookups, backend: Any) -> LocalTrainer:
+def _trainer_of_the_rest(recipe: Recipe, lookups: Lookups, backend: Backend) -> LocalTrainer:
     return LocalTrainer(without_tables(recipe, lookups.rest), backend)
