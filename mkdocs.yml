@@ -22,6 +22,7 @@ nav:
   - Utilities: utilities.md
   - Devices: devices.md
   - Large data: large-data.md
+  - Sparse matrices and embeddings: sparse.md
   - Other languages: other-languages.md
   - Operators: operators.md
   - Performance: performance.md

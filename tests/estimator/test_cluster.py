@@ -16,6 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from onnxtrain import ConvergenceError, OrtClassifier, OrtRegressor
 from onnxtrain.training import callbacks
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, network
+from tests.sparse.samples import texts
 from tests.support import normal, parse
 
 distributed = pytest.importorskip("distributed")
@@ -103,6 +104,14 @@ def test_frames_with_an_empty_partition_go_through_frozen_steps(client):
     assert_same_weights(there, here.fit(frame[columns], frame["y"]), atol=1e-6)
     assert there.feature_names_in_.tolist() == columns
     assert there.score(lazy[columns], lazy["y"]) == here.score(frame[columns], frame["y"])
+
+
+def test_wide_sparse_blocks_take_the_ordinary_step(client):
+    matrix, signal = texts(200)
+    rows = da.from_array(sparse.csr_matrix(matrix), (100, -1), asarray=False)
+    trainer = OrtRegressor(max_iter=20, random_state=0).fit(rows, da.from_array(signal[:, 0], 100))
+    assert trainer.score(matrix, signal[:, 0]) > 0.8
+    np.testing.assert_allclose(trainer.predict(rows), trainer.predict(matrix.toarray()), atol=1e-4)
 
 
 def test_sparse_blocks_and_several_labels(client):

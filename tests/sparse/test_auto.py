@@ -1,6 +1,7 @@
 """Under "auto", steps skip rows, and a linear model still reaches scikit-learn's minimum."""
 
 import numpy as np
+import onnx
 import pytest
 from scipy import sparse
 from sklearn.linear_model import Lasso, Ridge
@@ -9,7 +10,7 @@ from sklearn.svm import LinearSVC
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from tests.sparse.samples import WIDTH, sparse_runs, texts
-from tests.support import normal
+from tests.support import normal, run
 
 X, SIGNAL = texts(600)
 Y = SIGNAL[:, 0] + normal(600, seed=3)
@@ -71,6 +72,22 @@ def test_a_network_copes_with_raw_measurements_and_goes_on_with_new_columns():
     for rows in (MEASURED[450:], MEASURED[450:].toarray()):
         assert estimator.partial_fit(rows, Y[450:]).score(MEASURED, Y) > found
     assert estimator.trained_coef_["coefs_[0]"][new].any()
+
+
+@slow
+def test_the_exported_step_goes_on_from_the_whole_table(tmp_path):
+    estimator = OrtRegressor(MLPRegressor(hidden_layer_sizes=(3,)), random_state=0, max_iter=2)
+    estimator.fit(MEASURED, Y).export_training_step(tmp_path / "step.onnx")
+    step, rows = onnx.load(tmp_path / "step.onnx"), MEASURED[:20].toarray().astype(np.float32)
+    feeds = {"input.X": rows, "target": Y[:20].astype(np.float32)}
+    for value in (x for x in step.graph.input if x.name not in feeds):
+        kind = value.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        feeds[value.name] = np.zeros([size.dim_value for size in kind.shape.dim], dtype)
+    results = dict(zip((y.name for y in step.graph.output), run(step, **feeds), strict=True))
+    expected = estimator.partial_fit(rows, Y[:20]).trained_coef_["coefs_[0]"]
+    estimator.load_training_state({k: x for k, x in results.items() if k.startswith("next.")})
+    np.testing.assert_allclose(estimator.trained_coef_["coefs_[0]"], expected, 1e-4, 1e-6)
 
 
 def test_an_update_keeps_what_the_model_knew_of_other_columns():
