@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -123,9 +124,13 @@ def test_insisting_names_what_cannot_be_compiled():
     assert_same_weights(trainer.fit(X, CODES), clone(trainer).set_params(jit=False).fit(X, CODES))
 
 
-def test_without_llvmlite_auto_uses_onnxruntime_and_true_says_what_to_install(monkeypatch):
+@pytest.mark.parametrize(
+    "llvmlite", [None, SimpleNamespace(binding=SimpleNamespace(llvm_version_info=(15, 0, 7)))]
+)
+def test_without_a_recent_llvmlite_only_true_fails(llvmlite, monkeypatch):
     monkeypatch.setattr(machine, "_machine", machine._machine.__wrapped__)
-    monkeypatch.setitem(sys.modules, "llvmlite.binding", None)
+    monkeypatch.setitem(sys.modules, "llvmlite", llvmlite)
+    monkeypatch.setitem(sys.modules, "llvmlite.binding", llvmlite and llvmlite.binding)
     trainer = OrtClassifier(network(), learning_rate="adam", **QUICK)
     assert_same_weights(trainer.fit(X, CODES), clone(trainer).set_params(jit=False).fit(X, CODES))
     with pytest.raises(UnsupportedModelError, match=r"onnxtrain\[jit\]"):

@@ -12,6 +12,7 @@ from onnxtrain.runtime.forks import opening
 from onnxtrain.runtime.jit.code import Code
 from onnxtrain.runtime.jit.nodes import NotCompilableError
 
+_INSTALL = "pip install 'onnxtrain[jit]'"
 _DRIVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 # In x86's control register: read denormal numbers as zero, and never make them. They are slow.
 _NO_DENORMALS = 0x8040
@@ -21,6 +22,8 @@ class Machine:
     """This processor, and the kernels that have been compiled for it."""
 
     def __init__(self, llvm: Any) -> None:
+        if llvm.llvm_version_info < (20,):  # An older numba may have brought it.
+            raise NotCompilableError(f"llvmlite is older than 0.45 ({_INSTALL})")
         llvm.check_jit_execution()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -69,7 +72,7 @@ def _machine() -> Machine:
 
         return Machine(llvmlite.binding)
     except ImportError:
-        raise NotCompilableError("llvmlite is missing (pip install 'onnxtrain[jit]')") from None
+        raise NotCompilableError(f"llvmlite is missing ({_INSTALL})") from None
     except (OSError, RuntimeError) as error:
         raise NotCompilableError(f"llvmlite does not work here ({error})") from None
 
