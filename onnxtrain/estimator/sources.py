@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
@@ -85,6 +87,12 @@ class Opened:
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of the model, with any new weights drawn from `rng`."""
+    # A pipeline's steps and a search are fitted here, which may take too long for a pause.
+    with collected_afterwards() if is_onnx(settings.model) else nullcontext():
+        return _open_and_edit(settings, data, rng)
+
+
+def _open_and_edit(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     opened = _open(settings, data, rng)
     if settings.extends:
         opened = with_new_labels(settings, opened, data.classes, settings.output, {})

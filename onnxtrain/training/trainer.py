@@ -1,6 +1,5 @@
 """Run epochs and evaluate objectives: the interface, and the trainer for this process."""
 
-import gc
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -14,6 +13,7 @@ from onnxtrain.data.sparse import Selection
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape, Rows
 from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
@@ -31,7 +31,6 @@ _Batches = TypeVar("_Batches", contravariant=True)
 Epoch: TypeAlias = Callable[[TrainState, float], TrainState]
 
 _CACHED_SHAPES = 4
-_LARGE_BYTES = 2**25
 
 
 class Trainer(Protocol[_Batches]):
@@ -192,9 +191,7 @@ class LocalTrainer:
 
     def _program(self, shape: BatchShape) -> Program:
         def build() -> Program:
-            program = self.backend.compile_step(self._step(shape))
-            if sum(array.nbytes for array in self.recipe.network.initial.values()) > _LARGE_BYTES:
-                gc.collect()  # Cyclic graphs from opening the model hold copies of the weights.
-            return program
+            with collected_afterwards():
+                return self.backend.compile_step(self._step(shape))
 
         return cached(self._programs, shape, build, _CACHED_SHAPES)
