@@ -29,8 +29,9 @@ _FEWEST_STEPS = 200
 # Few rows of a sparse matrix share a column, so a batch may grow to this many rows, as long as an
 # epoch keeps this many steps.
 _SPARSE_BATCH, _SPARSE_STEPS = 1000, 16
-# A brief fit has at least this many epochs, and goes on if its second half gained this share.
-_BRIEF_EPOCHS, _STILL_FALLING = 10, 0.25
+# A brief fit has at least this many epochs. If its second half gained this share of the final loss,
+# it is made this many times as long.
+_BRIEF_EPOCHS, _STILL_FALLING, _PROLONGED = 10, 0.25, 3
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
 # Data often drifts by an offset, which the last bias follows at little risk of overfitting. Such
@@ -182,11 +183,15 @@ class AutoRate(Schedule):
     def prolong(self, state: TrainState) -> TrainState:
         if not state.plan.brief or state.epochs_in_fit < state.horizon:
             return state
-        halfway, last = state.train_losses[-math.ceil(state.horizon / 2)], state.train_losses[-1]
-        if halfway - last <= _STILL_FALLING * abs(last):
+        curve = state.train_losses[-state.horizon :]
+        halfway, last = curve[len(curve) // 2], curve[-1]
+        # A loss that began by rising falls as the steps shrink, and not for want of epochs.
+        overshot = min(curve[: len(curve) // 2]) < halfway or curve[1] > curve[0]
+        if overshot or halfway - last <= _STILL_FALLING * abs(last):
             return state
+        horizon = min(_PROLONGED * state.horizon, self.n_epochs)
         plan = replace(state.plan, brief=False)
-        return replace(state, horizon=self.n_epochs, plan=plan, best_loss=math.inf)
+        return replace(state, horizon=horizon, plan=plan, best_loss=math.inf)
 
     def length(self, state: TrainState) -> int:
         return min(self.n_epochs, state.horizon)
