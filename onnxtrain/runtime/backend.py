@@ -34,7 +34,7 @@ class Backend:
             except NotCompilableError as error:
                 raise UnsupportedModelError(
                     f"jit=True, but the step cannot be compiled: {error}. With jit='auto', "
-                    "onnxruntime runs what cannot."
+                    "such a step runs on onnxruntime."
                 ) from None
         may_compile = self.jit is None and self.device.is_cpu
         compiled = compile_what_pays(tuned, self.n_threads) if may_compile else None

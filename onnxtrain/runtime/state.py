@@ -98,6 +98,7 @@ class Stateful:
     def in_place(self) -> Arrays:
         """Give the arrays on the CPU, to be overwritten. A pin on them gets a copy instead."""
         if (pinned := self.pinned) is self.current:
+            # Earlier states read through the pinned object, so it is that which must move.
             copy = self._allocate(_set_aside(pinned.views))
             self.current = Buffers(pinned.values, pinned.views)
             pinned.values, pinned.views = copy.values, copy.views

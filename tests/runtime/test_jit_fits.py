@@ -19,6 +19,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import onnxtrain
 from onnxtrain import (
+    BaseLearningRate,
     ConvergenceError,
     LearningRateAdam,
     LearningRateSGD,
@@ -27,7 +28,7 @@ from onnxtrain import (
     UnsupportedModelError,
 )
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
-from onnxtrain.runtime.jit import machine
+from onnxtrain.runtime.jit import in_place, machine
 from onnxtrain.runtime.program import StepState
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, network
 from tests.support import require_extra
@@ -119,7 +120,7 @@ def test_a_search_compiles_nothing_for_other_sizes_rates_and_penalties():
 @compiles
 def test_insisting_names_what_cannot_be_compiled():
     trainer = OrtClassifier(network("y = Sin(z)"), learning_rate=0.1, **QUICK)
-    with pytest.raises(UnsupportedModelError, match=r"jit=True.* operator Sin"):
+    with pytest.raises(UnsupportedModelError, match=r"jit=True.* Sin node"):
         clone(trainer).set_params(jit=True).fit(X, CODES)
     assert_same_weights(trainer.fit(X, CODES), clone(trainer).set_params(jit=False).fit(X, CODES))
 
@@ -135,6 +136,39 @@ def test_without_a_recent_llvmlite_only_true_fails(llvmlite, monkeypatch):
     assert_same_weights(trainer.fit(X, CODES), clone(trainer).set_params(jit=False).fit(X, CODES))
     with pytest.raises(UnsupportedModelError, match=r"onnxtrain\[jit\]"):
         trainer.set_params(jit=True).fit(X, CODES)
+
+
+class Guarded(BaseLearningRate):
+    def update(self, g, weight, gradient, step):
+        return weight - step.rate * gradient / (abs(gradient) + 1e-38)
+
+
+class Still(BaseLearningRate):
+    def update(self, g, weight, gradient, step):
+        return weight
+
+
+def test_a_denormal_epsilon_still_guards_a_division(engine):
+    trainer = OrtRegressor(Ridge(alpha=0), learning_rate=Guarded(0.01), **QUICK)
+    coef = trainer.fit(X * [1, 1, 1, 0], TARGETS["single"]).coef_
+    assert np.isfinite(coef).all()
+
+
+def test_a_rule_may_leave_every_weight_as_it_is(engine):
+    trainer = OrtRegressor(network(), learning_rate=Still(0.01), **QUICK).fit(X, TARGETS["multi"])
+    np.testing.assert_array_equal(trainer.trained_coef_["b2"], 0)
+
+
+@compiles
+def test_an_update_is_whole_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(in_place, "_NUMBERS_PER_THREAD", 1)
+    trainer = OrtClassifier(MLPClassifier((600, 600)), learning_rate="adam", n_threads=2, **QUICK)
+    expected = clone(trainer).fit(X, CODES)
+    monkeypatch.setattr(in_place.Thread, "start", refuse)
+    assert_same_weights(trainer.fit(X, CODES), expected)
 
 
 def test_a_checkpoint_goes_on_with_the_other_back_end(tmp_path):

@@ -191,8 +191,15 @@ def test_what_matrices_of_floats_cannot_express_is_left_to_onnxruntime(formula):
     inputs = g.input("a", np.float32, [2, 3, 4]), g.input("n", np.int64, [2, 1])
     dtype = np.dtype(np.float32)
     nodes = {x: lowering.Node("input", lowering.matrix(x.shape), dtype) for x in inputs}
-    with pytest.raises(NotCompilableError, match="it applies"):
+    with pytest.raises(NotCompilableError, match="no operation on matrices"):
         lowering.lower([formula(g, *inputs)], nodes, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_whole_powers_are_exact(dtype):
+    x, y = np.arange(-10, 11, dtype=dtype)[:, None], np.arange(8, dtype=dtype)
+    np.testing.assert_array_equal(evaluate(lambda g, x, y: x**y, x, y, dtype=dtype)[0], x**y)
+    np.testing.assert_array_equal(evaluate(lambda g, x: 2**x, x, dtype=dtype)[0], 2**x)
 
 
 def test_a_label_that_does_not_exist_reads_no_memory():

@@ -74,12 +74,6 @@ def log(x: Node) -> Node:
     return where(x > 0, where(x < math.inf, result, x), where(equal(x, 0), -math.inf, math.nan))
 
 
-def power(x: Node, y: Node) -> Node:
-    size = where(equal(y, 0), 1, where(equal(abs(x), 1), 1, exp(y * log(abs(x)))))
-    signed = where(equal(rint(0.5 * y), 0.5 * y), size, -size)
-    return where(x < 0, where(equal(rint(y), y), signed, math.nan), size)
-
-
 def sigmoid(x: Node) -> Node:
     return 1 / (1 + exp(-x))
 

@@ -1,7 +1,7 @@
 """Leave gradients to onnxruntime, and compile the update into one pass over the state."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import numpy as np
 
@@ -49,13 +49,16 @@ class InPlaceUpdate:
             if not is_right or not array.flags.c_contiguous:  # The kernels rely on this.
                 raise ValueError(f"The model gives {array.dtype}{list(array.shape)} for {value}.")
         buffers, (first, *others) = [self._constants, *arrays], self._routines
-        if not others:
-            return first(buffers)
-        with ThreadPoolExecutor(len(others)) as pool:
-            running = [pool.submit(routine, buffers) for routine in others]
-            first(buffers)
-        for future in running:
-            future.result()
+        running = []
+        for routine in others:
+            try:
+                (thread := Thread(target=routine, args=[buffers])).start()
+                running.append(thread)
+            except RuntimeError:  # None can start while the interpreter shuts down.
+                routine(buffers)
+        first(buffers)
+        for thread in running:
+            thread.join()
 
     def _sweep(self, step: StepGraph, keys: Sequence[str]) -> Sweep:
         results = [step.updated[key] for key in keys]

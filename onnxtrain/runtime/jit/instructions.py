@@ -7,13 +7,15 @@ from onnxtrain.runtime.jit.code import Code
 # No flag lets LLVM reorder or contract, so arithmetic rounds as onnxruntime's does.
 _ARITHMETIC = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
 _COMPARISONS = {"less": "olt", "at_most": "ole", "equal": "oeq"}
-# Each is an instruction on any processor. One that needed a library's function would not link.
+# Each is an instruction on any processor, but for pow. That calls the C library, lane by lane,
+# because only it is exact wherever the result is a whole number.
 _INTRINSICS = {
     "abs": "fabs",
     "copysign": "copysign",
     "fma": "fmuladd",
     "maximum": "maximum",
     "minimum": "minimum",
+    "power": "pow",
     "sqrt": "sqrt",
 }
 

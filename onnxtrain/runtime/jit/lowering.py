@@ -11,10 +11,18 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from onnxtrain.errors import listed
 from onnxtrain.graph import DType, Value, ops_behind
 from onnxtrain.graph.values import ABSENT, Op, look_past
 from onnxtrain.runtime.jit import functions as f
-from onnxtrain.runtime.jit.nodes import Node, NotCompilableError, Shape, apply, where
+from onnxtrain.runtime.jit.nodes import (
+    Node,
+    NotCompilableError,
+    Shape,
+    apply,
+    check_broadcast,
+    where,
+)
 
 #: Takes an operator and a node for each of its inputs, and computes its output.
 Rule: TypeAlias = Callable[..., Node]
@@ -30,8 +38,6 @@ _LARGEST_INTEGER = 2**24
 
 def lower(outputs: Sequence[Value], inputs: Mapping[Value, Node], dtype: DType) -> list[Node]:
     """Compute `outputs` from the nodes that stand for `inputs`."""
-    if dtype not in (np.float32, np.float64):
-        raise NotCompilableError(f"it computes in {dtype}")
     nodes = dict(inputs)
 
     def node_of(value: Value) -> Node:
@@ -42,14 +48,16 @@ def lower(outputs: Sequence[Value], inputs: Mapping[Value, Node], dtype: DType) 
 
     ops = ops_behind(outputs, stop=inputs)
     if unknown := [op for op in ops if op.kind not in ELEMENTWISE and op.kind not in STRUCTURAL]:
-        raise NotCompilableError(f"it holds the operator {unknown[0].kind}")
+        raise NotCompilableError(f"the compiler does not know the {unknown[0]!r}")
     for op in ops:
         try:
             _check_types(op, dtype)
             operands = [None if x is ABSENT else node_of(x) for x in op.inputs]
             nodes[op.output] = _lower(op, operands)
         except NotCompilableError:
-            raise NotCompilableError(f"it applies {op.kind} to {list(op.inputs)}") from None
+            raise NotCompilableError(
+                f"the {op!r} on {listed(op.inputs)} is no operation on matrices of {dtype}"
+            ) from None
     return [node_of(value) for value in outputs]
 
 
@@ -57,7 +65,8 @@ def _lower(op: Op, operands: list[Node | None]) -> Node:
     shape = matrix(op.output.static_shape)
     if op.kind in STRUCTURAL:
         return STRUCTURAL[op.kind](op, *operands).reshaped(shape)
-    aligned = (x and _aligned(x, v, op.output) for x, v in zip(operands, op.inputs, strict=True))
+    pairs = zip(operands, op.inputs, strict=True)
+    aligned = (None if x is None else _aligned(x, value, op.output) for x, value in pairs)
     return ELEMENTWISE[op.kind](op, *aligned).expanded(shape)
 
 
@@ -74,7 +83,7 @@ def constant(content: object, shape: Shape, dtype: DType) -> Node:
 def _aligned(x: Node, value: Value, result: Value) -> Node:
     """Lay out an operand so that it broadcasts against a matrix as it does against `result`."""
     x = x.reshaped(matrix((1,) * (result.rank - value.rank) + _sizes(value)))
-    x.expanded(matrix(result.static_shape))  # Raises if only some of the later axes broadcast.
+    check_broadcast(x.shape, matrix(result.static_shape))  # Not if only some later axes do.
     return x
 
 
@@ -188,12 +197,10 @@ def _cast(op: Op, x: Node) -> Node:
 
 @rule(ELEMENTWISE, "Pow")
 def _pow(op: Op, x: Node, y: Node) -> Node:
-    base, exponent = (value.scalar for value in op.inputs)
+    exponent = op.inputs[1].scalar
     if exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
-    if base is not None and 0 < base < math.inf and base != 1:
-        return f.exp(y * constant(math.log(base), (1, 1), x.dtype))
-    return f.sqrt(x) if exponent == 0.5 else f.power(x, y)
+    return f.sqrt(x) if exponent == 0.5 else apply("power", x, y)
 
 
 # Shapes

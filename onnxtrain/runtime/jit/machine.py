@@ -37,6 +37,8 @@ class Machine:
         # A context of our own, since numba may be using the global one in another thread.
         self._parse = functools.partial(llvm.parse_assembly, context=llvm.create_context())
         self._engine = llvm.create_mcjit_compiler(self._parse(""), target)
+        if not all(map(llvm.address_of_symbol, ("pow", "powf"))):  # Linking would abort.
+            raise NotCompilableError("llvmlite does not find the C library")
         #: The address of each kernel, by its text.
         self.compiled: dict[str, int] = {}
         self._modules = 0

@@ -100,12 +100,12 @@ class Node:
         return self.operands[0] if self.kind == "view" else Node("view", shape, self.dtype, (self,))
 
     def expanded(self, shape: Shape) -> Node:
-        _check_broadcast(self.shape, shape)
+        check_broadcast(self.shape, shape)
         return self if shape == self.shape else Node("copy", shape, self.dtype, (self,))
 
     def reduced(self, kind: str, shape: Shape) -> Node:
         """Combine the entries along each axis on which `shape` is 1."""
-        _check_broadcast(shape, self.shape)
+        check_broadcast(shape, self.shape)
         rows, columns = self.shape
         if shape == self.shape:
             return self
@@ -131,6 +131,6 @@ def where(condition: Node, then: Operand, otherwise: Operand) -> Node:
     return apply("where", condition, then, otherwise)
 
 
-def _check_broadcast(small: Shape, large: Shape) -> None:
+def check_broadcast(small: Shape, large: Shape) -> None:
     if small[0] not in (1, large[0]) or small[1] not in (1, large[1]):
         raise NotCompilableError

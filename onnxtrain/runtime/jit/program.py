@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxtrain.graph import Tensors
+from onnxtrain.graph import Tensors, ops_behind
 from onnxtrain.runtime.cost import count_products, size_of
 from onnxtrain.runtime.devices import CPU
 from onnxtrain.runtime.jit.in_place import InPlaceUpdate
@@ -26,7 +26,7 @@ _LEAST_IN_PLACE = 2**18
 
 def compile_whole(tuned: Tuned) -> Program:
     """Compile all of a step, or raise NotCompilableError."""
-    step = _with_total(tuned.plain)
+    _check(step := _with_total(tuned.plain))
     return _program(tuned, step, WholeStep(step), step.batch_read())
 
 
@@ -44,7 +44,7 @@ def compile_what_pays(tuned: Tuned, n_threads: int | None) -> Program | None:
 
 def compile_update(tuned: Tuned, threads: int) -> Program:
     """Compile the elementwise end of a step, and leave the rest to onnxruntime."""
-    step = _with_total(tuned.plain)
+    _check(step := _with_total(tuned.plain))
     update, batch = InPlaceUpdate(step, threads), step.batch_read()
     needs = [step.g.cast(value, step.loss.dtype) for value in update.needs]
     session, inputs = compile_part(step, needs, threads)
@@ -60,12 +60,20 @@ def compile_update(tuned: Tuned, threads: int) -> Program:
     return _program(tuned, step, run, batch)
 
 
-def _with_total(step: StepGraph) -> StepGraph:
-    dtype = step.loss.dtype
+def _check(step: StepGraph) -> None:
+    """Refuse a step of which no part can be compiled."""
+    if (dtype := step.loss.dtype) not in (np.float32, np.float64):
+        raise NotCompilableError(f"it computes in {dtype}")
     for key, value in step.state.items():
         if value.dtype != dtype or step.updated[key].shape != value.shape:
             raise NotCompilableError(f"{key!r} does not keep one shape in {dtype}")
-    total, rows = (step.g.input(name, dtype, []) for name in (TOTAL, "rows"))
+    numbers = (x.scalar for op in ops_behind(step.updated.values()) for x in op.inputs)
+    if any(x and abs(x) < np.finfo(dtype).tiny for x in numbers):
+        raise NotCompilableError("it has a denormal constant, which compiled code would read as 0")
+
+
+def _with_total(step: StepGraph) -> StepGraph:
+    total, rows = (step.g.input(name, step.loss.dtype, []) for name in (TOTAL, "rows"))
     return replace(
         step,
         state={**step.state, TOTAL: total},

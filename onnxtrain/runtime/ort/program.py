@@ -45,7 +45,7 @@ def tune(plain: StepGraph, device: Device) -> Tuned:
     small = device.is_cpu and n_weights < _MOST_WEIGHTS_IN_SCAN
     step, packs = pack_state(plain) if small else (plain, [])
     step = replace(step, batch={**step.batch, "rows": rows}).rewritten(fuse_products)
-    seconds = estimate_seconds(step.updated.values())
+    seconds = estimate_seconds(step.updated.values()) or estimate_seconds([step.loss])
     return Tuned(plain, step, packs, seconds, _steps_per_call(step, seconds) if small else 0)
 
 
