@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxtrain.data.tables import BatchShape, Dataset, Index, row_bytes, slices, types_of
+from onnxtrain.data.tables import BatchShape, Dataset, Index, Table, row_bytes, slices, types_of
 from onnxtrain.graph import Array, Builder, DType
 from onnxtrain.runtime import CPU, Device, DeviceValue, Session
+from onnxtrain.runtime.state import Gathered
 
 # The most bytes of data that are kept on a device. WebGPU promises no larger buffer.
 _DEVICE_BUDGET = {"cuda": 2**31, "webgpu": 2**27}
@@ -33,7 +34,7 @@ class Stack(NamedTuple):
     n_steps: int
     #: The inputs, the targets, ``rows`` (how many are real) and ``share`` (each row's factor in
     #: the mean). They have a first axis of steps if the call takes several.
-    feeds: dict[str, Array | DeviceValue]
+    feeds: dict[str, Array | Gathered | DeviceValue]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,22 +55,28 @@ class Batches:
         return self.dataset.order(rng if self.shuffle else None)
 
     def stacks(
-        self, order: Array, steps_per_call: Callable[[BatchShape], int], pad: bool, dtype: DType
+        self,
+        order: Array,
+        steps_per_call: Callable[[BatchShape], int],
+        pad: bool,
+        dtype: DType,
+        lazy: bool = False,
     ) -> Iterator[Stack]:
         """Load the rows in `order`. Where `steps_per_call` gives 0, batches are not stacked.
 
-        With `pad`, a short last batch is filled with rows whose share is zero.
+        With `pad`, a short last batch is filled with rows whose share is zero. With `lazy`, inputs
+        that need no conversion may be left as `Gathered`.
         """
         whole = len(order) if pad else len(order) - len(order) % self.size
         for size, rows in ((self.size, order[:whole]), (len(order) - whole, order[whole:])):
             if len(rows):
                 count = steps_per_call(shape := self.dataset.shape(size))
                 for part in slices(len(rows), size * max(count, 1)):
-                    yield Stack(shape, *self._load(rows[part], size, count > 0, dtype))
+                    yield Stack(shape, *self._load(rows[part], size, count > 0, dtype, lazy))
 
     def _load(
-        self, rows: Array, size: int, stacked: bool, dtype: DType
-    ) -> tuple[int, dict[str, Array | DeviceValue]]:
+        self, rows: Array, size: int, stacked: bool, dtype: DType, lazy: bool
+    ) -> tuple[int, dict[str, Array | Gathered | DeviceValue]]:
         counts, share = _even_shares(len(rows), size, dtype)
         steps, filling = counts.shape if stacked else (), len(share) - len(rows)
         index = np.concatenate([rows, np.full(filling, rows[-1])]) if filling else rows
@@ -80,9 +87,21 @@ class Batches:
             arrays, gather = self._resident
             values = gather.run_on_device({**arrays, "index": index.astype(np.int32)})
             return len(counts), feeds | dict(zip(arrays, values, strict=True))
-        taken = take_batch(self.dataset, index)
+        ready = self._ready if lazy else {}
+        taken = self.dataset.targets.take(index) if ready else take_batch(self.dataset, index)
         feeds |= {key: x.reshape(*steps, size, *x.shape[1:]) for key, x in taken.items()}
-        return len(counts), dict(feeds)
+        left = {key: Gathered(x, index.reshape(*steps, size)) for key, x in ready.items()}
+        return len(counts), {**feeds, **left}
+
+    @cached_property
+    def _ready(self) -> dict[str, Array]:
+        """The inputs, if all of them lie in arrays just as the model takes them."""
+        if not isinstance(table := self.dataset.features, Table):
+            return {}
+        arrays = {name: table.columns[name] for name in table.types}
+        plain = all(isinstance(x, np.ndarray) and x.flags.c_contiguous for x in arrays.values())
+        fits = plain and types_of(arrays) == table.types
+        return {input_key(name): x for name, x in arrays.items()} if fits else {}
 
     @cached_property
     def _resident(self) -> tuple[dict[str, DeviceValue], Session] | None:

@@ -30,7 +30,7 @@ class Backend:
             try:
                 if not self.device.is_cpu:
                     raise NotCompilableError("only steps on the CPU can be")
-                return compile_whole(tuned)
+                return compile_whole(tuned, self.n_threads)
             except NotCompilableError as error:
                 raise UnsupportedModelError(
                     f"jit=True, but the step cannot be compiled: {error}. With jit='auto', "

@@ -32,6 +32,8 @@ class Program:
     steps_per_call: int
     #: About how long a step takes on one core. All back ends give the same estimate.
     seconds: float
+    #: Whether it can make denormal numbers, which are very slow to compute with.
+    makes_denormals: bool = True
 
     def allocate(self, arrays: Arrays) -> StepState:
         """Copy a state to the device. The entries that `arrays` lacks start at zero."""
@@ -53,8 +55,7 @@ class StepState(Stateful):
         program.run(self, feeds)
         if not (views := self.current.views):
             return True  # To look would wait for the device.
-        if steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
-            # Denormal numbers are very slow to compute with.
+        if program.makes_denormals and steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
             for array in (views[key] for key in self.keys):
                 np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
         return math.isfinite(views[TOTAL])

@@ -9,13 +9,25 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxtrain.graph import Array, Arrays
+from onnxtrain.graph import Array, Arrays, DType
 from onnxtrain.runtime.devices import Device, DeviceValue
 from onnxtrain.runtime.ort.session import Session, bind_inputs
 
-Feeds: TypeAlias = Mapping[str, Array | DeviceValue]
-
 _MOST_BYTES_COPIED = 2**26
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    """Stands for ``table[index]``. A compiled step reads those rows when it needs them."""
+
+    table: Array
+    index: Array
+
+    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.table.take(self.index, axis=0), dtype)
+
+
+Feeds: TypeAlias = Mapping[str, Array | Gathered | DeviceValue]
 
 
 def next_name(name: str) -> str:
@@ -60,7 +72,7 @@ class Resident(Arrays):
         return len(self.names)
 
 
-def as_feeds(tensors: Arrays) -> Feeds:
+def as_feeds(tensors: Arrays) -> Mapping[str, Array | DeviceValue]:
     """Prepare tensors for a session, and leave those that are `Resident` on their device."""
     if not isinstance(tensors, Resident):
         return tensors
@@ -118,7 +130,8 @@ class Stateful:
         elif not self.device.is_cpu:
             # A tensor that a node on the host reads is copied there when bound, and goes stale.
             bind_inputs(self._bindings[key], self.current.values)
-        bind_inputs(self._bindings[key], feeds)
+        taken = {k: np.asarray(x) if isinstance(x, Gathered) else x for k, x in feeds.items()}
+        bind_inputs(self._bindings[key], taken)
         session.run_bound(self._bindings[key])
         self.current = target
 

@@ -153,7 +153,9 @@ class LocalTrainer:
         """
         pad = not len(order) % batches.size or self._pads(batches.shape)
         dtype = self.recipe.network.dtype
-        stacks = batches.stacks(order, lambda s: self._program(s).steps_per_call, pad, dtype)
+        stacks = batches.stacks(
+            order, lambda s: self._program(s).steps_per_call, pad, dtype, lazy=True
+        )
         for shape, n_steps, made in stacks:
             program, steps = self._program(shape), range(steps_done, steps_done + n_steps)
             steps_done += n_steps

@@ -28,7 +28,7 @@ from onnxtrain import (
     UnsupportedModelError,
 )
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
-from onnxtrain.runtime.jit import in_place, machine
+from onnxtrain.runtime.jit import machine
 from onnxtrain.runtime.program import StepState
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, network
 from tests.support import require_extra
@@ -160,15 +160,16 @@ def test_a_rule_may_leave_every_weight_as_it_is(engine):
 
 
 @compiles
-def test_an_update_is_whole_when_no_thread_can_start(monkeypatch):
+def test_a_compiled_fit_has_the_same_bits_on_any_threads_and_if_none_can_start(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    monkeypatch.setattr(in_place, "_NUMBERS_PER_THREAD", 1)
-    trainer = OrtClassifier(MLPClassifier((600, 600)), learning_rate="adam", n_threads=2, **QUICK)
-    expected = clone(trainer).fit(X, CODES)
-    monkeypatch.setattr(in_place.Thread, "start", refuse)
-    assert_same_weights(trainer.fit(X, CODES), expected)
+    trainer = OrtClassifier(MLPClassifier((300, 200)), learning_rate="adam", jit=True, **QUICK)
+    rows = X.astype(np.float32)
+    expected = clone(trainer).set_params(n_threads=1).fit(rows, CODES)
+    assert_same_weights(trainer.set_params(n_threads=5).fit(rows, CODES), expected)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert_same_weights(trainer.fit(rows, CODES), expected)
 
 
 def test_a_checkpoint_goes_on_with_the_other_back_end(tmp_path):

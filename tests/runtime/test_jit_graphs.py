@@ -17,6 +17,7 @@ from onnxtrain.runtime.jit.machine import this_machine
 from onnxtrain.runtime.jit.nodes import NotCompilableError
 from onnxtrain.runtime.ort.program import tune
 from onnxtrain.runtime.program import StepState
+from onnxtrain.runtime.state import Gathered
 from onnxtrain.runtime.step import StepGraph, Update
 from tests.support import normal, require_extra, run
 
@@ -211,6 +212,23 @@ def test_a_label_that_does_not_exist_reads_no_memory():
     np.testing.assert_array_equal(found, [[0, 0, 1], *[[0, 0, 0]] * 3, [1, 0, 0]])
 
 
+def test_rows_are_gathered_only_from_within_their_table():
+    g = Builder()
+    w, x = (g.input(name, np.float32, [2, 11]) for name in "wx")
+    step = StepGraph(g, {"w": w}, {"w": 10 * w + x}, {"x": x}, g.sum(w), {}, w, [])
+    program, table = Backend(jit=True).compile_step(step), fenced(A)
+
+    def feed(index):
+        state = program.allocate({})
+        program.run(state, {"x": Gathered(table, np.int32(index)), "rows": np.float32([2, 2])})
+        return state.current.read("w")
+
+    np.testing.assert_allclose(feed([[4, 0], [1, 4]]), 10 * A[[4, 0]] + A[[1, 4]], rtol=1e-6)
+    np.testing.assert_array_equal(feed([[-1, 0], [1, -1]]), feed([[4, 0], [1, 4]]))
+    with pytest.raises(IndexError):
+        feed([[4, 0], [1, 5]])
+
+
 def test_the_caller_keeps_its_denormal_numbers():
     evaluate(lambda g, a: a + a, A)
     assert np.float32(1e-38) / np.float32(16) > 0
@@ -292,7 +310,8 @@ def compare_with_onnxruntime(seed, dtype, spoil):
         expected, total = dict(zip(state, arrays, strict=True)), total + loss
 
     tuned, tolerance = tune(step, CPU), 2e-5 if dtype == np.float32 else 1e-12
-    for program in compiled.compile_whole(tuned), compiled.compile_update(tuned, 1 + seed % 3):
+    for compile_ in compiled.compile_whole, compiled.compile_update:
+        program = compile_(tuned, 1 + seed % 3)
         found = advance(program, state, batches)
         for key, array in (expected | {"total": total}).items():
             np.testing.assert_allclose(found[key], array, tolerance, tolerance, err_msg=key)
@@ -306,6 +325,7 @@ def compare_with_onnxruntime(seed, dtype, spoil):
 def test_a_random_step_equals_onnxruntimes(seed, dtype, processor, monkeypatch):
     pretend(monkeypatch, processor)
     monkeypatch.setattr(in_place, "_NUMBERS_PER_THREAD", 1)
+    monkeypatch.setattr(arena, "_ELEMENTS_PER_THREAD", 1)
     compare_with_onnxruntime(4 * seed + PROCESSORS.index(processor), dtype, spoil=seed % 3 == 2)
 
 

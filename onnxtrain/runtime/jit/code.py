@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -45,12 +45,14 @@ class Code:
     and serves matrices of any size.
     """
 
+    NO_BUFFER = -1
+
     def __init__(self, dtype: DType, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         self.scalar = {4: "float", 8: "double"}[dtype.itemsize]
         self.vector = self.vector_of(self.scalar)
-        #: Each is a number, or a count of bytes into the buffer with the given index.
-        self.arguments: list[tuple[int | None, int]] = []
+        #: Each is a buffer's index and a count of bytes into it, or `NO_BUFFER` and a number.
+        self.arguments: list[tuple[int, int]] = []
         self._lines = ["entry:"]
         self._block = "entry"
         self._numbers = itertools.count()
@@ -74,12 +76,12 @@ class Code:
     # Arguments
 
     def number(self, value: int) -> str:
-        return self._argument("i64", None, value)
+        return self._argument("i64", self.NO_BUFFER, value)
 
     def pointer(self, place: Place) -> str:
         return self._argument("ptr", place.buffer, place.offset * self.dtype.itemsize)
 
-    def _argument(self, kind: str, buffer: int | None, value: int) -> str:
+    def _argument(self, kind: str, buffer: int, value: int) -> str:
         address = self.let(f"getelementptr i64, ptr %arguments, i64 {len(self.arguments)}")
         self.arguments.append((buffer, value))
         return self.let(f"load {kind}, ptr {address}")
@@ -117,8 +119,11 @@ class Code:
         return f"{self.vector_of('i32')} <{', '.join(f'i32 {value}' for value in values)}>"
 
     @contextmanager
-    def loop(self, stop: str, step: int = 1, carried: Sequence[str] = ()) -> Iterator[Loop]:
-        """Repeat a body for ``range(0, stop, step)``, which must not be empty."""
+    def loop(self, stop: str | None, step: int = 1, carried: Sequence[str] = ()) -> Iterator[Loop]:
+        """Repeat a body for ``range(0, stop, step)``, which must not be empty, or run it once."""
+        if stop is None:
+            yield Loop("0", list(carried))
+            return
         before, head = self._block, self._label()
         self._lines += [f"br label %{head}", f"{head}:"]
         self._block, first = head, len(self._lines)
@@ -131,6 +136,21 @@ class Code:
             self._lines[line] += f" [{start}, %{before}], [{then}, %{self._block}]"
         goes_on, self._block = self.let(f"icmp slt i64 {index}, {stop}"), self._label()
         self._lines += [f"br i1 {goes_on}, label %{head}, label %{self._block}", f"{self._block}:"]
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[str], None]]:
+        """Repeat a body until it leaves, by calling what is yielded on a condition that holds."""
+        head, after = self._label(), self._label()
+
+        def leave_if(condition: str) -> None:
+            self._block = block = self._label()
+            self._lines += [f"br i1 {condition}, label %{after}, label %{block}", f"{block}:"]
+
+        self._lines += [f"br label %{head}", f"{head}:"]
+        self._block = head
+        yield leave_if
+        self._lines += [f"br label %{head}", f"{after}:"]
+        self._block = after
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

@@ -35,12 +35,21 @@ class Sweep:
         if body and body[-1].kind in REDUCTIONS:
             return cls(body[-1].operands[0].shape, reads, body, writes)
         rows, columns = shape = next(iter(writes.values())).shape
-        whole = cls(shape, reads, body, writes)
-        # If rows follow each other without a gap and only scalars broadcast, they are one row.
+        whole, stride = cls(shape, reads, body, writes), next(iter(writes)).stride
+        # If all matrices are laid out alike and only scalars broadcast, each is one long row.
         layouts = {(place.stride, place.step) for place in (*reads.values(), *writes)}
-        if layouts - {(0, 0), (columns, int(columns > 1))}:
+        if rows == 1 or layouts - {(0, 0), (stride, int(columns > 1))}:
             return whole
-        return whole._with((1, rows * columns), lambda p: p._replace(stride=0, step=p.stride > 0))
+        length = (rows - 1) * stride + columns
+        return whole._with((1, length), lambda p: p._replace(stride=0, step=int(p.stride > 0)))
+
+    def split(self, count: int, lanes: int) -> list[Self]:
+        """Cut it into parts that can run side by side, between rows or else between vectors."""
+        rows, columns = map(range, self.shape)
+        kind = self.body[-1].kind if self.body else None
+        if kind == "across" or (kind != "down" and len(rows) > 1):
+            return [self.part(each, columns) for each in shares(len(rows), count)]
+        return [self.part(rows, each) for each in shares(len(columns), count, lanes)]
 
     def part(self, rows: range, columns: range) -> Self:
         return self._with((len(rows), len(columns)), lambda p: p.moved(rows.start, columns.start))
@@ -49,6 +58,12 @@ class Sweep:
         reads = {node: change(place) for node, place in self.reads.items()}
         writes = {change(place): node for place, node in self.writes.items()}
         return replace(self, shape=shape, reads=reads, writes=writes)
+
+
+def shares(size: int, count: int, unit: int = 1) -> list[range]:
+    """Cut ``range(size)`` into at most `count` even parts, at multiples of `unit`."""
+    length = -(-size // (count * unit)) * unit
+    return [range(start, min(start + length, size)) for start in range(0, size, length)]
 
 
 def fuse(groups: Sequence[Group]) -> tuple[list[Node], Sequence[Group]]:

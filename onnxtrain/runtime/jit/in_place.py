@@ -1,7 +1,6 @@
 """Leave gradients to onnxruntime, and compile the update into one pass over the state."""
 
 from collections.abc import Iterator, Sequence
-from threading import Thread
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from onnxtrain.runtime.jit import kernels
 from onnxtrain.runtime.jit.code import Code, Place
 from onnxtrain.runtime.jit.fusion import Sweep, in_order
 from onnxtrain.runtime.jit.lowering import ELEMENTWISE, lower, matrix
-from onnxtrain.runtime.jit.machine import Routine, this_machine
+from onnxtrain.runtime.jit.machine import this_machine
 from onnxtrain.runtime.jit.nodes import Node, NotCompilableError
+from onnxtrain.runtime.jit.routine import Routine
 from onnxtrain.runtime.step import StepGraph
 
 # Starting a thread takes as long as updating a tenth of this many numbers.
@@ -35,12 +35,12 @@ class InPlaceUpdate:
         sweeps = [self._sweep(step, keys) for keys in step.groups()]
 
         threads = max(1, min(threads, sum(map(size_of, self._own)) // _NUMBERS_PER_THREAD))
-        shares: list[list[Code]] = [[] for _ in range(threads)]
+        calls = []
         for sweep in sweeps:
-            for thread, part, lanes in _parts(sweep, machine.lanes(self._dtype), threads):
-                shares[thread].append(code := Code(self._dtype, lanes))
+            for part, lanes in _parts(sweep, machine.lanes(self._dtype), threads):
+                calls.append(code := Code(self._dtype, lanes))
                 kernels.sweep(code, part)
-        self._routines = [Routine(machine, calls) for calls in shares if calls]
+        self._routine = Routine(machine, [calls], threads)
 
     def __call__(self, state: Arrays, given: Sequence[Array]) -> None:
         arrays = [*map(state.__getitem__, self._state), *given]
@@ -48,17 +48,7 @@ class InPlaceUpdate:
             is_right = array.shape == value.shape and array.dtype == self._dtype
             if not is_right or not array.flags.c_contiguous:  # The kernels rely on this.
                 raise ValueError(f"The model gives {array.dtype}{list(array.shape)} for {value}.")
-        buffers, (first, *others) = [self._constants, *arrays], self._routines
-        running = []
-        for routine in others:
-            try:
-                (thread := Thread(target=routine, args=[buffers])).start()
-                running.append(thread)
-            except RuntimeError:  # None can start while the interpreter shuts down.
-                routine(buffers)
-        first(buffers)
-        for thread in running:
-            thread.join()
+        self._routine([self._constants, *arrays])
 
     def _sweep(self, step: StepGraph, keys: Sequence[str]) -> Sweep:
         results = [step.updated[key] for key in keys]
@@ -107,17 +97,11 @@ def _fits(op: Op, like: Value) -> bool:
     return True
 
 
-def _parts(sweep: Sweep, lanes: int, threads: int) -> Iterator[tuple[int, Sweep, int]]:
-    """Cut a sweep into a part for each thread and the columns left over, each with its lanes."""
+def _parts(sweep: Sweep, lanes: int, threads: int) -> Iterator[tuple[Sweep, int]]:
+    """Cut a sweep into parts of whole vectors and the columns left over, each with its lanes."""
     rows, columns = sweep.shape
-    vectors = columns // lanes
-    for thread in range(threads):
-        down, across = range(rows), range(vectors)
-        if rows > 1:
-            down = down[rows * thread // threads : rows * (thread + 1) // threads]
-        else:
-            across = across[vectors * thread // threads : vectors * (thread + 1) // threads]
-        if down and across:
-            yield thread, sweep.part(down, range(across.start * lanes, across.stop * lanes)), lanes
-    if columns % lanes:
-        yield 0, sweep.part(range(rows), range(vectors * lanes, columns)), 1
+    if whole := columns - columns % lanes:
+        for part in sweep.part(range(rows), range(whole)).split(threads, lanes):
+            yield part, lanes
+    if whole < columns:
+        yield sweep.part(range(rows), range(whole, columns)), 1

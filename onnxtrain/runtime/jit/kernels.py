@@ -1,6 +1,5 @@
 """The loops that a step is made of."""
 
-import ctypes
 from collections.abc import Iterator
 
 from onnxtrain.runtime.jit.code import Code, Place
@@ -13,7 +12,9 @@ _NEUTRAL = {"add": 0.0, "maximum": -float("inf"), "minimum": float("inf")}
 
 def sweep(code: Code, plan: Sweep) -> None:
     """Compute elementwise nodes, and perhaps reduce the last. Rows are swept in whole vectors."""
-    rows, columns = map(code.number, plan.shape)
+    # Loops take most of the time of compiling, so a single row or a single element gets none.
+    rows = code.number(plan.shape[0]) if plan.shape[0] > 1 else None
+    columns = code.number(plan.shape[1]) if plan.shape != (1, 1) else None
     reads = {node: _Rows(code, place) for node, place in plan.reads.items()}
     writes = [(_Rows(code, place), node) for place, node in plan.writes.items()]
     values = {node: code.broadcast(x.start) for node, x in reads.items() if x.is_scalar}
@@ -62,7 +63,7 @@ class _Rows:
     def __init__(self, code: Code, place: Place) -> None:
         self._code, self.place, self.start = code, place, code.pointer(place)
         self.is_scalar = not place.stride and not place.step
-        self._stride = None if self.is_scalar else code.number(place.stride)
+        self._stride = code.number(place.stride) if place.stride else None
 
     def row(self, index: str) -> str:
         return self._code.at(self.start, index, self._stride) if self._stride else self.start
@@ -99,14 +100,17 @@ def tiles(shape: Shape, lanes: int, registers: int) -> Iterator[tuple[Shape, ran
             yield (height, width), range(start, start := start + count)
 
 
-def product(code: Code, node: Node, places: list[Place], tile: Shape, vectors: range) -> None:
-    """Compute some columns of ``a @ b``, a tile of registers at a time."""
+def product(
+    code: Code, node: Node, places: list[Place], tile: Shape, part: range, vectors: range
+) -> None:
+    """Compute the rows `part` of some columns of ``a @ b``, a tile of registers at a time."""
     (a, b, result), (height, width), lanes = places, tile, code.lanes
     down, along = (a.step, a.stride) if node.detail else (a.stride, a.step)
-    b, result = (place.moved(0, vectors.start * lanes) for place in (b, result))
+    a, b = a._replace(offset=a.offset + part.start * down), b.moved(0, vectors.start * lanes)
+    result = result.moved(part.start, vectors.start * lanes)
     left, right, target = map(code.pointer, (a, b, result))
     down_a, along_a, down_b, down_result = map(code.number, (down, along, b.stride, result.stride))
-    sizes = (node.shape[0], node.operands[1].shape[0], len(vectors) * lanes, node.shape[0] - height)
+    sizes = (len(part), node.operands[1].shape[0], len(vectors) * lanes, len(part) - height)
     rows, inner, columns, last_row = map(code.number, sizes)
 
     with code.loop(columns, width * lanes) as column, code.loop(rows, height) as row:
@@ -138,15 +142,27 @@ def transpose(code: Code, shape: Shape, source: Place, target: Place) -> None:
             code.do(f"store {code.scalar} {value}, ptr {code.at(column, i.index, down_target)}")
 
 
-def fetch(code: Code, shape: Shape, source: Place, target: Place) -> None:
-    """Copy this step's matrix out of a stack of them, whose rows have no padding."""
-    size = shape[0] * shape[1]
-    count, length = shape if target.stride > shape[1] else (1, size)
-    rows, down_source, down_target = map(code.number, (count, length, target.stride))
-    n_bytes = code.number(length * code.dtype.itemsize)
-    read, written = code.at(code.pointer(source), "%step", code.number(size)), code.pointer(target)
-    address = code.number(ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0)
-    memmove = code.let(f"inttoptr i64 {address} to ptr")
-    with code.loop(rows) as i:
-        to, of = code.at(written, i.index, down_target), code.at(read, i.index, down_source)
-        code.do(f"call ptr {memmove}(ptr {to}, ptr {of}, i64 {n_bytes})")
+def fetch(code: Code, size: int, source: Place, target: Place) -> None:
+    """Copy this step's vector out of a stack of them."""
+    read = code.at(code.pointer(source), "%step", length := code.number(size))
+    _copy(code, code.pointer(target), read, length)
+
+
+def gather(
+    code: Code, shape: Shape, part: range, table: Place, indices: Place, target: Place
+) -> None:
+    """Copy the rows `part` of this step's matrix from a table, by a stack of int64 row numbers."""
+    sizes = (*shape, part.start, len(part), target.stride)
+    rows, columns, start, count, stride = map(code.number, sizes)
+    read, numbers, written = map(code.pointer, (table, indices, target.moved(part.start, 0)))
+    first = code.let(f"add i64 {code.let(f'mul i64 %step, {rows}')}, {start}")
+    numbers = code.let(f"getelementptr i64, ptr {numbers}, i64 {first}")
+    with code.loop(count) as i:
+        address = code.let(f"getelementptr i64, ptr {numbers}, i64 {i.index}")
+        row = code.at(read, code.let(f"load i64, ptr {address}"), columns)
+        _copy(code, code.at(written, i.index, stride), row, columns)
+
+
+def _copy(code: Code, target: str, source: str, length: str) -> None:
+    n_bytes = code.let(f"mul i64 {length}, {code.dtype.itemsize}")
+    code.do(f"call void @llvm.memcpy(ptr {target}, ptr {source}, i64 {n_bytes}, i1 false)")

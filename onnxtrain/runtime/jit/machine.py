@@ -1,21 +1,14 @@
-"""Compile kernels for this processor, keep them for the process, and call them in order."""
+"""Compile kernels for this processor, and keep them for the process."""
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from onnxtrain.graph import Array, DType
+from onnxtrain.graph import DType
 from onnxtrain.runtime.forks import opening
-from onnxtrain.runtime.jit.code import Code
 from onnxtrain.runtime.jit.nodes import NotCompilableError
 
 _INSTALL = "pip install 'onnxtrain[jit]'"
-_DRIVER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-# In x86's control register: read denormal numbers as zero, and never make them. They are slow.
-_NO_DENORMALS = 0x8040
 
 
 class Machine:
@@ -37,7 +30,10 @@ class Machine:
         # A context of our own, since numba may be using the global one in another thread.
         self._parse = functools.partial(llvm.parse_assembly, context=llvm.create_context())
         self._engine = llvm.create_mcjit_compiler(self._parse(""), target)
-        if not all(map(llvm.address_of_symbol, ("pow", "powf"))):  # Linking would abort.
+        #: The function by which a thread lets others run.
+        self.pause = "SwitchToThread" if "windows" in triple else "sched_yield"
+        # To link code that calls a missing function would abort the process.
+        if not all(map(llvm.address_of_symbol, ("memcpy", "pow", "powf", self.pause))):
             raise NotCompilableError("llvmlite does not find the C library")
         #: The address of each kernel, by its text.
         self.compiled: dict[str, int] = {}
@@ -56,7 +52,7 @@ class Machine:
                     f"define void @{name}(ptr %arguments, i64 %step) nounwind {{\n{text}\n}}"
                     for name, text in names.items()
                 )
-                self._engine.add_module(self._parse(source))
+                self._engine.add_module(self._parse(f"declare i32 @{self.pause}()\n{source}"))
                 self._engine.finalize_object()
                 self.compiled |= {x: self._engine.get_function_address(k) for k, x in names.items()}
         return [self.compiled[text] for text in texts]
@@ -77,53 +73,3 @@ def _machine() -> Machine:
         raise NotCompilableError(f"llvmlite is missing ({_INSTALL})") from None
     except (OSError, RuntimeError) as error:
         raise NotCompilableError(f"llvmlite does not work here ({error})") from None
-
-
-class Routine:
-    """Calls of kernels, in order. It holds no memory of its own, so threads can share it."""
-
-    def __init__(self, machine: Machine, calls: Sequence[Code]) -> None:
-        driver, *kernels = machine.compile([_driver(machine), *(code.text for code in calls)])
-        self._driver = _DRIVER(driver)
-        # The number of calls, then each one's kernel and where its arguments begin, then those.
-        head: list[tuple[int | None, int]] = [(None, len(calls))]
-        arguments: list[tuple[int | None, int]] = []
-        for kernel, code in zip(kernels, calls, strict=True):
-            head += [(None, kernel), (None, 1 + 2 * len(calls) + len(arguments))]
-            arguments += code.arguments
-        self._table = np.array([value for _, value in head + arguments], np.int64)
-        self._buffers = np.array([-1 if n is None else n for n, _ in head + arguments])
-
-    def __call__(self, buffers: Sequence[Array], steps: int = 1) -> None:
-        """Make all calls `steps` times. The buffers must be as the kernels were told they are."""
-        addresses = np.array([*(array.ctypes.data for array in buffers), 0], np.int64)
-        table = self._table + addresses[self._buffers]
-        if steps > 0:
-            self._driver(table.ctypes.data, steps)
-
-
-def _driver(machine: Machine) -> str:
-    """The function that makes a table's calls. Its ``%step`` is the number of steps."""
-    code = Code(np.dtype(np.float32), 1)
-
-    def word(kind: str, index: str) -> str:
-        address = code.let(f"getelementptr i64, ptr %arguments, i64 {index}")
-        return address if kind == "address" else code.let(f"load {kind}, ptr {address}")
-
-    def set_control(value: str) -> None:
-        code.do(f"store i32 {value}, ptr {control}")
-        code.do(f"call void @llvm.x86.sse.ldmxcsr(ptr {control})")
-
-    if machine.is_x86:
-        control = code.let("alloca i32")
-        code.do(f"call void @llvm.x86.sse.stmxcsr(ptr {control})")
-        before = code.let(f"load i32, ptr {control}")
-        set_control(code.let(f"or i32 {before}, {_NO_DENORMALS}"))
-    end = code.let(f"shl i64 {word('i64', '0')}, 1")
-    with code.loop("%step") as step, code.loop(end, 2) as call:
-        kernel = word("ptr", code.let(f"add i64 {call.index}, 1"))
-        arguments = word("address", word("i64", code.let(f"add i64 {call.index}, 2")))
-        code.do(f"call void {kernel}(ptr {arguments}, i64 {step.index})")
-    if machine.is_x86:
-        set_control(before)
-    return code.text

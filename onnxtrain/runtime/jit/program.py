@@ -18,16 +18,19 @@ from onnxtrain.runtime.state import Feeds, Stateful
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.runtime.threads import choose_threads
 
-# With more multiplications than this, onnxruntime's products win: they share them among threads.
-_MOST_PRODUCTS = 2**24
+# With more multiplications than this, onnxruntime's products win: they work in blocks.
+_MOST_PRODUCTS = 2**27
 # With a smaller state than this, a call for each step costs more than the fused update saves.
 _LEAST_IN_PLACE = 2**18
 
 
-def compile_whole(tuned: Tuned) -> Program:
+def compile_whole(tuned: Tuned, n_threads: int | None) -> Program:
     """Compile all of a step, or raise NotCompilableError."""
     _check(step := _with_total(tuned.plain))
-    return _program(tuned, step, WholeStep(step), step.batch_read())
+    program = _program(
+        tuned, step, WholeStep(step, choose_threads(n_threads, tuned.seconds)), step.batch_read()
+    )
+    return replace(program, makes_denormals=False)
 
 
 def compile_what_pays(tuned: Tuned, n_threads: int | None) -> Program | None:
@@ -35,7 +38,7 @@ def compile_what_pays(tuned: Tuned, n_threads: int | None) -> Program | None:
     plain = tuned.plain
     if tuned.steps_per_call and count_products(plain.updated.values()) <= _MOST_PRODUCTS:
         with suppress(NotCompilableError):
-            return compile_whole(tuned)
+            return compile_whole(tuned, n_threads)
     if sum(map(size_of, plain.state.values())) >= _LEAST_IN_PLACE:
         with suppress(NotCompilableError):
             return compile_update(tuned, choose_threads(n_threads, tuned.seconds))

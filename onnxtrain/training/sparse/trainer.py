@@ -225,7 +225,7 @@ class SparseTrainer(LocalTrainer):
                 n: tables[n].parts(x.take(rows), n_steps, whole) for n, x in selections.items()
             }
             for step in range(n_steps):
-                feeds = {key: x[step] for key, x in stacked.items()}
+                feeds = {key: np.asarray(x)[step] for key, x in stacked.items()}
                 yield graph, feeds, {name: each[step] for name, each in parts.items()}
 
     def _flush_denormals(self, buffers: SparseState) -> None:
