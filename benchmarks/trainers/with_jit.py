@@ -1,8 +1,7 @@
 """onnxtrain as it comes, with the extra `jit` installed."""
 
 import llvmlite
-import llvmlite.binding  # The first fit would import these two.
-import llvmlite.ir
+import llvmlite.binding  # The first fit would import it.
 
 from benchmarks.trainers import with_onnxtrain
 

@@ -95,8 +95,7 @@ def tiles(shape: Shape, lanes: int, registers: int) -> Iterator[tuple[Shape, ran
     start = 0
     for width, count in parts:
         if count:
-            n_tiles = -(-rows // min(8, (registers - 1) // width - 1))
-            height = -(-rows // n_tiles)
+            height = min(8, rows, (registers - 1) // width - 1)
             yield (height, width), range(start, start := start + count)
 
 
