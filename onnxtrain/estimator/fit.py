@@ -120,7 +120,10 @@ def train_model(
     state = (checkpoint and checkpoint.saved) or start
     end, interrupted = train(trainer, state, data, schedule, [each for each in callbacks if each])
     if interrupted is None and not settings.partial:
-        end = schedule.review(trainer, data.train, start, end)
+        try:
+            end = schedule.review(trainer, data.train, start, end)
+        except KeyboardInterrupt:  # It may search for long.
+            interrupted = end
         penalized = [end.params[name] for name, p in model.network.params.items() if p.penalized]
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")

@@ -48,7 +48,7 @@ class Stopping(Callback):
         stale = 0 if gained else state.epochs_without_gain + 1
         state = replace(state, best_loss=min(state.best_loss, loss), epochs_without_gain=stale)
         if schedule.tol is None or stale < schedule.patience:
-            return schedule.prolong(state)
+            return state
         if schedule.can_slow_down(state):
             return replace(state, slowdowns=state.slowdowns + 1, epochs_without_gain=0)
         return replace(state, converged=True)

@@ -28,8 +28,6 @@ class Plan:
     bias_gain: float = 1.0
     #: Whether the fit goes to the minimum of a linear model.
     convex: bool = False
-    #: Whether it tries to get there in a few epochs, and takes more only if it has to.
-    brief: bool = False
 
 
 @dataclass(frozen=True)

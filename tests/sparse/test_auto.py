@@ -8,7 +8,7 @@ from sklearn.linear_model import Lasso, Ridge
 from sklearn.neural_network import MLPRegressor
 from sklearn.svm import LinearSVC
 
-from onnxtrain import OrtClassifier, OrtRegressor
+from onnxtrain import ElasticLearningPenalty, OrtClassifier, OrtRegressor
 from tests.sparse.samples import WIDTH, sparse_runs, texts
 from tests.support import normal, run
 
@@ -46,17 +46,14 @@ def test_a_linear_model_ends_near_its_minimum(model, rows, y, options):
 
 
 @slow
-def test_a_brief_fit_goes_on_if_the_loss_is_still_falling():
+def test_only_tol_none_takes_every_epoch():
     rows, signal = texts(2000)
-    strong, weak, whole = (
-        OrtClassifier(LinearSVC(C=c), random_state=0, max_iter=60, tol=tol).fit(
-            rows, signal[:, 0] > 0
-        )
-        for c, tol in ((0.01, 1e-4), (100, 1e-4), (0.01, None))
+    brief, whole = (
+        OrtClassifier(LinearSVC(), random_state=0, max_iter=60, tol=tol).fit(rows, signal[:, 0] > 0)
+        for tol in (1e-4, None)
     )
-    assert strong.n_iter_ <= 30 < weak.n_iter_
-    assert whole.n_iter_ == 60
-    assert strong.train_losses_[-1] == pytest.approx(whole.train_losses_[-1], rel=0.01)
+    assert brief.n_iter_ < 30 < whole.n_iter_ == 60
+    np.testing.assert_allclose(brief.coef_, whole.coef_, atol=0.02)
 
 
 @slow
@@ -98,3 +95,14 @@ def test_an_update_keeps_what_the_model_knew_of_other_columns():
     np.testing.assert_allclose(found.coef_[absent], known.coef_[absent], rtol=1e-6)
     assert not np.allclose(found.coef_, known.coef_)
     assert found.coef_.shape == (WIDTH,)
+
+
+@slow
+def test_the_users_penalty_shrinks_other_columns_too():
+    known = Ridge(alpha=30).fit(X[:300].toarray(), Y[:300])
+    penalty = ElasticLearningPenalty(0, 0.01)
+    with sparse_runs() as runs:
+        found = OrtRegressor(known, learning_penalty=penalty, random_state=0).fit(X[300:], Y[300:])
+    assert runs
+    absent = X[300:].count_nonzero(axis=0) == 0
+    assert np.abs(found.coef_[absent]).sum() < 0.5 * np.abs(known.coef_[absent]).sum()

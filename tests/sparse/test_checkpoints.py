@@ -1,5 +1,7 @@
 """A sparse fit that is stopped keeps a whole state, and its checkpoint holds only the used rows."""
 
+from unittest.mock import Mock
+
 import pytest
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -61,14 +63,12 @@ def fit_until(estimator, rows, epochs, error, kind=SparseTrainer):
             for model, more, n in [
                 (MLPClassifier((3,)), {"max_iter": 4, "tol": None}, 2),
                 (LogisticRegression(C=1e4), {"max_iter": 40, "batch_size": 7}, 5),
-                (LogisticRegression(C=1e4), {"max_iter": 40, "batch_size": 7}, 22),
             ]
         ),
     ],
-    ids=["SGD", "lazy Adam", "auto", "brief", "prolonged"],
+    ids=["SGD", "lazy Adam", "auto", "linear"],
 )
-def test_a_resumed_fit_ends_with_the_same_bits(options, rows, epochs, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxtrain.training.auto.schedule._STILL_FALLING", 0)
+def test_a_resumed_fit_ends_with_the_same_bits(options, rows, epochs, tmp_path):
     estimator = OrtClassifier(**options, checkpoint=tmp_path)
     whole = clone(estimator).fit(rows, CODES)
     fit_until(clone(estimator), rows, epochs, RuntimeError)
@@ -83,6 +83,21 @@ def test_a_resumed_fit_ends_with_the_same_bits(options, rows, epochs, tmp_path, 
 def test_ctrl_c_keeps_the_last_whole_epoch():
     stopped = fit_until(OrtClassifier(**SGD), X, 2, KeyboardInterrupt)
     assert_same_fit(stopped, OrtClassifier(**SGD | {"max_iter": 2}).fit(X, CODES), atol=0)
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_the_final_search_keeps_the_epochs(tmp_path, monkeypatch):
+    estimator = OrtClassifier(LogisticRegression(), random_state=0, checkpoint=tmp_path)
+    whole = clone(estimator).fit(X, CODES)
+    with monkeypatch.context() as patch:
+        patch.setattr(SparseTrainer, "differentiate", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            estimator.fit(X, CODES)
+    assert estimator.n_iter_ == whole.n_iter_
+    with sparse_runs() as runs:
+        estimator.fit(X, CODES)
+    assert not runs
+    assert_same_fit(estimator, whole, atol=0)
 
 
 def test_other_entries_or_a_rule_that_is_not_lazy_make_another_fit(tmp_path):

@@ -78,6 +78,21 @@ def test_only_a_large_table_skips_rows_and_a_named_adam_does_not(rule, height, b
     assert bool(runs) == by_rows
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("strengths", [(0, 1e-3), (1e-4, 0), (0, 0)])
+def test_under_auto_only_a_penalty_shrinks_the_rows_that_are_not_read(strengths):
+    model, penalty = embedding(height=2**16), ElasticLearningPenalty(*strengths)
+    estimator = OrtClassifier(model, learning_penalty=penalty, max_iter=2, random_state=0)
+    start, unread = normal(2**16, 4), slice(100, -100)
+    if any(strengths):
+        found = fit_both_ways(estimator, lambda each: each.fit(IDS, CODES), by_rows=False)
+        assert abs(found.trained_coef_["table"][unread]).sum() < abs(start[unread]).sum()
+    else:
+        table = estimator.fit(IDS, IDS[:, 0] % 3).trained_coef_["table"]
+        assert (table != start).any()
+        np.testing.assert_array_equal(table[unread], start[unread])
+
+
 def test_lazy_adam_leaves_other_rows_and_their_moments_alone():
     model, rate, ids = embedding(), 0.05, IDS % HEIGHT
     options = EXACT | {"shuffle": False, "max_iter": 1}

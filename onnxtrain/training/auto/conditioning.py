@@ -20,8 +20,10 @@ from onnxtrain.training.step import Recipe
 
 # Spreads within this factor of 1 are left alone, which spares the step some nodes.
 _TOLERATED = 5.0
-# The entries of normalized texts are this much below 1, and learn best as they are.
-_TOLERATED_IF_SPARSE = 50.0
+# A sparse column stands out if its entries differ from the usual size by this factor.
+_UNUSUAL = 3.0
+# Its spread is only rounding if it is below this share of its entries.
+_ROUNDING = 1e-6
 # A new label's weights have all the way to go, while the others should hardly move.
 _HEAD_START = 30.0
 
@@ -159,16 +161,14 @@ def _suit_columns(
     # A column's scale is that of its entries, however few they are.
     scales, means = np.sqrt(squares / np.maximum(counts, 1)), sums / len(rows)
     usual = np.median(scales[counts > 0])
-    unit = 1 if 1 / _TOLERATED_IF_SPARSE < usual < _TOLERATED else usual
+    unit = 1 if 1 / _TOLERATED < usual < _TOLERATED else usual
     spreads = np.sqrt(np.maximum(squares / len(rows) - means**2, 0))
     centred = (np.abs(means) > 2 * spreads) & (layer.bias is not None)
-    scales = np.where(centred & (spreads > 1e-6 * scales), spreads, scales)
-    least = np.where(2 * counts > len(rows), unit / _TOLERATED_IF_SPARSE, unit / 1e3)
-    scales = np.where(
-        (counts > 0) & ((scales < least) | (scales > _TOLERATED * unit)), scales, unit
-    )
+    scales = np.where(centred & (spreads > _ROUNDING * scales), spreads, scales)
+    stands_out = (counts > 0) & ((scales < usual / _UNUSUAL) | (scales > usual * _UNUSUAL))
     # The penalty holds a faint column's weights, however little the loss feels them.
-    scales = np.maximum(scales, min(unit, np.sqrt(2 * l2)))
+    scales = np.maximum(scales, min(usual, np.sqrt(2 * l2)))
+    scales = unit * np.where(stands_out, scales / usual, 1)
     if (scales != 1).any():
         _divide_by(scales, layer, gains, fresh)
     return np.where(centred, means, 0) if centred.any() else None

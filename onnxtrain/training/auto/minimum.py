@@ -1,9 +1,7 @@
 """Check that a linear model's fit has come near its minimum."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 from scipy.optimize import minimize
@@ -14,13 +12,12 @@ from onnxtrain.data.batches import Batches, input_key, take_batch
 from onnxtrain.data.tables import row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Arrays, Builder
-from onnxtrain.training.sparse.trainer import SparseTrainer
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import weight_key
 from onnxtrain.training.trainer import LocalTrainer
 
 # A fit is far from its minimum if this share of its starting objective is still to gain.
-_FAR = 0.005
+FAR = 0.005
 
 
 class _Spent(Exception):
@@ -29,18 +26,22 @@ class _Spent(Exception):
 
 def check_minimum(trainer: LocalTrainer, end: TrainState, batches: Batches, before: float) -> None:
     """Warn if other weights have a much lower objective, for one that was `before` at the start."""
-    optimizer, far = trainer.recipe.optimizer, _FAR * abs(before)
+    optimizer, far = trainer.recipe.optimizer, FAR * abs(before)
     if not far or (optimizer.is_proximal and not optimizer.penalty.l1):
         return  # A user's constraint is no part of the objective that we could search.
     n_passes = min(30, max(3, end.epochs_in_fit * end.plan.passes // 4))
     params = {name: end.params[name] for name in trainer.recipe.network.initial}
     found = _search(trainer, params, batches, far, n_passes)
     if found[0] - min(found) > far:
-        warn(
-            f"The objective ended at {found[0]:.4g}, but its minimum is below {min(found):.4g}. "
-            "Raise max_iter or batch_size, or set tol=None.",
-            ConvergenceWarning,
-        )
+        warn_of_minimum(found[0], min(found))
+
+
+def warn_of_minimum(ended: float, lower: float) -> None:
+    warn(
+        f"The objective ended at {ended:.4g}, but its minimum is below {lower:.4g}. "
+        "Raise max_iter or batch_size, or set tol=None.",
+        ConvergenceWarning,
+    )
 
 
 def _search(
@@ -51,7 +52,7 @@ def _search(
     Neither the gradient nor the curve of losses shows a long, narrow valley, as correlated
     features make. This does. It moves in the fit's own coordinates, and keeps L1's zeros.
     """
-    objective, conditioning = _objective_of(trainer, batches), trainer.recipe.optimizer.conditioning
+    objective, conditioning = _Objective(trainer, batches), trainer.recipe.optimizer.conditioning
     edges, found = np.cumsum([w.size for w in params.values()]), list[float]()
 
     def turned(name: str, array: Array, back: bool) -> Array:
@@ -81,14 +82,6 @@ def _search(
     with suppress(_Spent), np.errstate(all="ignore"):
         minimize(evaluate, np.zeros(edges[-1]), jac=True, method="L-BFGS-B", tol=1e-7)
     return found
-
-
-def _objective_of(
-    trainer: LocalTrainer, batches: Batches
-) -> Callable[[Arrays], tuple[float, dict[str, Array]]]:
-    if isinstance(trainer, SparseTrainer):
-        return partial(trainer.differentiate, batches=batches)
-    return _Objective(trainer, batches)
 
 
 class _Objective:

@@ -12,6 +12,7 @@ from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
 from onnxtrain.training.auto.conditioning import condition
+from onnxtrain.training.auto.finish import finish
 from onnxtrain.training.auto.layers import OuterLayers
 from onnxtrain.training.auto.minimum import check_minimum
 from onnxtrain.training.auto.rehearsal import GENTLE, best_distance, knows_nothing
@@ -19,6 +20,7 @@ from onnxtrain.training.auto.row_rate import RowRate
 from onnxtrain.training.auto.trials import find_rate
 from onnxtrain.training.auto.whitening import MOST_FEATURES
 from onnxtrain.training.schedule import Schedule
+from onnxtrain.training.sparse.trainer import SparseTrainer
 from onnxtrain.training.state import Plan, TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
@@ -29,9 +31,8 @@ _FEWEST_STEPS = 200
 # Few rows of a sparse matrix share a column, so a batch may grow to this many rows, as long as an
 # epoch keeps this many steps.
 _SPARSE_BATCH, _SPARSE_STEPS = 1000, 16
-# A brief fit has at least this many epochs. If its second half gained this share of the final loss,
-# it is made this many times as long.
-_BRIEF_EPOCHS, _STILL_FALLING, _PROLONGED = 10, 0.25, 3
+# A linear model on such a matrix takes at least this many epochs, before L-BFGS takes over.
+_BRIEF_EPOCHS = 10
 # Trials are too short to judge a step size under long momentum.
 _RATE_IF_PROXIMAL = 0.03
 # Data often drifts by an offset, which the last bias follows at little risk of overfitting. Such
@@ -126,10 +127,10 @@ class AutoRate(Schedule):
             wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
             passes = math.ceil(min(wanted, affordable) / steps)
-        if convex and layers.sparse and steps >= _STEPS_IF_CONVEX and self._may_be_brief(trainer):
-            n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / steps))
-            if 2 * n_epochs <= state.horizon:
-                state, plan = replace(state, horizon=n_epochs), replace(plan, brief=True)
+        brief = not (proximal or self.tol is None or self.early_stopping)
+        if convex and layers.sparse and brief:  # `finish` goes the rest of the way.
+            n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / (steps * passes)))
+            state = replace(state, horizon=min(state.horizon, n_epochs))
         total_steps = state.horizon * steps * passes
         rate, objective = find_rate(trainer, state, batches, total_steps, self.fresh)
         rate = max(rate, _RATE_IF_PROXIMAL) if proximal else rate
@@ -173,26 +174,6 @@ class AutoRate(Schedule):
             return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
         return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
 
-    def _may_be_brief(self, trainer: LocalTrainer) -> bool:
-        """Tell whether a few visits to each sparse column are likely to settle its weights."""
-        conditioning = (optimizer := trainer.recipe.optimizer).conditioning
-        # Columns that needed scaling are measurements, whose correlations take long to resolve.
-        uneven = conditioning.means is not None or any(map(np.ptp, conditioning.gains.values()))
-        return not (uneven or optimizer.is_proximal or self.tol is None or self.early_stopping)
-
-    def prolong(self, state: TrainState) -> TrainState:
-        if not state.plan.brief or state.epochs_in_fit < state.horizon:
-            return state
-        curve = state.train_losses[-state.horizon :]
-        halfway, last = curve[len(curve) // 2], curve[-1]
-        # A loss that began by rising falls as the steps shrink, and not for want of epochs.
-        overshot = min(curve[: len(curve) // 2]) < halfway or curve[1] > curve[0]
-        if overshot or halfway - last <= _STILL_FALLING * abs(last):
-            return state
-        horizon = min(_PROLONGED * state.horizon, self.n_epochs)
-        plan = replace(state.plan, brief=False)
-        return replace(state, horizon=horizon, plan=plan, best_loss=math.inf)
-
     def length(self, state: TrainState) -> int:
         return min(self.n_epochs, state.horizon)
 
@@ -221,7 +202,12 @@ class AutoRate(Schedule):
         improved = after < before - rounding or not math.isfinite(before)
         if end.plan.convex:  # It may have begun at the minimum.
             end = end if improved else unchanged
-            if not (self.early_stopping or end.plan.brief) and isinstance(trainer, LocalTrainer):
+            if self.early_stopping:
+                return end
+            if isinstance(trainer, SparseTrainer):
+                params = finish(trainer, end.params, batches, before, self.n_epochs)
+                return replace(end, params=params)
+            if isinstance(trainer, LocalTrainer):
                 check_minimum(trainer, end, batches, before)
             return end
         if not improved:

@@ -39,13 +39,10 @@ def sparse_trainer(
     if trainer.frozen and data.validation and data.validation.shape.inputs != batches.shape.inputs:
         return None  # Those rows go through another network.
     skipping = _skipping(recipe.optimizer, schedule)
-    asked, wide = (
-        getattr(schedule.rule, "lazy", False),
-        tuple(wide_matrices(batches.dataset.features)),
-    )
-    find = partial(_find_tables, recipe.network, batches, skipping, asked)
-    key = batches.shape, wide, skipping.whole, asked
-    if not (lookups := cached(trainer.shared, key, find, 16)).tables:
+    lookups = _lookups(trainer, schedule, batches, skipping)
+    if _must_shrink_unread_rows(recipe.network, lookups, schedule, skipping):
+        lookups = _lookups(trainer, schedule, batches, skipping := Skipping(whole=True))
+    if not lookups.tables:
         return None
     if trainer.backend.jit:
         raise UnsupportedModelError(
@@ -57,13 +54,11 @@ def sparse_trainer(
     except IndexError:
         return None  # The ordinary step names the index and the node.
 
-    params = recipe.network.params
-    pulled = tuple(n for n in tables if params[n].penalized and any(skipping.strengths))
-    # Under "auto", a column without entries has its best weight at once.
-    settled = schedule.fresh or (schedule.minimizes and pulled and is_linear(lookups))
-    clears = settled and schedule.needs_tuning(start)
-    cleared = tuple(name for name in tables if clears and lookups.tables[name].matrix)
-    compaction = Compaction(tables, start, tuple(n for n in pulled if n not in cleared), cleared)
+    penalized = _penalized(recipe.network, lookups, skipping)
+    planning = schedule.needs_tuning(start)
+    cleared = _best_at_zero(lookups, schedule, penalized) if planning else ()
+    pulled = tuple(name for name in penalized if name not in cleared)
+    compaction = Compaction(tables, start, pulled, cleared)
     conditioning = compaction.narrow_conditioning(recipe.optimizer.conditioning)
     recipe = replace(recipe, optimizer=replace(recipe.optimizer, conditioning=conditioning))
     return SparseTrainer(
@@ -82,6 +77,33 @@ def is_linear(lookups: Lookups) -> bool:
     return biases and len(lookups.tables) == len(lookups.matrices) == 1
 
 
+def _penalized(network: Network, lookups: Lookups, skipping: Skipping) -> list[str]:
+    """List the tables whose skipped rows have a penalty."""
+    return [n for n in lookups.tables if network.params[n].penalized and any(skipping.strengths)]
+
+
+def _best_at_zero(lookups: Lookups, schedule: Schedule, penalized: list[str]) -> tuple[str, ...]:
+    """List the kernels in which "auto" sets the weights of a column without entries to zero."""
+    to_minimum = schedule.minimizes and penalized and is_linear(lookups)
+    kernels = tuple(name for name, table in lookups.tables.items() if table.matrix)
+    return kernels if schedule.fresh or to_minimum else ()
+
+
+def _must_shrink_unread_rows(
+    network: Network, lookups: Lookups, schedule: Schedule, skipping: Skipping
+) -> bool:
+    """Tell whether "auto" would spare some rows the user's penalty, by skipping them."""
+    if not skipping.rule or _is_asked(schedule) or not schedule.wants_penalty:
+        return False
+    penalized = _penalized(network, lookups, skipping)
+    cleared = () if schedule.partial else _best_at_zero(lookups, schedule, penalized)
+    return any(name not in cleared for name in penalized)
+
+
+def _is_asked(schedule: Schedule) -> bool:
+    return getattr(schedule.rule, "lazy", False)
+
+
 def _skipping(optimizer: Optimizer, schedule: Schedule) -> Skipping:
     """Skip rows where that gives the same result, or where the schedule allows another."""
     rule, penalty = optimizer.rule, optimizer.penalty
@@ -94,6 +116,17 @@ def _skipping(optimizer: Optimizer, schedule: Schedule) -> Skipping:
     if plain and not (l2 and rule.clip_norm):  # The norm would take in every row's penalty.
         return Skipping(strengths=(l1, l2))
     return Skipping(whole=True)
+
+
+def _lookups(
+    trainer: LocalTrainer, schedule: Schedule, batches: Batches, skipping: Skipping
+) -> Lookups:
+    asked, wide = _is_asked(schedule), tuple(wide_matrices(batches.dataset.features))
+    find = partial(_find_tables, trainer.recipe.network, batches, skipping, asked)
+    lookups: Lookups = cached(
+        trainer.shared, (batches.shape, wide, skipping.whole, asked), find, 16
+    )
+    return lookups
 
 
 def _find_tables(network: Network, batches: Batches, skipping: Skipping, asked: bool) -> Lookups:
