@@ -23,7 +23,7 @@ from onnxtrain.training.sparse.trainer import SparseTrainer
 
 # The search has arrived when this many passes in a row gain less than this share of the objective.
 _PATIENCE, _GAIN = 10, 1e-3
-# An objective that goes to zero counts as at least this share of the starting one.
+# An objective that goes to zero counts as at least this share of where the search began.
 _NEGLIGIBLE = 0.01
 # The search may take this many passes for each epoch that the fit was allowed.
 _PASSES_PER_EPOCH = 5
@@ -41,7 +41,7 @@ def finish(
     with np.errstate(all="ignore"):
         for best in islice(_search(trainer, layers, params, batches), n_passes):
             values.append(best.value)
-            enough = _GAIN * max(abs(best.value), _NEGLIGIBLE * abs(before))
+            enough = _GAIN * max(abs(best.value), _NEGLIGIBLE * abs(values[0]))
             if len(values) > _PATIENCE and values[-1 - _PATIENCE] - best.value <= enough:
                 break
         else:
@@ -72,7 +72,7 @@ def _search(
 
     def evaluate(weights: Array) -> Point:
         value, gradients = trainer.differentiate(_named(layer, weights, params), batches)
-        gradient = _flat(layer, gradients).astype(weights.dtype)
+        gradient = _flat(layer, gradients)
         if l1 is not None:
             gradient = np.nan_to_num(gradient) - l1 * np.sign(weights)
         return Point(weights, value if math.isfinite(value) else math.inf, gradient)

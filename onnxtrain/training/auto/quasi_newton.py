@@ -86,7 +86,8 @@ def descend(
 def _steepest(point: Point, l1: Array) -> Array:
     """Give the subgradient that is nearest to zero."""
     at_zero = point.gradient - np.clip(point.gradient, -l1, l1)
-    return np.where(point.weights == 0, at_zero, point.gradient + l1 * np.sign(point.weights))
+    elsewhere = point.gradient + l1 * np.sign(point.weights)
+    return np.asarray(np.where(point.weights == 0, at_zero, elsewhere))
 
 
 def _direction(

@@ -41,6 +41,8 @@ _LOADED_STEPS, _LOADED_ENTRIES = 64, 2**19
 # About what a step costs outside its graphs: once, and for each weight of a row that it reads.
 _STEP_SECONDS, _WEIGHT_SECONDS = 1e-4, 5e-9
 _FLUSH_STEPS = 128
+# The gradient on all rows takes at most this many at a time.
+_LARGE_BATCH = 2**14
 
 
 @dataclass
@@ -177,7 +179,8 @@ class SparseTrainer(LocalTrainer):
         since = {name: np.zeros(len(tables[name].weights), np.intp) for name in pulled}
         # A lazy rule leaves the other rows as they are, so their penalty follows by subtraction.
         standing = self._table_penalty(self.read(buffers)[0]) if lazy else 0.0
-        for now, (gradients, feeds, parts) in enumerate(self._batches(tables, batches, order)):
+        loaded = self._batches(tables, batches, order, self.skipping.whole)
+        for now, (gradients, feeds, parts) in enumerate(loaded):
             tensors.update(feeds, count=counts[now, ...], rate=rates[now, ...])
             tensors.update(gradients.draw_noise(rng))
             for name, part in parts.items():
@@ -208,7 +211,7 @@ class SparseTrainer(LocalTrainer):
         return total
 
     def _batches(
-        self, tables: dict[str, TableState], batches: Batches, order: Array
+        self, tables: dict[str, TableState], batches: Batches, order: Array, whole: bool
     ) -> Iterator[tuple[Gradients, dict[str, Any], dict[str, Part]]]:
         """Yield each batch's graph, its inputs but the sparse ones, and its part of each table."""
         data, dtype = batches.dataset, self.recipe.network.dtype
@@ -220,7 +223,7 @@ class SparseTrainer(LocalTrainer):
         for shape, n_steps, stacked in others.stacks(order, lambda _: most, pad, dtype):
             rows, order = np.split(order, [size := n_steps * int(shape.rows)])
             rows = rows.take(np.arange(size), mode="clip")  # As a short batch has been filled.
-            graph, whole = self._gradients(shape, selections), self.skipping.whole
+            graph = self._gradients(shape, selections)
             parts = {
                 n: tables[n].parts(x.take(rows), n_steps, whole) for n, x in selections.items()
             }
@@ -261,14 +264,19 @@ class SparseTrainer(LocalTrainer):
 
     def differentiate(self, params: Arrays, batches: Batches) -> tuple[float, dict[str, Array]]:
         """Compute the objective on all rows, and its gradient. Idle weights do not move."""
-        params = {**params, IDLE: UNMOVED}
-        buffers, data = self.allocate(params, {}, batches), batches.dataset
-        tensors, tables, names = buffers.tensors, buffers.tables, self.recipe.network.params
-        sums = {name: np.zeros(params[name].shape) for name in names}
+        data, names, tables = batches.dataset, self.recipe.network.params, {}
+        tensors = {weight_key(name): params[name] for name in self.lookups.rest.initial}
+        for name, lookup in self.lookups.tables.items():
+            weights = np.ascontiguousarray(lookup.by_rows(params[name]))
+            tables[name] = TableState(name, {weight_key(name): weights}, {})
+        sums = {name: np.zeros_like(params[name]) for name in names}
         sums |= self._graph(Penalty, None).gradients(params)
-        total, rng = self._table_penalty(params), np.random.default_rng(0)
-        large = replace(batches, size=math.ceil(len(data) / math.ceil(len(data) / 8192)))
-        for gradients, feeds, parts in self._batches(tables, large, data.order()):
+        total, rng = self._table_penalty({**params, IDLE: UNMOVED}), np.random.default_rng(0)
+        size = math.ceil(len(data) / math.ceil(len(data) / _LARGE_BATCH))
+        selections = self.selections(data.features).values()
+        whole = all(each.height < size * each.entries_per_row for each in selections)
+        large = replace(batches, size=size)
+        for gradients, feeds, parts in self._batches(tables, large, data.order(), whole):
             tensors.update(feeds | gradients.draw_noise(rng))
             for name, part in parts.items():
                 tables[name].gather(part, tensors)
