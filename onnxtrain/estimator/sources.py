@@ -174,6 +174,8 @@ def _draws(settings: Settings, predictor: Any, matrix: Any) -> bool:
     """
     if settings.rule or settings.checkpoint or not settings.backend.device.is_cpu:
         return True
+    if settings.loss is not None or getattr(predictor, "loss", None) == "perceptron":
+        return True  # It may have no gradient there.
     return isinstance(predictor, objectives.MLPS) or not is_wide(matrix)
 
 

@@ -339,6 +339,12 @@ def _half_deviance(g: Builder, log_mean: Value, y: Value, power: float) -> Value
     return g.Relu(y) ** b / (a * b) - y * g.Exp(a * log_mean) / a + g.Exp(b * log_mean) / b
 
 
+def may_rest_at_zero(loss: BaseLearningLoss) -> bool:
+    """Tell whether a loss may be flat where all scores are 0, as the perceptron's or a user's."""
+    ours = type(loss).loss.__module__ == __name__
+    return not ours or getattr(loss, "kind", None) == "perceptron"
+
+
 def reads_logarithm(loss: BaseLearningLoss | None) -> bool:
     """Tell whether a loss reads the logarithm of the prediction, ahead of a model's final Exp."""
     if isinstance(loss, TweedieLearningLoss):

@@ -5,7 +5,14 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import Lasso, LogisticRegression, MultiTaskLasso, Ridge
+from sklearn.linear_model import (
+    Lasso,
+    LogisticRegression,
+    MultiTaskLasso,
+    Perceptron,
+    Ridge,
+    SGDClassifier,
+)
 from sklearn.metrics import log_loss
 from sklearn.neural_network import MLPRegressor
 
@@ -124,3 +131,20 @@ def test_a_network_learns_from_a_faint_column(name):
     X, y = CASES[name]
     estimator = OrtRegressor(MLPRegressor(hidden_layer_sizes=(8,)), random_state=0, max_iter=30)
     assert estimator.fit(X[:2400], y[:2400]).score(X[2400:], y[2400:]) > 0.85
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": Perceptron()},
+        pytest.param({"model": Perceptron(fit_intercept=False, penalty="l2")}, marks=slow),
+        pytest.param({"learning_loss": "perceptron", "model": SGDClassifier()}, marks=slow),
+        pytest.param({"model": LogisticRegression(C=1e9)}, marks=slow),
+    ],
+    ids=["perceptron", "penalized", "as a loss", "no penalty"],
+)
+def test_a_classifier_without_a_useful_minimum_neither_vanishes_nor_explodes(options):
+    estimator = OrtClassifier(**options, max_iter=20, random_state=0).fit(ONE_HOT, EFFECTS > 0)
+    assert estimator.score(ONE_HOT, EFFECTS > 0) > 0.9
+    assert np.abs(estimator.coef_).max() < 200

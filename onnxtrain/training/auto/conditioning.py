@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxtrain.data.sparse import Selection
 from onnxtrain.graph import Array, Arrays, DType
-from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.learning.losses import may_rest_at_zero, reads_logarithm
 from onnxtrain.runtime.cost import size_of
 from onnxtrain.training.auto.layers import Dense, OuterLayers
 from onnxtrain.training.auto.whitening import find_whitener
@@ -46,7 +46,8 @@ def condition(
     drawn = weights if fresh else {}
     if fresh and last is not None:
         # What random weights compute stays in a model as noise. One layer has no symmetry to break.
-        share = 0.2 if first is not last else 0.0 if layers.sparse else 0.01
+        from_zero = layers.sparse and not may_rest_at_zero(term.loss)
+        share = 0.2 if first is not last else 0.0 if from_zero else 0.01
         weights[last.kernel] = weights[last.kernel] * share
     if last is not None and not term.classifies:
         y = layers.data.targets.take(layers.sample)[term.target]

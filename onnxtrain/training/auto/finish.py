@@ -14,12 +14,14 @@ from sklearn.exceptions import ConvergenceWarning
 from onnxtrain.data.batches import Batches
 from onnxtrain.errors import warn
 from onnxtrain.graph import Array, Arrays
+from onnxtrain.learning.losses import may_rest_at_zero
 from onnxtrain.learning.penalties import BaseLearningPenalty, GroupLearningPenalty
 from onnxtrain.training.auto.curvature import Curvature
 from onnxtrain.training.auto.layers import Dense, OuterLayers
 from onnxtrain.training.auto.minimum import FAR, warn_of_minimum
 from onnxtrain.training.auto.quasi_newton import Point, descend
 from onnxtrain.training.sparse.trainer import SparseTrainer
+from onnxtrain.training.step import Recipe
 
 # The search has arrived when this many passes in a row gain less than this share of the objective.
 _PATIENCE, _GAIN = 10, 1e-3
@@ -27,36 +29,56 @@ _PATIENCE, _GAIN = 10, 1e-3
 _NEGLIGIBLE = 0.01
 # The search may take this many passes for each epoch that the fit was allowed.
 _PASSES_PER_EPOCH = 5
+# A penalty this weak, as from C=1e9, is meant to be none.
+_NO_PENALTY = 1e-9
+
+
+def can_finish(recipe: Recipe) -> bool:
+    """Tell whether weights with a lower objective are sure to be the ones that the user wants."""
+    penalty = recipe.objective.penalty
+    if type(penalty).shrink not in (BaseLearningPenalty.shrink, GroupLearningPenalty.shrink):
+        return False  # They may break a constraint.
+    penalized = penalty.l1 + getattr(penalty, "l2", 0) > _NO_PENALTY
+    # Or else they may shrink to zero, or grow without end on classes that are separable.
+    return all(
+        term.loss.task == "regression"
+        or not term.classifies
+        or (penalized and not may_rest_at_zero(term.loss))
+        for term in recipe.objective.terms
+    )
 
 
 def finish(
     trainer: SparseTrainer, params: Arrays, batches: Batches, before: float, n_epochs: int
 ) -> Arrays:
-    """Search from `params` until the objective, once `before`, stops falling. Else warn."""
+    """Search from `params` until the objective, once `before`, stops falling. Else warn.
+
+    Unless it `can_finish`, it only warns if the minimum is far, and returns `params`.
+    """
     optimizer, layers = trainer.recipe.optimizer, OuterLayers(trainer, batches)
     if optimizer.is_proximal and not optimizer.penalty.l1:
         return params  # A user's constraint is no part of the objective that we could search.
     assert layers.only is not None
-    n_passes, values = max(2 * _PATIENCE, _PASSES_PER_EPOCH * n_epochs), []
+    n_passes = max(2 * _PATIENCE, _PASSES_PER_EPOCH * n_epochs)
+    keeps, values, arrived = can_finish(trainer.recipe), [], False
     with np.errstate(all="ignore"):
         for best in islice(_search(trainer, layers, params, batches), n_passes):
             values.append(best.value)
-            enough = _GAIN * max(abs(best.value), _NEGLIGIBLE * abs(values[0]))
-            if len(values) > _PATIENCE and values[-1 - _PATIENCE] - best.value <= enough:
+            if not keeps and values[0] - best.value > FAR * abs(before):
+                warn_of_minimum(values[0], best.value)
                 break
-        else:
-            if len(values) == n_passes:
-                warn(
-                    f"The objective was still falling at {best.value:.4g}, so its minimum is "
-                    "below that. Raise max_iter, or strengthen the penalty.",
-                    ConvergenceWarning,
-                )
-    found = {**params, **_named(layers.only, best.weights, params)}
-    if type(optimizer.penalty).shrink in (BaseLearningPenalty.shrink, GroupLearningPenalty.shrink):
-        return found
-    if values[0] - best.value > FAR * abs(before):  # Those weights may break a user's constraint.
-        warn_of_minimum(values[0], best.value)
-    return params
+            enough = _GAIN * max(abs(best.value), _NEGLIGIBLE * abs(values[0]))
+            if arrived := len(values) > _PATIENCE and values[-1 - _PATIENCE] - best.value <= enough:
+                break
+    if not keeps:
+        return params
+    if len(values) == n_passes and not arrived:
+        warn(
+            f"The objective was still falling at {best.value:.4g}, so its minimum is below that. "
+            "Raise max_iter, or strengthen the penalty.",
+            ConvergenceWarning,
+        )
+    return {**params, **_named(layers.only, best.weights, params)}
 
 
 def _search(

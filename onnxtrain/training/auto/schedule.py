@@ -12,7 +12,7 @@ from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
 from onnxtrain.training.auto.conditioning import condition
-from onnxtrain.training.auto.finish import finish
+from onnxtrain.training.auto.finish import can_finish, finish
 from onnxtrain.training.auto.layers import OuterLayers
 from onnxtrain.training.auto.minimum import check_minimum
 from onnxtrain.training.auto.rehearsal import GENTLE, best_distance, knows_nothing
@@ -128,7 +128,7 @@ class AutoRate(Schedule):
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
             passes = math.ceil(min(wanted, affordable) / steps)
         brief = not (proximal or self.tol is None or self.early_stopping)
-        if convex and layers.sparse and brief:  # `finish` goes the rest of the way.
+        if convex and layers.sparse and brief and can_finish(trainer.recipe):
             n_epochs = max(_BRIEF_EPOCHS, math.ceil(_FEWEST_STEPS / (steps * passes)))
             state = replace(state, horizon=min(state.horizon, n_epochs))
         total_steps = state.horizon * steps * passes
