@@ -27,4 +27,4 @@ def engine(request, monkeypatch):
         monkeypatch.setattr("onnxtrain.runtime.jit.program._MOST_PRODUCTS", -1)
         monkeypatch.setattr("onnxtrain.runtime.jit.program._LEAST_IN_PLACE", least)
     if request.param.endswith("disk"):
-        monkeypatch.setattr("onnxtrain.runtime.state._MOST_BYTES_COPIED", 0)
+        monkeypatch.setattr("onnxtrain.runtime.backup._MOST_BYTES_IN_MEMORY", 0)

@@ -1,19 +1,15 @@
 """Run a graph again and again on its own results, which never leave the device."""
 
-import mmap
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnxtrain.graph import Array, Arrays, DType
+from onnxtrain.runtime.backup import Backup
 from onnxtrain.runtime.devices import Device, DeviceValue
 from onnxtrain.runtime.ort.session import Session, bind_inputs
-
-_MOST_BYTES_COPIED = 2**26
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +88,7 @@ class Stateful:
         self.current = self._allocate(state)
         #: A set that runs leave alone, so that an earlier state can be kept without a copy.
         self.pinned: Buffers | None = None
-        self._sets = [self.current]
+        self._sets, self._backup = [self.current], Backup()
         self._bindings: dict[tuple[object, Buffers, Buffers], Any] = {}
 
     def _allocate(self, arrays: dict[str, Array]) -> Buffers:
@@ -111,7 +107,7 @@ class Stateful:
         """Give the arrays on the CPU, to be overwritten. A pin on them gets a copy instead."""
         if (pinned := self.pinned) is self.current:
             # Earlier states read through the pinned object, so it is that which must move.
-            copy = self._allocate(_set_aside(pinned.views))
+            copy = self._allocate(self._backup.copy(pinned.views))
             self.current = Buffers(pinned.values, pinned.views)
             pinned.values, pinned.views = copy.values, copy.views
             self.pinned, self._sets, self._bindings = None, [self.current], {}
@@ -134,17 +130,3 @@ class Stateful:
         bind_inputs(self._bindings[key], taken)
         session.run_bound(self._bindings[key])
         self.current = target
-
-
-def _set_aside(arrays: Arrays) -> dict[str, Array]:
-    """Copy arrays. Large ones go to a file without a name, and take memory only when read."""
-    if sum(array.nbytes for array in arrays.values()) > _MOST_BYTES_COPIED:
-        with suppress(OSError), tempfile.TemporaryFile() as file:  # The disk may be full.
-            starts = {}
-            for name, array in arrays.items():
-                starts[name] = file.tell()
-                file.write(array.data)
-            file.flush()
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            return {k: np.ndarray(a.shape, a.dtype, mapped, starts[k]) for k, a in arrays.items()}
-    return {name: array.copy() for name, array in arrays.items()}
