@@ -3,6 +3,7 @@
 import _thread
 import copy
 import pickle
+import signal
 import sys
 import tempfile
 import threading
@@ -217,7 +218,10 @@ def test_threads_share_a_compiled_step(engine):
 
 @compiles
 @pytest.mark.parametrize(("jit", "width"), [(True, 300), ("auto", 600)], ids=["whole", "in place"])
-def test_ctrl_c_answers_within_a_second_in_an_epoch_of_many(jit, width, monkeypatch):
+def test_ctrl_c_answers_within_a_second_in_an_epoch_of_many(jit, width, monkeypatch, request):
+    # A process that a script starts in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     pressed, advance = [], StepState.advance
     timer = threading.Timer(
         0.1, lambda: (pressed.append(time.monotonic()), _thread.interrupt_main())
@@ -230,7 +234,7 @@ def test_ctrl_c_answers_within_a_second_in_an_epoch_of_many(jit, width, monkeypa
 
     monkeypatch.setattr(StepState, "advance", advancing)
     model = MLPClassifier((width, width))
-    trainer = OrtClassifier(model, learning_rate="adam", batch_size=2, jit=jit)
+    trainer = OrtClassifier(model, learning_rate="adam", batch_size=2, max_iter=1, jit=jit)
     with pytest.raises(KeyboardInterrupt):
         trainer.fit(np.tile(X, (5000, 1)), np.tile(CODES, 5000))
     assert time.monotonic() - pressed[0] < 1
