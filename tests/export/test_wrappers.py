@@ -33,6 +33,7 @@ SCORES = X @ normal(3, 3) + normal(60, 3, seed=1)
 Y = {
     "two": np.array(["no", "yes"])[(SCORES[:, 0] > 0).astype(int)],
     "three": np.array([3, 10, 20])[SCORES.argmax(1)],
+    "codes": SCORES.argmax(1),
     "labels": (SCORES > 0).astype(int),
     "value": np.exp(SCORES[:, 0] / 3).astype(float),
     "values": SCORES[:, :2].astype(float),
@@ -137,7 +138,8 @@ SLOW_CASES = {
         "two",
     ),
     "isotonic two": (lambda: calibrated(mlp(), "isotonic"), "two"),
-    "temperature": (lambda: calibrated(classifier(), "temperature"), "three"),
+    # scikit-learn takes these labels as column numbers, and reads stray memory for any others.
+    "temperature": (lambda: calibrated(classifier(), "temperature"), "codes"),
     "temperature two": (lambda: calibrated(classifier(), "temperature"), "two"),
     "frozen": (lambda: calibrated(FrozenEstimator(classifier().fit(X, Y["two"]))), "two"),
     "one-vs-one two": (lambda: multiclass.OneVsOneClassifier(hinge()), "two"),
