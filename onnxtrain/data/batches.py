@@ -32,6 +32,8 @@ class Stack(NamedTuple):
 
     shape: BatchShape
     n_steps: int
+    #: How many of their rows are real.
+    n_rows: int
     #: The inputs, the targets, ``rows`` (how many are real) and ``share`` (each row's factor in
     #: the mean). They have a first axis of steps if the call takes several.
     feeds: dict[str, Array | Gathered | DeviceValue]
@@ -49,6 +51,10 @@ class Batches:
     @property
     def shape(self) -> BatchShape:
         return self.dataset.shape(self.size)
+
+    def parts(self) -> Iterator["Batches"]:
+        """Yield the rows in datasets of one shape each."""
+        yield self
 
     def order(self, rng: np.random.Generator) -> Array:
         """List the rows in the order of one epoch."""
@@ -72,7 +78,8 @@ class Batches:
             if len(rows):
                 count = steps_per_call(shape := self.dataset.shape(size))
                 for part in slices(len(rows), size * max(count, 1)):
-                    yield Stack(shape, *self._load(rows[part], size, count > 0, dtype, lazy))
+                    n_steps, feeds = self._load(rows[part], size, count > 0, dtype, lazy)
+                    yield Stack(shape, n_steps, len(rows[part]), feeds)
 
     def _load(
         self, rows: Array, size: int, stacked: bool, dtype: DType, lazy: bool

@@ -33,6 +33,7 @@ from onnxtrain.runtime import Backend, Device
 from onnxtrain.training.exported_step import read_step_state
 
 _Method: TypeAlias = Callable[..., Array]
+_Rule: TypeAlias = str | float | BaseLearningRate
 
 
 def _only_if(condition: Callable[[Any], bool]) -> Callable[[_Method], _Method]:
@@ -60,11 +61,12 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     learning_loss : str or BaseLearningLoss, default="auto"
         ``"auto"`` is the scikit-learn model's own loss or the one that an ONNX file records, else
         log loss to classify and square loss to regress.
-    learning_rate : str, float or BaseLearningRate, default="auto"
+    learning_rate : str, float, BaseLearningRate or dict, default="auto"
         A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam, rehearsed on folds of
         the rows and run only as far as helps the held-out ones, which may be nowhere: `fit` then
         keeps the starting weights and warns. An unfitted linear model goes to its minimum. It
-        copes with unscaled features and targets.
+        copes with unscaled features and targets. A dict gives a rule to each group of weights,
+        as in ``{"head.*": 0.1, "*": 0.001}``, where the first pattern that matches wins.
     learning_penalty : str, BaseLearningPenalty or None, default="auto"
         ``"auto"`` follows a scikit-learn model's ``alpha``, ``C`` and ``l1_ratio``, and is no
         penalty for an ONNX model.
@@ -123,6 +125,12 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         Whether steps are compiled to machine code, which needs the extra ``jit`` and the CPU.
         ``"auto"`` compiles a small dense step whole, and the update of a large model. True compiles
         the whole step or raises an error that says why not. False uses onnxruntime alone.
+    loss_weights : dict of str to float or None, default=None
+        For several outputs, a factor on the loss of each. Those left out have 1.
+    accumulate_steps : int, default=1
+        This many batches make one update, which equals that of one large batch.
+    scoring : str, callable or None, default=None
+        A scikit-learn scorer for the validation rows. Early stopping then follows it.
 
     Attributes
     ----------
@@ -151,7 +159,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         weights_to_train: Selection = None,
         *,
         learning_loss: str | BaseLearningLoss = "auto",
-        learning_rate: str | float | BaseLearningRate = "auto",
+        learning_rate: _Rule | Mapping[str, _Rule] = "auto",
         learning_penalty: str | BaseLearningPenalty | None = "auto",
         max_iter: int = 100,
         batch_size: int | str = "auto",
@@ -175,6 +183,9 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         checkpoint: str | os.PathLike[str] | None = None,
         constant_inputs: Mapping[str, ArrayLike] | None = None,
         jit: bool | str = "auto",
+        loss_weights: Mapping[str, float] | None = None,
+        accumulate_steps: int = 1,
+        scoring: str | Callable[..., float] | None = None,
     ) -> None:
         self.model = model
         self.weights_to_train = weights_to_train
@@ -203,6 +214,9 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         self.checkpoint = checkpoint
         self.constant_inputs = constant_inputs
         self.jit = jit
+        self.loss_weights = loss_weights
+        self.accumulate_steps = accumulate_steps
+        self.scoring = scoring
 
     # Training
 

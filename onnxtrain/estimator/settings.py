@@ -2,12 +2,13 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
+from sklearn.metrics import get_scorer
 from sklearn.utils import check_random_state
 
 from onnxtrain.errors import shortened
@@ -63,6 +64,10 @@ class Settings:
     autodiff: str
     checkpoint: str | os.PathLike[str] | None
     constant_inputs: Mapping[str, Any] | None
+    loss_weights: Mapping[str, float] | None
+    accumulate_steps: int
+    #: A scikit-learn scorer.
+    scoring: Callable[..., float] | None
 
     @classmethod
     def of(cls, estimator: Any, partial: bool = False) -> Self:
@@ -90,6 +95,7 @@ class Settings:
             "head": None if estimator.head == "extend" else estimator.head,
             "extends": estimator.head == "extend",
             "train_mode": bool(estimator.train_mode),
+            "scoring": get_scorer(estimator.scoring),
             "checkpoint": None if partial else estimator.checkpoint,
         }
         plain = {f.name: getattr(estimator, f.name) for f in fields(cls) if f.name not in resolved}
@@ -117,7 +123,7 @@ def _check_parameters(estimator: Any) -> None:
             "model must be a scikit-learn estimator, an onnx.ModelProto, the path of an .onnx file "
             f"or None, not {type(model).__name__}."
         )
-    for name in ("max_iter", "n_iter_no_change"):
+    for name in ("max_iter", "n_iter_no_change", "accumulate_steps"):
         check_number(estimator, name, 1, integer=True)
     if not is_auto(estimator.batch_size):
         check_number(estimator, "batch_size", 1, integer=True)
@@ -136,6 +142,10 @@ def _check_parameters(estimator: Any) -> None:
     check_choice(estimator, "autodiff", ["builtin", "onnxruntime-training"])
     if not isinstance(folder := estimator.checkpoint, str | os.PathLike | None):
         raise TypeError(f"checkpoint must be the path of a folder, not {shortened(repr(folder))}.")
+    if not (
+        (scoring := estimator.scoring) is None or isinstance(scoring, str) or callable(scoring)
+    ):
+        raise TypeError(f"scoring must be one scorer or its name, not {shortened(repr(scoring))}.")
     check_choice(estimator, "head", [None, "replace", "append", "extend"])
     if not isinstance(constants := estimator.constant_inputs, Mapping | None):
         raise TypeError(f"constant_inputs must be a dict, not {type(constants).__name__}.")

@@ -29,7 +29,7 @@ def diagnose(
     probe_for = functools.cache(functools.partial(_Probe, recipe))
     weights = {weight_key(name): array for name, array in params.items()}
     stacks = replace(batches, device=CPU).stacks(order, lambda _: 0, False, recipe.network.dtype)
-    for shape, _, feeds in stacks:
+    for shape, _, _, feeds in stacks:
         probe, began = probe_for(shape), time.monotonic()
         if finding := probe.explain({**weights, **feeds}):
             return finding

@@ -74,7 +74,11 @@ def check_result(
     That takes a forward pass, which is spared where only huge weights could spoil the result.
     """
     began = time.monotonic()
-    if isinstance(trainer, LocalTrainer) and not trainer.fragile and not _are_suspect(start, end):
+    if (
+        isinstance(trainer, LocalTrainer)
+        and not trainer.programs.fragile
+        and not _are_suspect(start, end)
+    ):
         return
     if _has_exploded(end, loss := trainer.evaluate(end.params, batches)[0]):
         finding = None if math.isfinite(loss) else _diagnose(trainer, end, batches, began)
@@ -126,7 +130,7 @@ def _reached(state: TrainState, loss: float) -> str:
 
 
 def _fragile_node(trainer: Trainer[Any]) -> str | None:
-    nodes = trainer.fragile if isinstance(trainer, LocalTrainer) else ()
+    nodes = trainer.programs.fragile if isinstance(trainer, LocalTrainer) else ()
     return next((f"Not every input gives a finite result in {node}." for node in nodes), None)
 
 

@@ -1,34 +1,36 @@
 """Run epochs and evaluate objectives: the interface, and the trainer for this process."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from onnxtrain.data.batches import Batches
+from onnxtrain.data.batches import Batches, Stack
 from onnxtrain.data.sparse import Selection
 from onnxtrain.data.split import Split
+from onnxtrain.data.stream import Stream
 from onnxtrain.data.tables import BatchShape, Rows
 from onnxtrain.graph import Array, Arrays
-from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.model.network import FrozenPart, Network
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
-from onnxtrain.runtime.program import Program, StepState
+from onnxtrain.runtime.program import StepState
 from onnxtrain.runtime.state import Resident
-from onnxtrain.runtime.step import StepGraph
 from onnxtrain.training.diagnosis import diagnose
-from onnxtrain.training.evaluation import Evaluator
+from onnxtrain.training.programs import Programs
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.step import Recipe, build_step, fragile_nodes, weight_key
+from onnxtrain.training.step import Recipe, weight_key
 
 _Batches = TypeVar("_Batches", contravariant=True)
 #: Trains for an epoch at a step size. The result's arrays stay valid until the next one has ended.
 Epoch: TypeAlias = Callable[[TrainState, float], TrainState]
+#: Hears how many of an epoch's batches are done, and how many there are if that is known.
+Progress: TypeAlias = Callable[[int, int | None], None]
 
 _CACHED_SHAPES = 4
 
@@ -36,7 +38,9 @@ _CACHED_SHAPES = 4
 class Trainer(Protocol[_Batches]):
     """What the loop over epochs needs, in this process or on a cluster."""
 
-    def start(self, state: TrainState, batches: _Batches) -> Epoch:
+    def start(
+        self, state: TrainState, batches: _Batches, progress: Progress | None = None
+    ) -> Epoch:
         """Get ready to train from `state`, which is left as it is."""
 
     def evaluate(self, params: Arrays, batches: _Batches) -> tuple[float, float]:
@@ -53,13 +57,13 @@ class LocalTrainer:
     frozen: FrozenPart | FrozenProducts | None = None
     #: The network with that part, for rows of other sizes than it was compiled for.
     whole: Network | None = None
-    #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
-    fragile: list[str] = field(default_factory=list, init=False)
     #: What the sparse trainers that stand in for this one have found and compiled.
     shared: dict[Hashable, Any] = field(default_factory=dict)
-    _programs: dict[BatchShape, Program] = field(default_factory=dict, init=False)
-    _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
     _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def programs(self) -> Programs:
+        return Programs(partial(_recipe_for, self.recipe, self.frozen, self.whole), self.backend)
 
     def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
@@ -80,37 +84,46 @@ class LocalTrainer:
 
         return Split(through(data.train), data.validation and through(data.validation))
 
-    def start(self, state: TrainState, batches: Batches) -> Epoch:
+    def start(
+        self, state: TrainState, batches: Batches | Stream, progress: Progress | None = None
+    ) -> Epoch:
         buffers = self.allocate(state.params, state.memory, batches)
 
         def epoch(before: TrainState, step_size: float) -> TrainState:
             if isinstance(before.params, Resident):
                 buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
-            order = before.order(batches, rng := before.rng())
-            loss = self.run(buffers, batches, order, step_size, before.steps, rng)
-            n_steps = math.ceil(len(order) / batches.size)
+            stacks, length = self._epoch(before, batches, rng := before.rng())
+            done = before.steps
+            loss, n_steps = self._advance(buffers, stacks, step_size, done, rng, length, progress)
             return before.after_epoch(loss, n_steps, *self.read(buffers))
 
         return epoch
 
-    def evaluate(self, params: Arrays, batches: Batches) -> tuple[float, float]:
+    def _epoch(
+        self, state: TrainState, batches: Batches | Stream, rng: np.random.Generator
+    ) -> tuple[Iterable[Stack], int | None]:
+        """Load the batches of the next epoch, and count them if that can be done beforehand."""
+        if isinstance(batches, Stream):
+            parts = batches.parts(state.epoch)
+            stacks = (self._stacks(part, part.dataset.order()) for part in parts)
+            return itertools.chain.from_iterable(stacks), batches.loader.length
+        order = state.order(batches, rng)
+        return self._stacks(batches, order), math.ceil(len(order) / batches.size)
+
+    def evaluate(self, params: Arrays, batches: Batches | Stream) -> tuple[float, float]:
         losses, penalty = self.row_losses(params, batches)
         with np.errstate(all="ignore"):
             return float(losses.mean()), penalty
 
-    def row_losses(self, params: Arrays, batches: Batches) -> tuple[Array, float]:
+    def row_losses(self, params: Arrays, batches: Batches | Stream) -> tuple[Array, float]:
         """Compute each row's weighted loss, and the penalty."""
-        data, recipe = batches.dataset, self.recipe
-        shape = data.shape(len(data))
-        uncut = self.frozen is not None and shape.inputs != self.frozen.types
-        network = (uncut and self.whole) or recipe.network
-        build = partial(Evaluator, network, recipe.objective, shape, self.backend, batches.size)
-        evaluator = cached(self._evaluators, (shape, batches.size), build, _CACHED_SHAPES)
-        losses, penalty = evaluator.losses(params, data)
-        if data.sample_weight is None:
-            return losses, penalty
-        with np.errstate(all="ignore"):
-            return losses * data.sample_weight[data.order()], penalty
+        found = []
+        for part in batches.parts():
+            losses, penalty = self.programs.losses(params, data := part.dataset, part.size)
+            with np.errstate(all="ignore"):
+                weights = data.sample_weight
+                found.append(losses if weights is None else losses * weights[data.order()])
+        return np.concatenate(found), penalty
 
     def diagnose(
         self, params: Arrays, batches: Batches, order: Array, seconds: float
@@ -124,12 +137,12 @@ class LocalTrainer:
 
     def seconds_per_step(self, batches: Batches) -> float:
         """Estimate a step's time from its shapes, so that what follows from it is reproducible."""
-        return self._program(batches.shape).seconds
+        return self.programs.step(batches.shape).seconds
 
-    def allocate(self, params: Arrays, memory: Arrays, batches: Batches) -> StepState:
+    def allocate(self, params: Arrays, memory: Arrays, batches: Batches | Stream) -> StepState:
         """Copy weights and memory to the device. Memory that is missing starts at zero."""
         weights = {weight_key(name): array for name, array in params.items()}
-        return self._program(batches.shape).allocate({**memory, **weights})
+        return self.programs.step(batches.shape).allocate({**memory, **weights})
 
     def read(self, buffers: StepState) -> tuple[Resident, Resident]:
         """Give the weights and the memory that `buffers` now hold, without copying them."""
@@ -151,15 +164,28 @@ class LocalTrainer:
 
         It stops early once that is no longer finite.
         """
+        return self._advance(buffers, self._stacks(batches, order), step_size, steps_done, rng)[0]
+
+    def _stacks(self, batches: Batches, order: Array) -> Iterator[Stack]:
         pad = not len(order) % batches.size or self._pads(batches.shape)
-        dtype = self.recipe.network.dtype
-        stacks = batches.stacks(
-            order, lambda s: self._program(s).steps_per_call, pad, dtype, lazy=True
-        )
-        for shape, n_steps, made in stacks:
-            program, steps = self._program(shape), range(steps_done, steps_done + n_steps)
-            steps_done += n_steps
-            axis = (n_steps,) if program.steps_per_call else ()
+        dtype, step = self.recipe.network.dtype, self.programs.step
+        return batches.stacks(order, lambda s: step(s).steps_per_call, pad, dtype, lazy=True)
+
+    def _advance(
+        self,
+        buffers: StepState,
+        stacks: Iterable[Stack],
+        step_size: float,
+        steps_done: int,
+        rng: np.random.Generator,
+        length: int | None = None,
+        progress: Progress | None = None,
+    ) -> tuple[float, int]:
+        """Take a step for each batch. Give the rows' mean objective, and the number of steps."""
+        steps, n_rows = range(steps_done, steps_done), 0
+        for shape, n_steps, n_real, made in stacks:
+            program, steps = self.programs.step(shape), range(steps.stop, steps.stop + n_steps)
+            axis, n_rows = (n_steps,) if program.steps_per_call else (), n_rows + n_real
             if "rate" in program.batch or "count" in program.batch:
                 count, rate = self._rates(steps, step_size)
                 made |= {"count": count.reshape(axis), "rate": rate.reshape(axis)}
@@ -169,7 +195,9 @@ class LocalTrainer:
             }
             if not buffers.advance(program, feeds, steps):
                 break
-        return buffers.take_total() / len(order)
+            if progress:
+                progress(steps.stop - steps_done, length)
+        return buffers.take_total() / n_rows, steps.stop - steps_done
 
     def _rates(self, steps: range, step_size: float) -> tuple[Array, Array]:
         """Give each step's count, from 1, and its step size after any warm-up."""
@@ -186,14 +214,13 @@ class LocalTrainer:
 
         return cached(self._may_pad, shape, decide, _CACHED_SHAPES)
 
-    def _step(self, shape: BatchShape) -> StepGraph:
-        step = build_step(self.recipe, shape)
-        self.fragile[:] = fragile_nodes(step)
-        return step
 
-    def _program(self, shape: BatchShape) -> Program:
-        def build() -> Program:
-            with collected_afterwards():
-                return self.backend.compile_step(self._step(shape))
-
-        return cached(self._programs, shape, build, _CACHED_SHAPES)
+def _recipe_for(
+    recipe: Recipe,
+    frozen: FrozenPart | FrozenProducts | None,
+    whole: Network | None,
+    shape: BatchShape,
+) -> Recipe:
+    """Rows that have not been through the frozen part need the whole network."""
+    uncut = frozen is not None and shape.inputs != frozen.types
+    return replace(recipe, network=whole) if uncut and whole else recipe

@@ -178,4 +178,4 @@ def test_a_division_by_the_data_alone_needs_no_further_pass():
     nodes = "p = MatMul(x, w) n = ReduceSum(x, a1) y = Div(p, n)"
     model = parse(f"g (float[N, 2] x) => (y) {{ {nodes} }}", w=np.ones((2, 1), "f"), a1=[1])
     trainer = OrtRegressor(model, learning_rate=0.1).partial_fit(np.ones((4, 2)), np.zeros(4))
-    assert not trainer._trainer.fragile
+    assert not trainer._trainer.programs.fragile

@@ -18,7 +18,7 @@ from onnxtrain.graph import Arrays
 from onnxtrain.training.dask.blocks import Block, by_worker
 from onnxtrain.training.dask.shards import Round, RoundResult, Shard, average
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.trainer import Epoch
+from onnxtrain.training.trainer import Epoch, Progress
 
 # With twice as many, workers that hold different classes lose accuracy.
 _STEPS_PER_ROUND = 4
@@ -76,7 +76,9 @@ class DaskTrainer:
         totals, masses, penalties = zip(*found, strict=True)
         return sum(totals) / (sum(masses) or 1), penalties[0]
 
-    def start(self, state: TrainState, batches: ShardedBatches) -> Epoch:
+    def start(
+        self, state: TrainState, batches: ShardedBatches, progress: Progress | None = None
+    ) -> Epoch:
         """Get ready for epochs in which the shards share each batch of one process's epoch."""
         mean = RoundResult(state.params, state.memory)
         own = [RoundResult({}, {})] * len(self._shards)

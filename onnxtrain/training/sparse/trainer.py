@@ -33,7 +33,7 @@ from onnxtrain.training.sparse.graphs import (
 from onnxtrain.training.sparse.tables import Part, TableState
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe, weight_key
-from onnxtrain.training.trainer import Epoch, LocalTrainer
+from onnxtrain.training.trainer import Epoch, LocalTrainer, Progress
 
 _T = TypeVar("_T")
 # Batches are loaded this many at a time, unless they would hold more entries than this.
@@ -77,7 +77,7 @@ class SparseTrainer(LocalTrainer):
 
     def _gradients(self, shape: BatchShape, selections: dict[str, Selection]) -> Gradients:
         graph = self._graph(Gradients, shape, shape, selections)
-        self.fragile[:] = graph.fragile
+        self.programs.fragile[:] = graph.fragile
         return graph
 
     def selections(self, rows: Rows) -> dict[str, Selection]:
@@ -89,7 +89,7 @@ class SparseTrainer(LocalTrainer):
 
     # Training
 
-    def start(self, state: TrainState, batches: Batches) -> Epoch:
+    def start(self, state: TrainState, batches: Batches, progress: Progress | None = None) -> Epoch:  # type: ignore[override]
         buffers = self.allocate(state.params, state.memory, batches)
 
         def epoch(before: TrainState, step_size: float) -> TrainState:
@@ -220,7 +220,7 @@ class SparseTrainer(LocalTrainer):
         most = int(np.clip(_LOADED_ENTRIES / max(entries, 1), 1, _LOADED_STEPS))
         pad = not len(order) % batches.size or self._pads(batches.shape)
         others = Batches(replace(data, features=self.lookups.others(data.features)), batches.size)
-        for shape, n_steps, stacked in others.stacks(order, lambda _: most, pad, dtype):
+        for shape, n_steps, _, stacked in others.stacks(order, lambda _: most, pad, dtype):
             rows, order = np.split(order, [size := n_steps * int(shape.rows)])
             rows = rows.take(np.arange(size), mode="clip")  # As a short batch has been filled.
             graph = self._gradients(shape, selections)
@@ -253,7 +253,7 @@ class SparseTrainer(LocalTrainer):
 
     # Evaluating
 
-    def row_losses(self, params: Arrays, batches: Batches) -> tuple[Array, float]:
+    def row_losses(self, params: Arrays, batches: Batches) -> tuple[Array, float]:  # type: ignore[override]
         losses, penalty = self._rest.row_losses(*self._for_the_rest(params, batches))
         return losses, penalty + self._table_penalty(params)
 
