@@ -105,6 +105,10 @@ class Schedule:
         size = self.rule.step_size(state.epoch, state.horizon)
         return size * 5.0**-state.slowdowns if self.rule.learning_rate == "adaptive" else size
 
+    def rates(self, state: TrainState) -> float:
+        """Give what a trainer's epoch takes of the schedule."""
+        return self.step_size(state)
+
     def can_slow_down(self, state: TrainState) -> bool:
         """Tell whether a plateau divides the step size by 5, instead of ending the fit."""
         return self.rule.learning_rate == "adaptive" and self.step_size(state) > 1e-6
