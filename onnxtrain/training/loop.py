@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from onnxtrain.data.split import Split
 from onnxtrain.errors import ConvergenceError
 from onnxtrain.graph import Array
-from onnxtrain.training.callbacks import Callback, Stopping
+from onnxtrain.training.callbacks import Callback, Score, Stopping
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
@@ -30,6 +31,7 @@ def train(
     data: Split[_Batches],
     schedule: Schedule,
     callbacks: Sequence[Callback] = (),
+    score: Score | None = None,
 ) -> tuple[TrainState, TrainState | None]:
     """Train from `state`, which is left as it is. Raise ConvergenceError if training diverges.
 
@@ -39,15 +41,18 @@ def train(
     """
     held_out, interrupted = data.validation, False
     validate = None if held_out is None else lambda params: trainer.evaluate(params, held_out)[0]
+    progress = partial(_report, callbacks) if callbacks else None
     # Stopping completes an epoch's state, so Ctrl-C before its end falls back on the one before.
-    callbacks = [Stopping(schedule, validate), *callbacks]
+    callbacks = [Stopping(schedule, validate, score), *callbacks]
     with _blaming_the_start(trainer, state, data.train), ExitStack() as begun:
-        epoch = trainer.start(state, data.train)
+        epoch = trainer.start(state, data.train, progress)
         for callback in callbacks:
             state = callback.on_train_begin(state)
             begun.callback(callback.on_train_end)
         try:
-            while not state.converged and state.epochs_in_fit < schedule.length(state):
+            while not _is_over(state, schedule):
+                for callback in callbacks:
+                    callback.on_epoch_begin(state)
                 ended = epoch(state, size := schedule.step_size(state))
                 if _has_exploded(state, loss := ended.train_losses[-1]):
                     raise _diverged(_reached(state, loss), size, _fragile_node(trainer))
@@ -64,6 +69,15 @@ def train(
                 raise _diverged(f"{name!r} is no longer finite", size, _fragile_node(trainer))
     kept = replace(state, params=state.best_params or state.params, best_params=None)
     return kept, state if interrupted else None
+
+
+def _is_over(state: TrainState, schedule: Schedule) -> bool:
+    return state.converged or state.stopped or state.epochs_in_fit >= schedule.length(state)
+
+
+def _report(callbacks: Sequence[Callback], done: int, total: int | None) -> None:
+    for callback in callbacks:
+        callback.on_progress(done, total)
 
 
 def check_result(

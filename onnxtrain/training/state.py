@@ -12,6 +12,7 @@ from onnxtrain.graph import Array, Arrays
 
 # The names of these fields in pickles and checkpoints.
 _STORED_AS = {"params": "weights", "best_params": "best_weights"}
+_CURVES = ("train_losses", "validation_losses", "validation_scores")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class TrainState:
     steps: int = 0
     train_losses: tuple[float, ...] = ()
     validation_losses: tuple[float, ...] = ()
+    validation_scores: tuple[float, ...] = ()
     #: The step size that trial runs found, once they have.
     found_rate: float | None = None
     #: The epoch in which they did, where the automatic schedule begins.
@@ -58,11 +60,14 @@ class TrainState:
     # These concern the present call of `fit` alone.
     plan: Plan = Plan()
     epochs_in_fit: int = 0
+    #: Where early stopping follows a score, its negative.
     best_loss: float = math.inf
-    #: The weights with the best validation loss, under early stopping.
+    #: The weights that reached it, under early stopping.
     best_params: Arrays | None = None
     epochs_without_gain: int = 0
     converged: bool = False
+    #: Whether a callback has ended the fit.
+    stopped: bool = False
 
     @property
     def epoch(self) -> int:
@@ -76,6 +81,7 @@ class TrainState:
             best_params=None,
             epochs_without_gain=0,
             converged=False,
+            stopped=False,
         )
 
     def rng(self, *purpose: int) -> np.random.Generator:
@@ -110,6 +116,5 @@ class TrainState:
         names = {stored: name for name, stored in _STORED_AS.items()}
         state = cls(**{names.get(key, key): value for key, value in saved.items()})
         # JSON turns the curves into lists.
-        train, validation = tuple(state.train_losses), tuple(state.validation_losses)
-        plan = Plan(**saved.get("plan", {}))
-        return replace(state, train_losses=train, validation_losses=validation, plan=plan)
+        curves: dict[str, Any] = {name: tuple(getattr(state, name)) for name in _CURVES}
+        return replace(state, **curves, plan=Plan(**saved.get("plan", {})))
