@@ -53,8 +53,9 @@ def train(
             while not _is_over(state, schedule):
                 for callback in callbacks:
                     callback.on_epoch_begin(state)
-                ended = epoch(state, size := schedule.step_size(state))
+                ended = epoch(state, schedule.rates(state))
                 if _has_exploded(state, loss := ended.train_losses[-1]):
+                    size = schedule.step_size(state)
                     raise _diverged(_reached(state, loss), size, _fragile_node(trainer))
                 for callback in callbacks:
                     state = ended = callback.on_epoch_end(ended)

@@ -56,10 +56,13 @@ class TrainState:
     found_at: int = 0
     #: How often the step size was divided by 5 on a plateau.
     slowdowns: int = 0
+    #: Whether a cosine over few epochs moves with each step. In older fits it does not.
+    follows_steps: bool = True
 
     # These concern the present call of `fit` alone.
     plan: Plan = Plan()
     epochs_in_fit: int = 0
+    steps_in_fit: int = 0
     #: Where early stopping follows a score, its negative.
     best_loss: float = math.inf
     #: The weights that reached it, under early stopping.
@@ -77,6 +80,7 @@ class TrainState:
         return replace(
             self,
             epochs_in_fit=0,
+            steps_in_fit=0,
             best_loss=math.inf,
             best_params=None,
             epochs_without_gain=0,
@@ -99,6 +103,7 @@ class TrainState:
             memory=memory,
             steps=self.steps + n_steps,
             epochs_in_fit=self.epochs_in_fit + 1,
+            steps_in_fit=self.steps_in_fit + n_steps,
             train_losses=(*self.train_losses, loss),
         )
 
@@ -113,6 +118,7 @@ class TrainState:
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> Self:
+        saved = {"follows_steps": False, **saved}
         names = {stored: name for name, stored in _STORED_AS.items()}
         state = cls(**{names.get(key, key): value for key, value in saved.items()})
         # JSON turns the curves into lists.
