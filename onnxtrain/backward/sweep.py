@@ -1,6 +1,6 @@
 """The reverse sweep. It prunes, accumulates and undoes broadcasting; rules do only calculus."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnxtrain.backward.activity import may_be_float, varying
 from onnxtrain.backward.broadcasting import unbroadcast
@@ -97,6 +97,18 @@ def gradients(
     return [totals.get(value) for value in wrt]
 
 
+def with_gradient(g: Builder, y: Value, x: Value, gradient: Callable[[Value], Value]) -> Value:
+    """`y`, whose gradient ``dy`` goes back to `x` as ``gradient(dy)``, past the operators between.
+
+    `x` must be `g.distinct`, and the only way by which `y` varies. A copy of the graph forgets the
+    shortcut, and is differentiated operator by operator.
+    """
+    y = g.distinct(y)
+    assert y.op is not None
+    y.op.shortcut = lambda dy: (x, gradient(dy))
+    return y
+
+
 def _expanded_path(
     g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]
 ) -> tuple[list[Op], set[Value]]:
@@ -132,6 +144,8 @@ def _decompose(g: Builder, op: Op) -> None:
 def _apply_rule(
     g: Builder, op: Op, incoming: list[Value | None], active: set[Value]
 ) -> list[tuple[Value, Value]]:
+    if op.shortcut and (dy := incoming[0]) is not None:
+        return [op.shortcut(dy)]
     if (rule := RULES.get(op.kind)) is None:
         if op.kind in NO_GRADIENT:
             return []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -205,6 +205,8 @@ class Op:
     depth: int = 0
     #: Whether any indices that it reads are sure to lie within their table.
     in_range: bool = False
+    #: Takes the output's gradient straight to that of a value further back, in place of a rule.
+    shortcut: Callable[[Value], tuple[Value, Value]] | None = None
 
     @property
     def input(self) -> Value:
