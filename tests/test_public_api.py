@@ -76,9 +76,11 @@ def test_the_public_api_is_pinned():
 
 
 def test_what_was_pinned_is_still_there():
-    """A signature may gain parameters at its end, if they have defaults."""
+    """A signature may gain parameters at its end, if they have defaults, and y may gain one."""
 
     def covers(now, then):
+        if "y=None" not in then and (now := now.replace("(X, y=None", "(X, y")) == then:
+            return True
         added = now.removeprefix(then.removesuffix(")") + ", ")
         return added != now and all("=" in each or each == "*" for each in added.split(", "))
 

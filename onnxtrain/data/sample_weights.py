@@ -7,7 +7,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.validation import check_array
 
 from onnxtrain.data.conversion import refuse_masked
-from onnxtrain.data.tables import Table
+from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import TARGET, Coding
 from onnxtrain.errors import shortened
 from onnxtrain.graph import Array
@@ -30,7 +30,7 @@ def read_sample_weight(sample_weight: Any, n_rows: int) -> Array | None:
 
 
 def class_weights(
-    class_weight: Any, coding: Coding, target: Table, sample_weight: Array | None
+    class_weight: Any, coding: Coding, target: Rows, sample_weight: Array | None
 ) -> Array | None:
     """Compute a factor for each of the model's classes."""
     if class_weight is None:
@@ -38,7 +38,7 @@ def class_weights(
     if coding.labels is None or coding.rank > 1:
         raise ValueError("class_weight needs a classifier with one label for each row.")
     if isinstance(class_weight, str):
-        codes = target.columns[TARGET].ravel()
+        codes = target.take(slice(None))[TARGET].ravel()
         totals = np.bincount(codes, sample_weight, len(coding.labels))
         # Unlike scikit-learn's, this copes with classes of the model that y does not have.
         mean = totals.sum() / np.count_nonzero(totals)
@@ -54,10 +54,10 @@ def class_weights(
     return np.asarray(factors)
 
 
-def row_weights(target: Table, sample_weight: Array | None, factors: Array | None) -> Array | None:
+def row_weights(target: Rows, sample_weight: Array | None, factors: Array | None) -> Array | None:
     if factors is None:
         return sample_weight
-    by_class: Array = factors[target.columns[TARGET].ravel()]
+    by_class: Array = factors[target.take(slice(None))[TARGET].ravel()]
     return by_class if sample_weight is None else by_class * sample_weight
 
 

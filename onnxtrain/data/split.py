@@ -29,12 +29,12 @@ def count_held(fraction: float, n_rows: int, group: int = 1) -> int:
 
 
 def hold_out(
-    data: Dataset, coding: Coding, fraction: float, seed: int, group: int = 1
+    data: Dataset, coding: Coding | None, fraction: float, seed: int, group: int = 1
 ) -> Split[Dataset]:
     """Split off a multiple of `group` rows, in the classes' proportions where each has enough."""
     n_held = count_held(fraction, len(data), group)
     codes = None
-    if coding.labels is not None and coding.rank == 1:
+    if coding and coding.labels is not None and coding.rank == 1:
         codes = data.targets.take(slice(None))[TARGET].ravel()
         counts = np.unique(codes, return_counts=True)[1]
         if counts.min() < 2 or len(counts) > min(n_held, len(data) - n_held):

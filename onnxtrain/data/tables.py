@@ -49,7 +49,14 @@ class Table:
         return cls(arrays, types_of(arrays))
 
     def __len__(self) -> int:
-        return int(next(iter(self.columns.values())).shape[0])
+        return int(next((column.shape[0] for column in self.columns.values()), 0))
+
+    def renamed(self, names: Mapping[str, str]) -> "Rows":
+        """Give every column a new name."""
+        if all(old == new for old, new in names.items()):
+            return self
+        types = {new: self.types[old] for old, new in names.items()}
+        return Computed(self, lambda rows: {names[k]: x for k, x in rows.items()}, types, len(self))
 
     def take(self, index: Index) -> dict[str, Array]:
         return {name: _take(self.columns[name], index, spec) for name, spec in self.types.items()}
@@ -107,6 +114,25 @@ class Joined:
         places = {owner: np.flatnonzero(owners == owner) for owner in np.unique(owners)}
         parts = ((place, self._sources[i].take(local[place])) for i, place in places.items())
         return assemble(len(rows), parts)
+
+
+@dataclass(frozen=True)
+class _SideBySide:
+    sources: Sequence[Rows]
+    types: Mapping[str, RowType]
+
+    def __len__(self) -> int:
+        return len(self.sources[0])
+
+    def take(self, index: Index) -> dict[str, Array]:
+        return {name: x for source in self.sources for name, x in source.take(index).items()}
+
+
+def side_by_side(sources: Sequence[Rows]) -> Rows:
+    """Join the columns of sources that have the same rows."""
+    if len(sources) < 2:
+        return sources[0] if sources else Table({}, {})
+    return _SideBySide(sources, {name: x for each in sources for name, x in each.types.items()})
 
 
 def _numbers(index: Index, n_rows: int) -> Array:

@@ -45,7 +45,10 @@ class Outputs:
 
 def require_target(y: Any) -> None:
     if y is None:
-        raise ValueError("Training requires y to be passed, but the target y is None.")
+        raise ValueError(
+            "Training requires y to be passed, but the target y is None. For a model that "
+            "computes its own loss, pass learning_loss=None."
+        )
 
 
 def read_target(y: Any, classifies: bool | None, name: str = "y") -> Array:
@@ -345,7 +348,7 @@ def _labels_for(found: Array, count: int) -> Array:
     )
 
 
-def check_rows(rows: Sized, y: Array) -> None:
+def check_rows(rows: Sized, y: Sized) -> None:
     if len(rows) != len(y):
         raise ValueError(
             f"X has {len(rows)} rows and y has {len(y)}: inconsistent numbers of samples."

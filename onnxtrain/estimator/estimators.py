@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from sklearn.utils.metaestimators import available_if
 
 from onnxtrain.atomic import atomic_write
-from onnxtrain.data.dask import check_order, has_dask, in_step
-from onnxtrain.data.targets import check_rows
+from onnxtrain.data.dask import has_dask
 from onnxtrain.errors import warn
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.base.protocols import Protocols
-from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.export.protocol import declare_outputs, register_later
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.outputs.output import is_paired
+from onnxtrain.estimator.outputs.predictions import Predictions
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.graph import Array
@@ -32,7 +32,8 @@ from onnxtrain.model.sklearn.solver import note_on_ignored
 from onnxtrain.runtime import Backend, Device
 from onnxtrain.training.exported_step import read_step_state
 
-_Method: TypeAlias = Callable[..., Array]
+_Method: TypeAlias = Callable[..., Any]
+_Loss: TypeAlias = str | BaseLearningLoss | None
 _Rule: TypeAlias = str | float | BaseLearningRate
 
 
@@ -58,9 +59,10 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         Names, glob patterns over the names of weights and of the nodes that use them, or the
         number of last layers. None trains every weight, but not masks, epsilons, running
         statistics or fitted preprocessing.
-    learning_loss : str or BaseLearningLoss, default="auto"
+    learning_loss : str, BaseLearningLoss, dict or None, default="auto"
         ``"auto"`` is the scikit-learn model's own loss or the one that an ONNX file records, else
-        log loss to classify and square loss to regress.
+        log loss to classify and square loss to regress. A dict has a loss for each of several
+        outputs. None says that the output is itself the loss, and needs no `y`.
     learning_rate : str, float, BaseLearningRate or dict, default="auto"
         A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam, rehearsed on folds of
         the rows and run only as far as helps the held-out ones, which may be nowhere: `fit` then
@@ -158,7 +160,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         model: Any = None,
         weights_to_train: Selection = None,
         *,
-        learning_loss: str | BaseLearningLoss = "auto",
+        learning_loss: _Loss | Mapping[str, _Loss] = "auto",
         learning_rate: _Rule | Mapping[str, _Rule] = "auto",
         learning_penalty: str | BaseLearningPenalty | None = "auto",
         max_iter: int = 100,
@@ -223,10 +225,10 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     def fit(
         self,
         X: Any,
-        y: ArrayLike,
+        y: Any = None,
         sample_weight: ArrayLike | None = None,
         X_val: Any = None,
-        y_val: ArrayLike | None = None,
+        y_val: Any = None,
     ) -> Self:
         """Train the model. If this fails, any earlier fit stays whole.
 
@@ -238,9 +240,11 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
             For a model with several inputs, a frame, structured array or dict with their names.
             The rows come first, whichever axis the model has them on.
             A Dask array or frame is trained on where it is, on the current cluster.
-        y : array-like
+        y : array-like, dict or None
             Targets, labels, a 0/1 matrix of labels, or a label for each position of a sequence or
-            image. There, -100 marks a position to leave out.
+            image. There, -100 marks a position to leave out. A dict has such targets for several
+            outputs, by name. Under the contrastive loss it is a second `X`. A model with an output
+            named "loss" needs none.
         sample_weight : array-like of shape (n_samples,), optional
         X_val, y_val : optional
             Data for `validation_losses_` and early stopping.
@@ -250,7 +254,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     def partial_fit(
         self,
         X: Any,
-        y: ArrayLike,
+        y: Any = None,
         classes: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> Self:
@@ -281,68 +285,68 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
 
     # Using the trained model
 
-    def predict(self, X: Any) -> Array:
-        """Predict labels or values with the trained model."""
-        model = self._fitted_model
-        return self._apply(partial(model.coding.predict, link=model.link), X, labels=True)
+    def predict(self, X: Any) -> Any:
+        """Predict labels or values with the trained model. Several outputs give a dict."""
+        return self._predictions().predict(X)
+
+    def _has_classes(self) -> bool:
+        fitted = vars(self).get("_fitted")
+        if fitted is None or fitted.outputs[0].name is None:
+            return self._is_classifier()
+        return any(output.coding.labels is not None for output in fitted.outputs)
 
     def _has_probabilities(self) -> bool:
-        loss, fitted = self.learning_loss, vars(self).get("_fitted")
-        if fitted is not None and fitted.source.link == "identity" and tasks.is_onnx(self.model):
-            loss = fitted.loss  # Under "auto" it may be the one that the file records.
-        return self._is_classifier() and tasks.gives_probabilities(self.model, loss)
+        losses, fitted = [self.learning_loss], vars(self).get("_fitted")
+        if fitted is not None and tasks.is_onnx(self.model):
+            # Under "auto" it may be the one that the file records.
+            own = [o for o in fitted.outputs if o.name or o.source.link == "identity"]
+            losses = [o.loss for o in own if o.coding.labels is not None] or losses
+        return self._has_classes() and all(tasks.gives_probabilities(self.model, x) for x in losses)
 
     @_only_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> Array:
+    def predict_proba(self, X: Any) -> Any:
         """Compute the probability of each of `classes_`, on the last axis."""
-        model = self._fitted_model
-        return self._apply(partial(model.coding.probabilities, link=model.link), X)
+        return self._predictions().of_classes(
+            X, lambda o: partial(o.coding.probabilities, link=o.link)
+        )
 
     @_only_if(_has_probabilities)
-    def predict_log_proba(self, X: Any) -> Array:
+    def predict_log_proba(self, X: Any) -> Any:
         """Compute the logarithm of `predict_proba`, exactly even where that rounds to 0."""
-        model = self._fitted_model
-        return self._apply(partial(model.coding.log_probabilities, link=model.link), X)
+        return self._predictions().of_classes(
+            X, lambda o: partial(o.coding.log_probabilities, link=o.link)
+        )
 
-    @_only_if(lambda self: self._is_classifier())
-    def decision_function(self, X: Any) -> Array:
+    @_only_if(_has_classes)
+    def decision_function(self, X: Any) -> Any:
         """Compute the score of each of `classes_`, or for two classes that of the second."""
-        return self._apply(self._fitted_model.coding.decision, X)
+        return self._predictions().of_classes(X, lambda output: output.coding.decision)
 
-    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Compute a classifier's accuracy, over any labelled positions, or a regressor's R²."""
-        X, y, sample_weight = in_step(X, y, sample_weight)
-        arguments = self.predict(X), y, sample_weight
-        if has_dask(*arguments):
-            check_order({"X": X, "y": y, "sample_weight": sample_weight})
-            return lazy.score(self._fitted_model.coding, *arguments)
-        return self._fitted_model.coding.score(*arguments)
+    def _has_pairs(self) -> bool:
+        if (fitted := vars(self).get("_fitted")) is None:
+            return tasks.takes_pairs(self.learning_loss)
+        return any(is_paired(output.loss) for output in fitted.outputs)
 
-    def losses(self, X: Any, y: ArrayLike) -> Array:
-        """Compute the loss of each row, without weights and without the penalty."""
-        model = self._fitted_model
-        if has_dask(X):
-            X, y = in_step(X, y)
-            scores = self._apply(np.asarray, X)
-            check_order({"X": X, "y": y})
-            return lazy.losses(model, scores, y)
-        if model.mixing:
-            return model.losses(self._apply(np.asarray, X), y)
-        rows = model.source.read_features(self._input_schema(), X)
-        check_rows(rows, labels := model.coding.read(y))
-        runs = self._predictor.runs(rows, self._backend())
-        return np.concatenate([model.losses(scores, labels[place]) for place, scores in runs])
+    @_only_if(_has_pairs)
+    def transform(self, X: Any) -> Any:
+        """Compute the embeddings of a model that was trained on pairs, as the saved file does."""
+        return self._predictions().embeddings(X)
 
-    def _apply(self, convert: Callable[[Array], Array], X: Any, labels: bool = False) -> Array:
-        """Apply `convert` to the scores of `X`. For a Dask collection the result is lazy."""
-        backend, schema = self._backend(), self._input_schema()
-        predictor = self._predictor.for_labels if labels else self._predictor
-        if has_dask(X):
-            return lazy.from_scores(predictor, schema, backend, X, convert)
-        return predictor(predictor.source.read_features(schema, X), backend, convert)
+    def score(self, X: Any, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
+        """Compute a classifier's accuracy, over any labelled positions, or a regressor's R².
 
-    def _backend(self) -> Backend:
-        return Backend(Device.parse(self.device), self.n_threads)
+        For pairs it is the share of rows whose own partner is the nearest, for a model's own loss
+        minus its mean, and for several outputs the mean of their scores.
+        """
+        return self._predictions().score(X, y, sample_weight)
+
+    def losses(self, X: Any, y: Any = None) -> Array:
+        """Compute the loss of each row, without sample weights and without the penalty."""
+        return self._predictions().losses(X, y)
+
+    def _predictions(self) -> Predictions:
+        backend = Backend(Device.parse(self.device), self.n_threads)
+        return Predictions(self._fitted_model, self._predictors, self._input_schema(), backend)
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """Make a new ONNX model with the trained weights.
@@ -420,7 +424,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         return blank, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = ("_trainer", "_predictor", "_vocabularies")
+        derived = ("_trainer", "_predictors", "_vocabularies")
         state = {k: v for k, v in vars(self).items() if k not in derived}
         return state | {"_fitted": self._fitted_model.save()} if "_fitted" in state else state
 

@@ -67,7 +67,7 @@ def _name_by_rows(
     # That release knew the loss, the penalty and the rule by their attributes and bytecode.
     rule, epochs = model.schedule.rule, _epochs(model)
     last = [np.array([*map(rule.step_size, epochs)])] if callable(rule.learning_rate) else []
-    components = [model.loss, model.penalty, rule]
+    components = [*(output.loss for output in model.outputs), model.penalty, rule]
     old = _digest(model, data, others, components, *last)[:32]
     if old not in older:
         return name

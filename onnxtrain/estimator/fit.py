@@ -14,6 +14,7 @@ from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fingerprint import entry_name, older_entries
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
@@ -56,7 +57,9 @@ def fit_model(
         refuse_changing_rows("X", given.X)
         refuse_changing_rows("y", given.y)
     model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
-    same = previous and (model.network, model.row_shapes) == (previous.network, previous.row_shapes)
+    same = previous and trainer and model.network is previous.network
+    if same and trainer and previous and trainer.frozen:  # It was compiled for one shape.
+        same = model.row_shapes == previous.row_shapes
     trainer = trainer_for(model, settings, data.train, trainer if same else None)
     features = data.train.dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
@@ -163,6 +166,8 @@ def trainer_for(
         frozen, network = previous.frozen, previous.recipe.network
     elif products := FrozenProducts.find(model.source, model.network, rows):
         previous, frozen, network = None, products, products.lookups.rest
+    elif any(is_paired(output.loss) for output in model.outputs):
+        previous, frozen, network = None, None, model.network
     else:
         previous = None
         frozen, network = model.source.split_frozen(model.network, rows, backend)

@@ -9,35 +9,42 @@ import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.inputs import InputSchema
-from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, Table
-from onnxtrain.data.targets import TARGET, Coding, Link, check_rows
-from onnxtrain.errors import warn
+from onnxtrain.data.tables import BatchShape, Rows, RowType
+from onnxtrain.data.targets import Coding, Link, check_rows
+from onnxtrain.errors import UnsupportedModelError, listed, warn
 from onnxtrain.estimator.objectives import is_implied
+from onnxtrain.estimator.outputs.opening import refuse_weights
+from onnxtrain.estimator.outputs.output import FileLoss, Output, is_paired, network_of
+from onnxtrain.estimator.outputs.reading import Reader
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
 from onnxtrain.graph.rows import Mixing
-from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, HingeLearningLoss
+from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
-from onnxtrain.model.network import SCORES, Network
+from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.format_1 import review_format_1
-from onnxtrain.model.onnx.recorded import record_fit
+from onnxtrain.model.onnx.joint import JointSource
+from onnxtrain.model.onnx.recorded import record_columns_only, record_fit
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
-from onnxtrain.runtime import Backend
 from onnxtrain.training.auto.schedule import AutoRate, schedule_for
-from onnxtrain.training.evaluation import Evaluator, Predictor
+from onnxtrain.training.evaluation import Predictor
 from onnxtrain.training.exported_step import step_model
-from onnxtrain.training.objective import Objective, Term
+from onnxtrain.training.objective import Objective
 from onnxtrain.training.optimizer import Conditioning, Optimizer
 from onnxtrain.training.schedule import Schedule
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe
 
 #: The version of what `FittedModel.save` gives. A change needs a migration in `load`.
-FORMAT = 2
-_SOURCES: dict[str, type[Source]] = {"onnx": OnnxSource, "sklearn": SklearnSource}
+FORMAT = 3
+_SOURCES: dict[str, type[Source]] = {
+    "onnx": OnnxSource,
+    "joint": JointSource,
+    "sklearn": SklearnSource,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +53,12 @@ class FittedModel:
 
     source: Source
     schema: InputSchema
-    coding: Coding
+    outputs: tuple[Output, ...]
     network: Network
     #: The parameters that must stay the same for the fit to be continued.
     identity: Mapping[str, Any]
-    #: The shape of a row of each input, and of the target, in the last fit.
+    #: The shape of a row of each input in the last fit.
     row_shapes: Mapping[str, Shape]
-    target_shape: Shape
-    loss: BaseLearningLoss
     penalty: BaseLearningPenalty
     schedule: Schedule
     scale: DataScale
@@ -61,42 +66,61 @@ class FittedModel:
     state: TrainState
 
     @property
+    def output(self) -> Output:
+        """The only output, for what cannot do with several."""
+        if self.outputs[0].name is not None:
+            raise UnsupportedModelError(
+                f"The model was trained on {listed(self.source.parts)} by name, so it works only "
+                "alone. Save it with get_trained_onnx."
+            )
+        return self.outputs[0]
+
+    @property
+    def coding(self) -> Coding:
+        return self.output.coding
+
+    @property
+    def loss(self) -> BaseLearningLoss:
+        return self.output.loss
+
+    @property
     def link(self) -> Link:
-        """The model's own link function, or for plain scores the one that the loss implies."""
-        if self.source.link != "identity" or self.coding.labels is None:
-            return self.source.link
-        if isinstance(self.loss, HingeLearningLoss):
-            return "clipped"
-        by_label = getattr(self.loss, "multi_class", "") == "ovr" or self.coding.indicators
-        return "logistic" if by_label else "softmax"
+        return self.output.link
 
     @property
     def recipe(self) -> Recipe:
-        term = Term(SCORES, TARGET, self.loss, classifies=self.coding.labels is not None)
+        objective = Objective(tuple(output.term for output in self.outputs), self.penalty)
         optimizer = Optimizer(self.schedule.rule, self.penalty, self.conditioning)
-        return Recipe(self.network, Objective((term,), self.penalty), optimizer)
+        return Recipe(self.network, objective, optimizer)
 
     def batch_shape(self, rows: int | str) -> BatchShape:
         """Describe a batch of rows like those of the last fit."""
-        inputs = {k: RowType(x.dtype, self.row_shapes[k]) for k, x in self.source.inputs.items()}
-        dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
-        return BatchShape(rows, inputs, {TARGET: RowType(dtype, self.target_shape)})
+        inputs, targets = dict(self.source.inputs), dict[str, RowType]()
+        for output in self.outputs:
+            inputs |= output.partner_inputs
+            targets |= output.targets
+        shaped = {name: RowType(x.dtype, self.row_shapes[name]) for name, x in inputs.items()}
+        return BatchShape(rows, shaped, targets)
 
     def read(self, X: Any) -> Rows:
         return self.source.read_features(self.schema, X)
 
-    def predictor(self) -> Predictor:
-        typical = self.batch_shape("rows").inputs
-        return Predictor(self.source, self.coding, self.state.params, typical)
+    def readers(self, schema: InputSchema) -> dict[str | None, Reader]:
+        return {o.name: Reader(o.source, schema, o.coding, o.loss) for o in self.outputs}
 
-    def losses(self, scores: Array, y: Any) -> Array:
-        """Compute the loss of each row of `scores`."""
-        check_rows(scores, y := self.coding.read(y))
-        data = Dataset(Table.of({SCORES: scores}), self.coding.encode(y, self.source.dtype))
-        identity = Network(lambda g, outputs, *_: outputs, scores.dtype)
-        shape, backend = data.shape(len(data)), Backend(n_threads=1)
-        evaluator = Evaluator(identity, self.recipe.objective, shape, backend, len(data))
-        return evaluator.losses({}, data)[0]
+    def predictor(self, name: str | None = None) -> Predictor:
+        output, types = self._named(name), self.batch_shape("rows").inputs
+        typical = {name: types[name] for name in self.source.inputs}
+        return Predictor(output.source, output.coding, self.state.params, typical)
+
+    def losses(self, scores: Array, y: Any, name: str | None = None) -> Array:
+        """Compute the loss of each row of an output's `scores`."""
+        output = self._named(name)
+        check_rows(scores, y := output.coding.read(y))
+        return output.losses(scores, y)
+
+    def _named(self, name: str | None) -> Output:
+        return self.output if name is None else next(o for o in self.outputs if o.name == name)
 
     @property
     def mixing(self) -> Mixing | None:
@@ -106,7 +130,8 @@ class FittedModel:
     def to_onnx(self) -> onnx.ModelProto:
         """Make the trained ONNX model, with a record of its loss, its labels and its columns."""
         names = list(self.schema.attributes.get("feature_names_in_", ()))
-        shapes, inputs = list(self.row_shapes.values()), list(self.source.inputs)
+        inputs = list(self.source.inputs)
+        shapes = [self.row_shapes[name] for name in inputs]
         # A converted model has its names already, and so has one with an input for each column.
         is_matrix = (
             len(shapes) == 1 and np.prod(np.array(shapes[0])) == len(names) and names != inputs
@@ -118,6 +143,9 @@ class FittedModel:
         self, model: onnx.ModelProto, features: list[str] | None = None
     ) -> onnx.ModelProto:
         """Note in `model`, which ends as this one does, what training it again needs to know."""
+        if self.outputs[0].name is not None or self.output.is_loss:
+            record_columns_only(model, features)
+            return model
         new_head, labels = self.identity["head"] is not None, self.coding.labels
         if self.source.classes is not None or self.coding.indicators:
             labels = None
@@ -149,6 +177,8 @@ class FittedModel:
                 "The step does not apply class_weight. Pass weighted=True, and feed each row's "
                 "class weight to its input 'sample_weight'."
             )
+        if weighted:
+            refuse_weights(self.source)
         if self.source.steps:
             raise ValueError(
                 "The step cannot hold the transformers of a pipeline. Put them ahead of this "
@@ -157,7 +187,8 @@ class FittedModel:
         shape = self.batch_shape("rows" if batch_size is None else int(batch_size))
         state, mean = self.schedule.resume(self.state), self.scale.mean_weight if weighted else None
         rate = self.schedule.step_size(state)
-        return step_model(self.recipe, state, rate, shape, self.coding, mean)
+        codings = {name: output.coding for output in self.outputs for name in output.targets}
+        return step_model(self.recipe, state, rate, shape, codings, mean)
 
     def save(self) -> dict[str, Any]:
         """Describe the model in plain data, but for scikit-learn's objects and the user's own."""
@@ -169,9 +200,10 @@ class FittedModel:
             "rule": _describe(self.schedule.rule),
             "automatic": isinstance(self.schedule, AutoRate),
             "progress": self.state.save(),
-            **{name: getattr(self, name) for name in ("identity", "row_shapes", "target_shape")},
-            **{name: _describe(getattr(self, name)) for name in ("loss", "penalty")},
-            **{name: vars(getattr(self, name)) for name in ("coding", "scale", "conditioning")},
+            "outputs": [_save_output(output) for output in self.outputs],
+            "penalty": _describe(self.penalty),
+            **{name: getattr(self, name) for name in ("identity", "row_shapes")},
+            **{name: vars(getattr(self, name)) for name in ("scale", "conditioning")},
         }
 
     @classmethod
@@ -182,21 +214,24 @@ class FittedModel:
                 f"{FORMAT}. Upgrade onnxtrain."
             )
         source = _SOURCES[saved["source"]["kind"]].load(saved["source"])
-        coding = Coding(**saved["coding"])
+        # Before format 3, the items of the only output stood among the others.
+        outputs = tuple(_load_output(source, each) for each in saved.get("outputs", [saved]))
+        codings = {output.name: output.coding for output in outputs}
+        paired = [output.name for output in outputs if is_paired(output.loss)]
         model = cls(
             source,
             schema,
-            coding,
-            source.network(coding, saved["trained"], saved["train_mode"]),
+            outputs,
+            network_of(source, codings, paired, saved["trained"], saved["train_mode"]),
             schedule=schedule_for(None if saved["automatic"] else _rebuild(saved["rule"])),
             scale=DataScale(**saved["scale"]),
             conditioning=Conditioning(**saved["conditioning"]),
             state=TrainState.load(saved["progress"]),
-            **{name: saved[name] for name in ("identity", "row_shapes", "target_shape")},
-            **{name: _rebuild(saved[name]) for name in ("loss", "penalty")},
+            penalty=_rebuild(saved["penalty"]),
+            **{name: saved[name] for name in ("identity", "row_shapes")},
         )
         if saved["format"] == 1 and isinstance(source, OnnxSource):
-            as_scores = coding.labels is not None and source.link == "identity"
+            as_scores = model.coding.labels is not None and source.link == "identity"
             for note in review_format_1(source.batching, model.batch_shape(1).inputs, as_scores):
                 warn(note)
         return model
@@ -204,6 +239,18 @@ class FittedModel:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the model for Dask's workers, with the schedule that `save` leaves out."""
         return FittedModel.load, (self.save(), self.schema), {"schedule": self.schedule}
+
+
+def _save_output(output: Output) -> dict[str, Any]:
+    plain = {name: getattr(output, name) for name in ("name", "target_shape", "weight")}
+    loss = None if output.is_loss else _describe(output.loss)
+    return plain | {"coding": vars(output.coding), "loss": loss}
+
+
+def _load_output(source: Source, saved: Mapping[str, Any]) -> Output:
+    name, loss = saved.get("name"), _rebuild(saved["loss"]) or FileLoss()
+    coding, weight = Coding(**saved["coding"]), saved.get("weight", 1.0)
+    return Output(name, source.parts[name], coding, loss, saved["target_shape"], weight)
 
 
 def _describe(component: LearningComponent) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnxtrain import learning
 from onnxtrain.data.tables import Dataset
-from onnxtrain.data.targets import TARGET, Coding, Link
+from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import Opened
@@ -14,6 +14,7 @@ from onnxtrain.model.onnx.recorded import followed
 from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
+from onnxtrain.training.objective import Term
 
 
 def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learning.BaseLearningLoss:
@@ -70,12 +71,12 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
         )
 
 
-def check_domain(loss: learning.BaseLearningLoss, *parts: Dataset | None) -> None:
+def check_domain(term: Term, *parts: Dataset | None) -> None:
     """Raise ValueError if the loss is not defined for the targets, as Poisson's is not below 0."""
-    poisson = isinstance(loss, learning.PoissonLearningLoss)
+    poisson = isinstance(loss := term.loss, learning.PoissonLearningLoss)
     power = loss.power if isinstance(loss, learning.TweedieLearningLoss) else int(poisson)
     for part in filter(None, parts) if power > 0 else ():
-        least = part.targets.take(slice(None))[TARGET].min()
+        least = part.targets.take(slice(None))[term.target].min()
         if least < 0 or (least == 0 and power >= 2):
             name = {1.0: "The Poisson loss", 2.0: "The gamma loss"}.get(power, repr(loss))
             raise ValueError(f"{name} needs y {'>' if power >= 2 else '≥'} 0, but y holds {least}.")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset
-from onnxtrain.data.targets import TARGET, Coding, check_rows, labels_in
+from onnxtrain.data.targets import TARGET, Coding, labels_in
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import (
@@ -18,12 +18,23 @@ from onnxtrain.estimator.objectives import (
     resolve_penalty,
     warn_of_a_strong_penalty,
 )
+from onnxtrain.estimator.outputs.opening import (
+    Parts,
+    joined,
+    open_model,
+    readers_of,
+    refuse_weights,
+    weights_of,
+)
+from onnxtrain.estimator.outputs.output import Output, is_paired, key, network_of
+from onnxtrain.estimator.outputs.reading import about, dataset_of, read_all, weighted
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData, Opened, open_model
+from onnxtrain.estimator.sources import FitData, Opened
 from onnxtrain.estimator.warm_start import checked_identity, reopen_model, warm_start
 from onnxtrain.graph import Array
+from onnxtrain.learning import ContrastiveLearningLoss
 from onnxtrain.model.network import Network
-from onnxtrain.model.selection import select_weights, selection_notes
+from onnxtrain.model.selection import selection_notes
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.model.source import Source
@@ -38,16 +49,17 @@ def prepare(
     """Open the model, or go on from `previous`. A `seed` takes the place of ``random_state``."""
     if previous is None:
         seed = settings.draw_seed() if seed is None else seed
-        opened = open_model(settings, given, np.random.default_rng(seed))
-        identity = checked_identity(settings, None, opened.digest)
+        parts = open_model(settings, given, np.random.default_rng(seed))
+        identity = checked_identity(settings, None, next(iter(parts.values())).digest)
     else:
         identity = checked_identity(settings, previous)
-        seed, opened = previous.state.seed, reopen_model(settings, given, previous)
-    coding = opened.coding
-    _check_classes(given.classes, coding)
-    source, network = _choose_network(settings, opened, previous)
+        seed, parts = previous.state.seed, reopen_model(settings, given, previous)
+    opened = next(iter(parts.values()))  # It stands for all in what is not about y.
+    for part in parts.values():
+        _check_classes(given.classes, part.coding)
+    source, network = _choose_network(settings, parts, previous)
 
-    datasets = _datasets(settings, given, opened, seed)
+    datasets = _datasets(settings, given, source, parts, seed)
     rows = datasets.train
     new_head = previous is None and settings.head is not None
     schedule = schedule_for(
@@ -64,8 +76,9 @@ def prepare(
         partial=settings.partial,
     )
     check_mean(rows.mean_weight)
-    if coding.labels is not None and coding.rank == 1:
-        schedule.check_classes(len(labels_in(opened.y)), len(coding.labels))
+    for part in parts.values():
+        if part.coding.labels is not None and part.coding.rank == 1:
+            schedule.check_classes(len(labels_in(part.y)), len(part.coding.labels))
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
@@ -77,21 +90,36 @@ def prepare(
     model = FittedModel(
         source,
         opened.schema,
-        coding,
+        _outputs(settings, source, parts, rows, scale),
         network,
         identity=identity,
         row_shapes={name: spec.shape or () for name, spec in rows.features.types.items()},
-        target_shape=rows.targets.types[TARGET].shape or (),
-        loss=resolve_loss(settings, opened, scale),
         penalty=resolve_penalty(settings, source, scale),
         schedule=schedule,
         scale=scale,
         conditioning=Conditioning(),
         state=TrainState(network.initial, seed, int(settings.max_iter)),
     )
-    check_domain(model.loss, rows, datasets.validation)
+    for output in model.outputs:
+        check_domain(output.term, rows, datasets.validation)
+        if size == 1 and type(output.loss) is ContrastiveLearningLoss:
+            raise ValueError("The contrastive loss needs two pairs or more in a batch.")
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
     return warm_start(model, previous) if previous else model, data
+
+
+def _outputs(
+    settings: Settings, source: Source, parts: Parts, rows: Dataset, scale: DataScale
+) -> tuple[Output, ...]:
+    outputs = []
+    for name, part in parts.items():
+        with about(name):
+            loss = resolve_loss(settings.for_output(name), part, scale)
+        target = rows.targets.types.get(key(TARGET, name))
+        weight = float((settings.loss_weights or {}).get(name or "", 1))
+        shape = None if target is None else target.shape or ()
+        outputs.append(Output(name, source.parts[name], part.coding, loss, shape, weight))
+    return tuple(outputs)
 
 
 def _minimizes(
@@ -108,21 +136,22 @@ def _minimizes(
 
 
 def _choose_network(
-    settings: Settings, opened: Opened, previous: FittedModel | None
+    settings: Settings, parts: Parts, previous: FittedModel | None
 ) -> tuple[Source, Network]:
     """Select the weights to train. A new selection starts from all earlier results."""
-    source = opened.source
-    trained = select_weights(source.roles, settings.weights_to_train)
+    source, codings = joined(parts), {name: part.coding for name, part in parts.items()}
+    trained = weights_of(source, settings.weights_to_train)
     if previous is None:
         for note in selection_notes(source.roles, settings.weights_to_train):
             warn(note)
-    elif opened.coding is previous.coding:  # Or else an extended source has those results.
+    elif all(codings[o.name] is o.coding for o in previous.outputs):  # Or else it was extended.
         before = previous.network
         if trained != list(before.params) or settings.train_mode != before.train_mode:
             source = source.with_params(previous.state.params)
-        elif source is previous.source:
-            return source, before
-    return source, source.network(opened.coding, trained, settings.train_mode)
+        elif all(source.parts[o.name] is o.source for o in previous.outputs):
+            return previous.source, before
+    paired = [name for name, part in parts.items() if is_paired(part.loss)]
+    return source, network_of(source, codings, paired, trained, settings.train_mode)
 
 
 def _in_whole_groups(network: Network, data: Split[Dataset], size: int, automatic: bool) -> int:
@@ -149,21 +178,24 @@ def _check_classes(classes: Any, coding: Coding) -> None:
         )
 
 
-def _datasets(settings: Settings, given: FitData, opened: Opened, seed: int) -> Split[Dataset]:
+def _datasets(
+    settings: Settings, given: FitData, source: Source, parts: Parts, seed: int
+) -> Split[Dataset]:
     """Encode the targets, weigh the rows, and read or hold out any validation rows."""
-    source, coding = opened.source, opened.coding
-    targets = coding.encode(opened.y, source.dtype)
-    sample_weight = read_sample_weight(given.sample_weight, len(targets))
+    opened, readers = next(iter(parts.values())), readers_of(parts)
+    train = dataset_of(readers, opened.features, {name: part.y for name, part in parts.items()})
+    if (sample_weight := read_sample_weight(given.sample_weight, len(train))) is not None:
+        refuse_weights(source)
     counted = None if balances_by_count(settings.predictor) else sample_weight
-    factors = class_weights(settings.class_weight, coding, targets, counted)
-    data = Split(Dataset(opened.features, targets, row_weights(targets, sample_weight, factors)))
+    factors = class_weights(settings.class_weight, opened.coding, train.targets, counted)
+    data = Split(weighted(train, sample_weight, factors))
     if given.X_val is not None:
         rows = source.read_features(opened.schema, given.X_val)
-        check_rows(rows, y_val := coding.read(given.y_val, "y_val"))
-        held = coding.encode(y_val, source.dtype)
-        data = Split(data.train, Dataset(rows, held, row_weights(held, None, factors)))
+        held = dataset_of(readers, rows, read_all(readers, rows, given.y_val, "y_val"))
+        data = Split(data.train, weighted(held, None, factors))
     elif settings.early_stopping:
         group = source.group if source.mixing and source.mixing.known else 1
+        coding = opened.coding if None in parts else None
         data = hold_out(data.train, coding, settings.validation_fraction, seed, group)
     if data.validation is None:
         return data

@@ -1,9 +1,11 @@
 """The estimator's parameters, validated and resolved once for each fit."""
 
 import copy
+import math
+import numbers
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from sklearn.metrics import get_scorer
 from sklearn.utils import check_random_state
 
 from onnxtrain.errors import shortened
+from onnxtrain.estimator.outputs.output import FileLoss
 from onnxtrain.estimator.tasks import is_auto, is_onnx
 from onnxtrain.graph import DType
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
@@ -40,6 +43,8 @@ class Settings:
     penalty: BaseLearningPenalty | None
     rule: BaseLearningRate | None
     batch_size: int | None
+    #: If ``learning_loss`` is a dict, the losses that it names.
+    losses: Mapping[str, BaseLearningLoss | None] | None
     #: The estimator's own, or else the predictor's.
     class_weight: Any
     dtype: DType | None
@@ -78,6 +83,7 @@ class Settings:
         # Drawing from a RandomState would change the caller's model.
         seed = copy.deepcopy(getattr(predictor, "random_state", None))
         jit = None if is_auto(estimator.jit) else bool(estimator.jit)
+        named = estimator.learning_loss if isinstance(estimator.learning_loss, Mapping) else None
         resolved = {
             "owner": type(estimator).__name__,
             "classifies": estimator._classifies,
@@ -85,7 +91,8 @@ class Settings:
             "predictor": predictor,
             "dtype": _parse_dtype(estimator.dtype),
             "backend": Backend(Device.parse(estimator.device), estimator.n_threads, jit),
-            "loss": _component(BaseLearningLoss, estimator.learning_loss),
+            "loss": None if named else _loss(estimator.learning_loss),
+            "losses": named and {name: _loss(each) for name, each in named.items()},
             "penalty": _component(BaseLearningPenalty, estimator.learning_penalty),
             "rule": _component(BaseLearningRate, estimator.learning_rate),
             "batch_size": None if is_auto(estimator.batch_size) else int(estimator.batch_size),
@@ -108,6 +115,14 @@ class Settings:
                 "dict that sklearn.utils.compute_class_weight gives for a large sample."
             )
         return settings
+
+    def for_output(self, name: str | None) -> Self:
+        """Give the settings with which one of several outputs would train alone."""
+        if name is None:
+            return self
+        loss = self.losses.get(name) if self.losses else self.loss
+        classifies = None if loss and loss.task else self.classifies
+        return replace(self, output=name, loss=loss, losses=None, classifies=classifies)
 
     def draw_seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**31))
@@ -149,11 +164,20 @@ def _check_parameters(estimator: Any) -> None:
     check_choice(estimator, "head", [None, "replace", "append", "extend"])
     if not isinstance(constants := estimator.constant_inputs, Mapping | None):
         raise TypeError(f"constant_inputs must be a dict, not {type(constants).__name__}.")
+    if not isinstance(weights := estimator.loss_weights, Mapping | None):
+        raise TypeError(f"loss_weights must be a dict, not {type(weights).__name__}.")
+    for name, weight in (weights or {}).items():
+        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
+            raise ValueError(f"loss_weights[{name!r}] must be a number from 0 up, not {weight!r}.")
     if estimator.head in ("replace", "append") and not is_onnx(model):
         raise ValueError("head applies to ONNX models only, but for 'extend'. Leave it at None.")
     for name in ("output", "constant_inputs"):
         if getattr(estimator, name) is not None and not is_onnx(model):
             raise ValueError(f"{name} applies to ONNX models only. Leave it at None.")
+
+
+def _loss(parameter: Any) -> BaseLearningLoss | None:
+    return FileLoss() if parameter is None else _component(BaseLearningLoss, parameter)
 
 
 def _component(base: Any, parameter: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,16 +20,14 @@ from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, output
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.tasks import is_onnx, stated_task
+from onnxtrain.estimator.tasks import stated_task
 from onnxtrain.graph import Array, Arrays
-from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.model.extension import Extension, column_numbers
 from onnxtrain.model.metadata import check_feature_order
-from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.extend import extend
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
@@ -41,7 +38,6 @@ from onnxtrain.model.onnx.recorded import Recorded, followed, recorded_labels
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
-from onnxtrain.model.selection import draw_weights, select_weights
 from onnxtrain.model.sklearn import objectives
 from onnxtrain.model.sklearn.searches import SEARCHES, run_search
 from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of
@@ -53,14 +49,14 @@ class FitData:
     """The arguments of `fit` or `partial_fit`."""
 
     X: Any
-    y: Any
+    y: Any = None
     sample_weight: Any = None
     X_val: Any = None
     y_val: Any = None
     classes: Any = None
 
     def __post_init__(self) -> None:
-        if (self.X_val is None) != (self.y_val is None):
+        if (self.X_val is None) != (self.y_val is None) and self.y is not None:
             raise ValueError("X_val and y_val must be given together.")
         for name, given in vars(self).items():
             refuse_masked(name, given)
@@ -68,13 +64,14 @@ class FitData:
 
 @dataclass(frozen=True)
 class Opened:
-    """A model, with X and y read as it takes them."""
+    """A model up to one output, with X and y read as it takes them."""
 
     source: Source
     schema: InputSchema
     coding: Coding
     features: Rows
-    y: Array
+    #: As `Reader.read` gives it.
+    y: Any
     #: Whether the weights were drawn at random.
     fresh: bool = False
     #: That of the model's file, which need then not be read again.
@@ -85,30 +82,22 @@ class Opened:
     added: tuple[bool, ...] = ()
 
 
-def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
-    """Make a private copy of the model, with any new weights drawn from `rng`."""
-    # A pipeline's steps and a search are fitted here, which may take too long for a pause.
-    with collected_afterwards() if is_onnx(settings.model) else nullcontext():
-        return _open_and_edit(settings, data, rng)
+@dataclass(frozen=True)
+class Loaded:
+    """An ONNX model with X read as it takes it, before any output is chosen."""
+
+    model: PreparedModel
+    schema: InputSchema
+    rows: Rows
+    #: A few rows to try the model on.
+    sample: Arrays
+    digest: str | None
 
 
-def _open_and_edit(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
-    opened = _open(settings, data, rng)
-    if settings.extends:
-        opened = with_new_labels(settings, opened, data.classes, settings.output, {})
-    if not settings.reinitialize:
-        return opened
-    source = opened.source
-    trained = {n: source.arrays[n] for n in select_weights(source.roles, settings.weights_to_train)}
-    drawn = source.with_params(draw_weights(trained, source.roles, rng))
-    return replace(opened, source=drawn, fresh=True)
-
-
-def _open(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
+def open_sklearn(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
+    """Make a private copy of a scikit-learn model, or a linear one. `rng` draws any new weights."""
     stated = stated_task(settings.model, settings.loss)
     classifies = stated if settings.classifies is None else settings.classifies
-    if is_onnx(settings.model):
-        return _open_onnx(settings, data, classifies, rng)
     if settings.model is not None:
         objectives.check_supported(settings.predictor)
         if classifies != stated:
@@ -191,23 +180,30 @@ def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps,
     return pipeline.steps[:-1], matrix
 
 
-def _open_onnx(
-    settings: Settings, data: FitData, classifies: bool | None, rng: np.random.Generator
-) -> Opened:
+def load_onnx(settings: Settings, X: Any) -> Loaded:
+    """Make a private copy of an ONNX model, and match `X` to its inputs."""
     proto = load_model(settings.model)
     digest = None if isinstance(settings.model, onnx.ModelProto) else digest_of(proto)
     model = PreparedModel.adopt(proto, settings.dtype, settings.constant_inputs)
-    output, classes = settings.output, data.classes
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
-        check_feature_order(model.skeleton.proto, inputs.column_names(data.X))
+        check_feature_order(model.skeleton.proto, inputs.column_names(X))
     if settings.train_mode and not model.op_types & MODAL:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
     if settings.head is None and lacks_weights(model):
         refuse_weightless(model)
-    model, rows = read_rows(model, schema, data.X)
-    sample = sample_for(model, rows)
-    loss = settings.loss
+    model, rows = read_rows(model, schema, X)
+    return Loaded(model, schema, rows, sample_for(model, rows), digest)
+
+
+def open_output(
+    settings: Settings, loaded: Loaded, data: FitData, rng: np.random.Generator
+) -> Opened:
+    """Find the output that `data.y` is about, or add a head for it with weights from `rng`."""
+    model, rows, sample = loaded.model, loaded.rows, loaded.sample
+    output, classes, loss = settings.output, data.classes, settings.loss
+    stated = stated_task(settings.model, loss)
+    classifies = stated if settings.classifies is None else settings.classifies
     if settings.head is None and (recorded := record_for(settings, model, classifies)):
         if recorded.note:
             warn(recorded.note)
@@ -248,9 +244,7 @@ def _open_onnx(
         if undecided and looks_like_labels(y, math.prod(source.batching.row_shape)):
             raise _undecided()
         y = read_target(y, False)
-    for note in (*source.notes, *([] if settings.train_mode else mode_notes(model))):
-        warn(note)
-    return Opened(source, schema, coding, rows, y, digest=digest, loss=loss)
+    return Opened(source, loaded.schema, coding, rows, y, digest=loaded.digest, loss=loss)
 
 
 def with_new_labels(
@@ -306,5 +300,5 @@ def _check_not_continuous(y: Array) -> None:
 def _undecided() -> ValueError:
     return ValueError(
         "y looks like class labels, but the model ends in plain numbers, so the task is not clear. "
-        "Use OrtClassifier or OrtRegressor."
+        "Use OrtClassifier or OrtRegressor, or set learning_loss."
     )

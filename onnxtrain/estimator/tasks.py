@@ -1,13 +1,14 @@
 """Tell from an estimator's parameters whether it classifies or regresses."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import onnx
 from sklearn.base import is_classifier
 
 from onnxtrain.errors import OnnxTrainError
+from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -28,6 +29,15 @@ def _named_loss(learning_loss: Any) -> BaseLearningLoss | None:
 
 def is_auto(parameter: object) -> bool:
     return isinstance(parameter, str) and parameter == "auto"
+
+
+def takes_pairs(learning_loss: Any) -> bool:
+    """Tell whether any of an estimator's losses reads y as a second X."""
+    losses = learning_loss.values() if isinstance(learning_loss, Mapping) else [learning_loss]
+    try:
+        return any(is_paired(_named_loss(loss)) for loss in losses if loss is not None)
+    except (ValueError, TypeError):
+        return False
 
 
 def stated_task(model: Any, loss: BaseLearningLoss | None) -> bool | None:

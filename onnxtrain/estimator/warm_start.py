@@ -12,8 +12,10 @@ import onnx
 from onnx import numpy_helper
 
 from onnxtrain.data.inputs import steps_to_fit
-from onnxtrain.data.targets import check_rows
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.outputs.opening import check_suits
+from onnxtrain.estimator.outputs.output import FileLoss, is_paired
+from onnxtrain.estimator.outputs.reading import read_all
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened, record_for, with_new_labels
 from onnxtrain.estimator.tasks import is_onnx
@@ -160,20 +162,41 @@ def _digest(parts: Iterable[bytes]) -> str:
     return digest.hexdigest()
 
 
-def reopen_model(settings: Settings, data: FitData, previous: FittedModel) -> Opened:
+def reopen_model(
+    settings: Settings, data: FitData, previous: FittedModel
+) -> dict[str | None, Opened]:
     """Read new data for the previous fit's model."""
-    source = previous.source.with_settings(settings.predictor)
-    rows = source.read_features(previous.schema, data.X)
-    check_rows(rows, y := previous.coding.read(data.y))
-    recorded = None
-    if isinstance(source, OnnxSource) and previous.identity["head"] is None:
-        recorded = record_for(settings, source.model, previous.coding.labels is not None)
-    loss = recorded.loss() if recorded else None
-    opened = Opened(source, previous.schema, previous.coding, rows, y, loss=loss)
+    _check_same_outputs(settings, previous)
+    source, schema = previous.source.with_settings(settings.predictor), previous.schema
+    rows, opened = source.read_features(schema, data.X), {}
+    ys = read_all(previous.readers(schema), rows, data.y)
+    for output in previous.outputs:
+        loss = output.loss if output.target_shape is None else None
+        if loss is None and isinstance(source, OnnxSource) and previous.identity["head"] is None:
+            own, classifies = settings.for_output(output.name), output.coding.labels is not None
+            recorded = record_for(own, source.model, classifies)
+            loss = recorded.loss() if recorded else None
+        part, y = source.parts[output.name], ys[output.name]
+        opened[output.name] = Opened(part, schema, output.coding, rows, y, loss=loss)
     if not settings.extends:
         return opened
-    output = settings.output if previous.identity["head"] is None else None
-    return with_new_labels(settings, opened, data.classes, output, previous.state.params)
+    name, trained = settings.output if previous.identity["head"] is None else None, previous.state
+    return {None: with_new_labels(settings, opened[None], data.classes, name, trained.params)}
+
+
+def _check_same_outputs(settings: Settings, previous: FittedModel) -> None:
+    """A loss may change, but not what y is to it."""
+    check_suits(settings, [output.name for output in previous.outputs])
+    for output in previous.outputs:
+        loss = settings.for_output(output.name).loss or output.loss
+        if (is_paired(loss), isinstance(loss, FileLoss)) != (
+            is_paired(output.loss),
+            output.is_loss,
+        ):
+            raise ValueError(
+                "learning_loss reads y in another way than in the last fit, which therefore "
+                "cannot be continued. Call fit with warm_start=False to start again."
+            )
 
 
 def warm_start(model: FittedModel, previous: FittedModel) -> FittedModel:

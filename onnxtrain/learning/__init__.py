@@ -1,5 +1,6 @@
 """The pluggable losses, penalties and learning rates. Each writes a piece of the step's graph."""
 
+from onnxtrain.learning.contrastive import ContrastiveLearningLoss
 from onnxtrain.learning.losses import (
     AbsoluteLearningLoss,
     BaseLearningLoss,
@@ -32,6 +33,7 @@ __all__ = [
     "BaseLearningLoss",
     "BaseLearningPenalty",
     "BaseLearningRate",
+    "ContrastiveLearningLoss",
     "ElasticLearningLoss",
     "ElasticLearningPenalty",
     "EpsilonInsensitiveLearningLoss",

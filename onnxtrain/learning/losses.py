@@ -128,7 +128,7 @@ class BaseLearningLoss(LearningComponent, ABC):
     @staticmethod
     def select(class_name: str | BaseLearningLoss, **kwargs: Any) -> BaseLearningLoss:
         """Find the loss with this name, built with `kwargs`. An instance is passed through."""
-        return select(BaseLearningLoss, _NAMES, class_name, kwargs)  # type: ignore[type-abstract]
+        return select(BaseLearningLoss, NAMES, class_name, kwargs)  # type: ignore[type-abstract]
 
 
 def weighted_losses(
@@ -408,7 +408,8 @@ class HingeLearningLoss(BaseLearningLoss):
 
 _HINGES = ("hinge", "squared_hinge", "perceptron", "modified_huber")
 
-_NAMES: dict[str, Callable[..., BaseLearningLoss]] = {
+#: A loss that has a file of its own adds its name there.
+NAMES: dict[str, Callable[..., BaseLearningLoss]] = {
     "squared_error": SquareLearningLoss,
     "square_error": SquareLearningLoss,
     "absolute_error": AbsoluteLearningLoss,

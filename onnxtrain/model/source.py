@@ -12,7 +12,7 @@ from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
 from onnxtrain.graph.rows import Mixing
-from onnxtrain.model.network import SCORES, FrozenPart, Network, Parameter, TrainMode
+from onnxtrain.model.network import SCORES, Forward, FrozenPart, Network, Parameter, TrainMode
 from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Backend
 
@@ -73,6 +73,17 @@ class Source(ABC):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.load, (self.save(),)
 
+    @property
+    def parts(self) -> Mapping[str | None, "Source"]:
+        """The model up to each of its trained outputs. An only one has no name."""
+        return {None: self}
+
+    def scores(
+        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+    ) -> dict[str | None, Value]:
+        """Build the scores of each of `parts`."""
+        return {None: self.forward(g, inputs, params, mode)}
+
     def network(
         self, coding: Coding, trained: Sequence[str] = (), train_mode: bool = False
     ) -> Network:
@@ -80,6 +91,11 @@ class Source(ABC):
 
         def forward(g: Builder, x: Tensors, params: Tensors, mode: TrainMode | None) -> Tensors:
             return {SCORES: coding.arrange(g, self.forward(g, x, params, mode))}
+
+        return self.with_forward(forward, trained, train_mode)
+
+    def with_forward(self, forward: Forward, trained: Sequence[str], train_mode: bool) -> Network:
+        """Make the network that trains these weights through `forward`."""
 
         def parameters(names: Iterable[str]) -> dict[str, Parameter]:
             arrays = {name: np.asarray(self.arrays[name], self.dtype) for name in names}

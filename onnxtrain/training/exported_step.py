@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape
-from onnxtrain.data.targets import TARGET, UNLABELLED, Coding
+from onnxtrain.data.targets import UNLABELLED, Coding
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Builder, Tensors, Value, control, to_model
 from onnxtrain.graph.limits import MAX_MODEL_BYTES, gigabytes
 from onnxtrain.graph.rewrite import rewrite
-from onnxtrain.model.network import SCORES, Network, TrainMode
+from onnxtrain.model.network import Network, TrainMode
 from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.state import next_name
 from onnxtrain.runtime.step import StepGraph
@@ -32,7 +32,7 @@ def step_model(
     start: TrainState,
     rate: float,
     shape: BatchShape,
-    coding: Coding,
+    codings: Mapping[str, Coding],
     mean_weight: float | None,
 ) -> onnx.ModelProto:
     """Build the model that takes a batch and a state, and gives the next state and the loss.
@@ -54,7 +54,7 @@ def step_model(
     state = dict(zip(given, chosen, strict=True))
     steps = state[STEPS] + 1
     count, warmup = g.cast(steps, state[RATE].dtype), recipe.optimizer.rule.warmup_steps
-    batch, made = _plain_batch(step, shape, coding, mean_weight)
+    batch, made = _plain_batch(step, shape, codings, mean_weight)
     made["count"] = count
     made["rate"] = state[RATE] * g.Min(count / warmup, 1) if warmup else state[RATE]
     substitutes = {step.state[key]: state[key] for key in step.state}
@@ -104,24 +104,23 @@ def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str
 
 
 def _plain_batch(
-    step: StepGraph, shape: BatchShape, coding: Coding, mean_weight: float | None
+    step: StepGraph, shape: BatchShape, codings: Mapping[str, Coding], mean_weight: float | None
 ) -> tuple[dict[str, Value], dict[str, Value]]:
     """Declare the inputs that the caller feeds, and build the rest of the batch from them."""
     g, dtype, rows = step.g, step.rate.dtype, shape.rows
     batch = {key: step.batch[key] for key in map(input_key, shape.inputs)}
-    wanted = step.batch[TARGET]
-    target = batch[TARGET] = g.input(TARGET, wanted.dtype, wanted.dims[: coding.rank])
-    n_rows = g.dim(next(iter(batch.values())), 0)
-    if coding.by_index:
-        target = _columns_of(g, target, coding.order)
+    n_rows, made = g.dim(next(iter(batch.values())), 0), {}
+    for key, coding in codings.items():
+        wanted = step.batch[key]
+        target = batch[key] = g.input(key, wanted.dtype, wanted.dims[: coding.rank])
+        if coding.by_index:
+            target = _columns_of(g, target, coding.order)
+        made[key] = _for_rows(g, target, n_rows, [int(n) for n in wanted.dims[1:]])
     share = 1 / g.cast(g.sizes([n_rows]), dtype)
     if mean_weight is not None:
         batch["sample_weight"] = g.input("sample_weight", dtype, [rows])
         share = _for_rows(g, batch["sample_weight"], n_rows, [1]) * share / mean_weight
-    made = {
-        TARGET: _for_rows(g, target, n_rows, [int(n) for n in wanted.dims[1:]]),
-        "share": g.Expand(share, g.sizes([n_rows, 1])),
-    }
+    made["share"] = g.Expand(share, g.sizes([n_rows, 1]))
     for key, value in step.batch.items():
         if key.startswith("noise."):
             made[key] = g.RandomUniform(shape=value.static_shape)
@@ -150,8 +149,8 @@ def read_step_state(
         raise TypeError(f"state must be a dict from names to arrays, not {type(state).__name__}.")
     given = {key.removeprefix(next_name("")): array for key, array in state.items()}
     # The fit itself has no memory until it takes a step, so it cannot tell what to expect.
-    expected = _starting_state(build_step(recipe, shape), start, rate=0)
-    if unknown := sorted(given.keys() - {*expected, "loss", SCORES}):
+    expected = _starting_state(step := build_step(recipe, shape), start, rate=0)
+    if unknown := sorted(given.keys() - {*expected, "loss", *step.outputs}):
         raise ValueError(f"The state has {unknown[:5]}, which this estimator's step does not have.")
     weights = {name: _take(given, weight_key(name), w) for name, w in start.params.items()}
     others = {*map(weight_key, weights), STEPS, RATE}

@@ -17,26 +17,27 @@ from onnxtrain.model.network import Network
 
 @dataclass(frozen=True)
 class Term:
-    """A loss between one of the network's outputs and one of the batch's targets."""
+    """A loss between one of the network's outputs and a target, which may be an output too."""
 
     output: str
     target: str
     loss: BaseLearningLoss
     classifies: bool
+    weight: float = 1.0
 
     def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> Value:
         """Build the loss of each row, or of each of its outputs."""
-        scores, target = outputs[self.output], targets[self.target]
+        scores, target = outputs[self.output], {**outputs, **targets}[self.target]
         if scores.op is None and scores.name:
             scores = g.distinct(scores)  # No mere stand-in: what is fed may hold a mask.
-        expected = _expected(g, scores, target)
+        expected = _expected(g, scores, target) if self.target in targets else target
         if self.classifies and self.loss.task == "regression":
             expected = 2 * expected - 1
         losses = weighted_losses(g, self.loss, scores, expected, None)
         if target.dtype.kind == "i" and target.rank > 2:
             labelled = g.cast(target > UNLABELLED, scores.dtype)
-            return losses * g.reshape(labelled, [0] * min(losses.rank, target.rank))
-        return losses
+            losses *= g.reshape(labelled, [0] * min(losses.rank, target.rank))
+        return losses if self.weight == 1 else losses * self.weight
 
 
 @dataclass(frozen=True)

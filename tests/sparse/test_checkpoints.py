@@ -29,19 +29,19 @@ LAZY = {"model": embedding(height=2**16), "learning_rate": LearningRateAdam(lazy
 
 
 def fit_until(estimator, rows, epochs, error, kind=SparseTrainer):
-    """Fit, but fail in the middle of the epoch after `epochs`."""
-    run, start, done = kind.run, kind.start, []
+    """Fit, but fail before the end of the epoch after `epochs`."""
+    start = kind.start
 
     def started(*arguments):
-        patch.setattr(kind, "run", counted)  # Trials and rehearsals come before this.
-        return start(*arguments)
+        epoch = start(*arguments)
 
-    def counted(trainer, buffers, batches, order, *rest):
-        if len(done) == epochs:
-            run(trainer, buffers, batches, order[:32], *rest)
-            raise error
-        done.append(order)
-        return run(trainer, buffers, batches, order, *rest)
+        def failing(before, rates):
+            after = epoch(before, rates)
+            if before.epochs_in_fit == epochs:
+                raise error  # The steps have overwritten the buffers.
+            return after
+
+        return failing
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kind, "start", started)

@@ -30,18 +30,15 @@ class Crash(Exception):
 
 def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
     """Fit, but fail in the middle of the epoch after `epochs`. Returns how many it ran."""
-    run, start, count = LocalTrainer.run, LocalTrainer.start, []
+    start, count = LocalTrainer.start, []
 
-    def started(self, *arguments):
-        patch.setattr(LocalTrainer, "run", counted)  # Trials and rehearsals come before this.
-        return start(self, *arguments)
-
-    def counted(self, state, loader, order, *rest):
+    def fail_in_time(done, total):
         if len(count) == epochs:
-            run(self, state, loader, order[:40], *rest)
             raise error
-        count.append(1)
-        return run(self, state, loader, order, *rest)
+
+    def started(self, state, batches, progress):
+        epoch = start(self, state, batches, fail_in_time)
+        return lambda *arguments: (epoch(*arguments), count.append(1))[0]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LocalTrainer, "start", started)

@@ -19,13 +19,14 @@ _SCHEMA_ATTRIBUTES = ("n_features_in_", "feature_names_in_")
 class FittedAttributes:
     """Each attribute is read from the one `FittedModel`, and so is never out of date."""
 
-    _predictor: Predictor
+    _predictors: dict[str | None, Predictor]
 
     def _keep(self, model: FittedModel, trainer: LocalTrainer | None = None) -> None:
         """Store a fit. Nothing else writes to the estimator."""
         for name in _SCHEMA_ATTRIBUTES:
             vars(self).pop(name, None)
-        compiled: dict[str, Any] = {"_trainer": trainer, "_predictor": model.predictor()}
+        predictors = {output.name: model.predictor(output.name) for output in model.outputs}
+        compiled: dict[str, Any] = {"_trainer": trainer, "_predictors": predictors}
         compiled["_vocabularies"] = vocabularies_of(model.source)
         vars(self).update(model.schema.attributes, _fitted=model, **compiled)
 
@@ -58,7 +59,8 @@ class FittedAttributes:
 
     def _linear_weights(self) -> tuple[Array, Any]:
         fitted = self._fitted_model
-        if (found := fitted.source.linear_weights(fitted.state.params, fitted.coding)) is None:
+        params, coding = fitted.state.params, fitted.outputs[0].coding
+        if (found := fitted.source.linear_weights(params, coding)) is None:
             raise AttributeError(
                 "Only a model that is linear in the columns of X has coef_ and intercept_, which "
                 "rules out hidden layers and transformers. trained_coef_ has the weights."
@@ -90,7 +92,8 @@ class FittedAttributes:
         return self._fitted_model.state.epoch
 
     @property
-    def classes_(self) -> Array:
-        if (labels := self._fitted_model.coding.labels) is None:
+    def classes_(self) -> Any:
+        labels = {output.name: output.coding.labels for output in self._fitted_model.outputs}
+        if not (found := {name: np.sort(x) for name, x in labels.items() if x is not None}):
             raise AttributeError("A regressor has no classes_.")
-        return np.sort(labels)
+        return found.get(None, found)

@@ -12,7 +12,6 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.base.attributes import FittedAttributes
 from onnxtrain.estimator.warm_start import architecture
-from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.sklearn.objectives import split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
 
@@ -23,14 +22,14 @@ class Protocols(FittedAttributes, BaseEstimator):
     #: Fixed by OrtClassifier and OrtRegressor.
     _classifies: ClassVar[bool | None] = None
     model: Any
-    learning_loss: str | BaseLearningLoss
+    learning_loss: Any
     output: str | None
 
     def _is_classifier(self) -> bool:
         if self._classifies is not None:
             return self._classifies
         if (fitted := vars(self).get("_fitted")) is not None:
-            return fitted.coding.labels is not None
+            return all(output.coding.labels is not None for output in fitted.outputs)
         return tasks.guess_classifies(self.model, self.learning_loss, self.output)
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -19,11 +19,13 @@ from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
-from onnxtrain.data.targets import distinct, labels_in, read_target, require_target
+from onnxtrain.data.targets import distinct, labels_in, read_target
 from onnxtrain.errors import listed
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import check_domain, resolve_penalty
+from onnxtrain.estimator.outputs.output import FileLoss, is_paired
+from onnxtrain.estimator.outputs.reading import by_output
 from onnxtrain.estimator.prepare import batches_of, prepare
 from onnxtrain.estimator.settings import DEFAULT_BATCH_SIZE, Settings
 from onnxtrain.estimator.sources import FitData
@@ -62,7 +64,13 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
             "several inputs, a frame or a structured array with their names. To train in this "
             "process, call compute() on the arguments that are Dask collections."
         )
-    require_target(given.y)
+    losses = [settings.loss, *(output.loss for output in (previous.outputs if previous else ()))]
+    apart = any(is_paired(loss) or isinstance(loss, FileLoss) for loss in losses)
+    if apart or given.y is None or settings.losses or by_output(given.y, frames=False):
+        raise ValueError(
+            "A cluster trains one output against an array y: not several outputs, pairs or a "
+            "model's own loss. Call compute() on the data, or give its blocks to fit_batches."
+        )
     if settings.checkpoint is not None:
         raise ValueError(
             "checkpoint does not work with Dask collections. Leave it at None: Dask repeats the "
@@ -182,7 +190,7 @@ class _Job:
         targets = coding.encode(coding.read(stack_rows(ys)), source.dtype)
         given = read_sample_weight(None if ws[0] is None else stack_rows(ws), len(rows))
         data = Dataset(rows, targets, row_weights(targets, given, self.factors))
-        check_domain(self.model.loss, data)
+        check_domain(self.model.output.term, data)
         return data.scaled(self.model.scale.mean_weight)
 
     def tuned(self, sample: Parts, n_rows: int) -> _Job:

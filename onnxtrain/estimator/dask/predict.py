@@ -75,11 +75,11 @@ def score(coding: Coding, predicted: Any, y: Any, sample_weight: Any) -> float:
     return float(delayed(coding.score)(*map(_whole, (predicted, y, sample_weight))).compute())
 
 
-def losses(model: FittedModel, scores: Any, y: Any) -> Array:
+def losses(model: FittedModel, name: str | None, scores: Any, y: Any) -> Array:
     import dask.array as da
     from dask import delayed
 
-    task = delayed(model.losses)(_whole(scores), _whole(y))
+    task = delayed(model.losses)(_whole(scores), _whole(y), name)
     return cast(Array, da.from_delayed(task, scores.shape[:1], np.float64))
 
 

@@ -52,6 +52,28 @@ def find_batching(model: PreparedModel, scores: str, sample: Arrays) -> tuple[Ba
     return candidate, values
 
 
+def find_shared(model: PreparedModel, tensor: str, sample: Arrays) -> Batching | None:
+    """Find the `Batching` of a tensor that is one number for several rows, or None if it is not."""
+    size = model.declared_batch
+    rows = np.resize(np.arange(count_rows(sample)), size or count_rows(sample))
+    expected = Original(model, tensor).run(sample, rows)
+    if expected.size > 1 or size == 1:
+        return None
+    mixing = Mixing(f"{tensor!r}, which is one number for all", True)
+    batching = Batching(model, tensor, "chunked" if size else "plain", size or 1, (1,))
+    batching = replace(batching, mixing=mixing, shared=True)
+    inputs, _ = BatchShape(len(rows), types_of(sample)).declare(g := Builder())
+    run = _compiled(g, inputs, batching.forward(g, inputs, {}, None))
+    actual = run({name: x[rows] for name, x in sample.items()})
+    # The second row stands for the spread, by which `_agree` sets its tolerance.
+    if not _agree(model, np.array([actual[0, 0], 0]), np.array([expected.item(), 0])):
+        raise UnsupportedModelError(
+            f"The model could not be prepared for training: it gives another {tensor!r} than the "
+            "file does."
+        )
+    return batching
+
+
 def _shows_mixing(batching: Batching, sample: Arrays) -> bool:
     """Tell whether rows give other results in other company, under weights that hide nothing.
 

@@ -1,6 +1,7 @@
 """Compute a tensor of a file for batches of any size, with their rows first."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -39,6 +40,8 @@ class Batching:
     mixing: Mixing | None = None
     #: Whether the file gives one result for several rows, and so is run on one at a time.
     pools: bool = False
+    #: Whether the tensor is one number for the whole batch, as a loss is. Each row then gets it.
+    shared: bool = False
 
     @property
     def group(self) -> int:
@@ -62,21 +65,30 @@ class Batching:
     ) -> Value:
         if self.method == "chunked":
             return self._chunked(g, inputs, params, mode)
-        scores = self.tensors(g, inputs, params, mode)[self.scores]
-        return self.rows_first(g, scores, _count_rows(g, inputs))
+        return self.result(g, inputs, self.tensors(g, inputs, params, mode))
+
+    def result(self, g: Builder, inputs: Tensors, tensors: Tensors) -> Value:
+        return self.rows_first(g, tensors[self.scores], _count_rows(g, inputs))
 
     def tensors(
-        self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
+        self,
+        g: Builder,
+        inputs: Tensors,
+        params: Tensors,
+        mode: TrainMode | None,
+        others: Sequence[str] = (),
     ) -> dict[str, Value]:
-        """Build the file's tensors on the way to the scores. If "chunked", for one chunk."""
+        """Build the file's tensors on the way to the scores and `others`, for one chunk if any."""
         model, hook = self.model, None
         if self.method == "reshaped":
             hook = free_reshapes(g, model.model.graph, inputs, self.size, _count_rows(g, inputs))
         moved = {n: control.move_axis(g, x, 0, model.layout.axes[n]) for n, x in inputs.items()}
-        return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores])
+        return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores, *others])
 
     def rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
         """Lay out the file's scores for `rows` rows as a batch."""
+        if self.shared:
+            return g.Expand(g.reshape(scores, [1, 1]), g.sizes([rows, 1]))
         dims: list[Any] = list(self.row_shape)
         if self.flattened:
             dims[max(self.axis - 1, 0)] = -1

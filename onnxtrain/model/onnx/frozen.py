@@ -1,7 +1,7 @@
 """Split off the part of an ONNX model that lies ahead of every trained weight."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnxtrain.data.tables import BatchShape, Rows, RowType, spread, types_of
@@ -29,14 +29,17 @@ class _Edge:
 
 
 def split_frozen(
-    batching: Batching, network: Network, features: Rows, backend: Backend
+    batchings: Sequence[Batching], network: Network, features: Rows, backend: Backend
 ) -> tuple[FrozenPart | None, Network]:
     """Split a network into the frozen part ahead of its weights, if that pays, and the rest."""
-    types = features.types
+    types, (batching, *others) = features.types, batchings
+    if batching.method == "chunked" or any(other.method != batching.method for other in others):
+        return None, network
+    ends = [each.scores for each in batchings]
     try:
-        cut = None if batching.method == "chunked" else _find_cut(batching, network, types)
+        cut = _find_cut(batching, ends, network, types)
     except ValueError:
-        if not batching.mixing:
+        if not network.mixing:
             raise
         cut = None  # The model takes only so many rows.
     if cut is None:
@@ -44,7 +47,7 @@ def split_frozen(
     edges, rows, seconds = cut
     g = Builder()
     inputs, _ = BatchShape("rows", types).declare(g)
-    tensors = batching.tensors(g, inputs, {}, None)
+    tensors = batching.tensors(g, inputs, {}, None, ends)
     moved = (move_axis(g, tensors[name], edge.axis, 0) for name, edge in edges.items())
     outputs = {f"onnxtrain.frozen.{i}": value for i, value in enumerate(moved)}
     rows = max(1, min(rows, 4096, int(0.3 / seconds)))
@@ -68,7 +71,7 @@ def split_frozen(
 
 
 def _find_cut(
-    batching: Batching, network: Network, types: Mapping[str, RowType]
+    batching: Batching, ends: Sequence[str], network: Network, types: Mapping[str, RowType]
 ) -> tuple[dict[str, _Edge], int, float] | None:
     """Find the last tensors in which each row is by itself, with no trained weight behind them.
 
@@ -81,23 +84,23 @@ def _find_cut(
         g = Builder()
         inputs, _ = BatchShape(rows, types).declare(g)
         params, mode = network.declare(g), network.mode()
-        tensors = batching.tensors(g, inputs, params, mode)
+        tensors = batching.tensors(g, inputs, params, mode, ends)
         changing = {*params.values(), *((*mode.noise, *mode.means) if mode else ())}
         return tensors, inputs, changing
 
     def traced(rows: int) -> Traced:
         tensors, inputs, _ = trace_on(rows)
-        return dict.fromkeys(inputs.values(), 0), [tensors[batching.scores]]
+        return dict.fromkeys(inputs.values(), 0), [tensors[name] for name in ends]
 
     tensors, inputs, changing = trace_on(n_rows := COUNTS[0])
-    scores = tensors[batching.scores]
-    ops = ops_behind([scores])
+    ops = ops_behind(scores := [tensors[name] for name in ends])
     changing = values_after(changing, ops)
     fixed = values_after(inputs.values(), ops) - changing
     edge = [x for op in ops if op.output in changing for x in op.operands if x in fixed]
+    edge += [x for x in scores if x in fixed and len(scores) > 1]
     # Strings cannot be bound to buffers, and unknown sizes make poor gradients.
     necessary = any(x.dtype.kind == "O" or x.static_shape is None for x in fixed)
-    if not necessary and estimate_seconds(edge) <= _WORTHWHILE * estimate_seconds([scores]):
+    if not necessary and estimate_seconds(edge) <= _WORTHWHILE * estimate_seconds(scores):
         return None
 
     rows, others = track_rows(traced), trace_on(COUNTS[1])[0]

@@ -100,7 +100,8 @@ def _sample_size(model: PreparedModel) -> int:
 
 def sample_for(model: PreparedModel, rows: Rows, count: int = 5) -> dict[str, Array]:
     """Pick some rows to try a model on: five, or seven if five is its own batch size."""
-    return rows.take(np.resize(spread(len(rows), count), max(count, _sample_size(model))))
+    sample = rows.take(np.resize(spread(len(rows), count), max(count, _sample_size(model))))
+    return {name: x for name, x in sample.items() if name in model.inputs}  # No partners.
 
 
 def _stays_small(model: PreparedModel, length: int) -> bool:

@@ -17,6 +17,7 @@ from onnxtrain.model.onnx.prepared import PreparedModel
 _TASKS = {True: "classification", False: "regression"}
 #: The items of the metadata entry that are about the inputs, or about the entry itself.
 _LASTING = ("format", "graph", "features", "targets", "constant_inputs")
+_OF_THE_DATA = (*_LASTING, "labels")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,13 @@ def recorded_labels(
     known, given = set(labels), set(labels_in(y, classes).tolist())
     by_number = not extends and not given <= known and given <= set(range(len(labels)))
     return np.array(labels) if given & known and not by_number else None
+
+
+def record_columns_only(model: onnx.ModelProto, features: list[str] | None) -> None:
+    """Bring the entry up to date after a fit that had no single output with a loss of ours."""
+    kept = {key: item for key, item in (read_entry(model) or {}).items() if key in _OF_THE_DATA}
+    if kept or features is not None:
+        write_entry(model, kept if features is None else kept | {"features": features})
 
 
 def record_fit(

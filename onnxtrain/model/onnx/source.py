@@ -128,8 +128,15 @@ class OnnxSource(Source):
     def forward(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
     ) -> Value:
-        result = self.batching.forward(g, inputs, params, mode)
+        return self.unwrapped(g, self.batching.forward(g, inputs, params, mode))
+
+    def unwrapped(self, g: Builder, result: Value) -> Value:
+        """Turn what `batching` gives into the scores."""
         return scores_of(g, result, self.link) if self.wrapped else result
+
+    @property
+    def batchings(self) -> list[Batching]:
+        return [self.batching]
 
     def decisions(self) -> Network | None:
         if (decision := self.decision) is None:
@@ -143,16 +150,20 @@ class OnnxSource(Source):
     def split_frozen(
         self, network: Network, features: Rows, backend: Backend
     ) -> tuple[FrozenPart | None, Network]:
-        return split_frozen(self.batching, network, features, backend)
+        return split_frozen(self.batchings, network, features, backend)
 
     def review(self, params: Arrays, features: Rows) -> list[str]:
         notes = super().review(params, features)
         if self.model.has_halves and not notes:
-            notes += review_result(self.with_params(params).batching, features)
+            for batching in self.with_params(params).batchings:
+                notes += review_result(batching, features)
         return notes
 
     def with_params(self, params: Arrays) -> Self:
-        model = self.model.edited(self.model.with_tensors(self.changed(params)))
+        return self.on(self.model.edited(self.model.with_tensors(self.changed(params))))
+
+    def on(self, model: PreparedModel) -> Self:
+        """Make the same source of a model that differs only in its weights."""
         decision = self.decision and replace(self.decision, model=model)
         return replace(self, batching=replace(self.batching, model=model), decision=decision)
 
@@ -192,6 +203,11 @@ class OnnxSource(Source):
             "dtype": dtype and dtype.name,
             "constants": self.model.constants,
             "row_axes": dict(self.model.layout.axes),
+            **self.save_output(),
+        }
+
+    def save_output(self) -> dict[str, Any]:
+        return {
             "batching": self.batching.save(),
             "decision": self.decision and self.decision.save(),
             **{name: getattr(self, name) for name in ("link", "classes", "class_axis", "wrapped")},
@@ -205,6 +221,10 @@ class OnnxSource(Source):
         )
         axes = state.get("row_axes", dict.fromkeys(model.declared, 0))
         model.layout = Layout(model.declared, axes)
+        return cls.load_output(model, state)
+
+    @classmethod
+    def load_output(cls, model: PreparedModel, state: Mapping[str, Any]) -> Self:
         decision = state.get("decision") and Batching.load(model, state["decision"])
         ending = {name: state[name] for name in ("link", "classes", "class_axis")}
         batching = Batching.load(model, state["batching"])

@@ -49,7 +49,7 @@ def condition(
         from_zero = layers.sparse and not may_rest_at_zero(term.loss)
         share = 0.2 if first is not last else 0.0 if from_zero else 0.01
         weights[last.kernel] = weights[last.kernel] * share
-    if last is not None and not term.classifies:
+    if last is not None and not term.classifies and term.target in layers.data.targets.types:
         y = layers.data.targets.take(layers.sample)[term.target]
         _suit_targets(last, y, reads_logarithm(term.loss), gains, drawn)
     if last is not None and len(schedule.added) == last.output.dims[-1]:

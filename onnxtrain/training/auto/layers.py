@@ -42,7 +42,8 @@ class OuterLayers:
         outputs = network.forward(self._g, self._inputs, tensors, None)
         scores = outputs[recipe.objective.terms[0].output]
         self.first, self.last = _outer_layers(scores, self._inputs, tensors, set(network.params))
-        only = self.first if self.first is self.last and not network.mixing else None
+        alone = len(outputs) == 1 and not network.mixing
+        only = self.first if self.first is self.last and alone else None
         #: The one layer, if nothing else trains. Every loss of ours is then convex.
         self.only = only if only and set(network.initial) <= {only.kernel, only.bias} else None
         #: What the first layer reads, if that is sparse. Its columns are those of the weights.

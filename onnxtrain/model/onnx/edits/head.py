@@ -14,7 +14,7 @@ from onnxtrain.graph import Array, DType, Op
 from onnxtrain.graph.io.editor import Editor, claim, rename
 from onnxtrain.graph.io.protos import copy_model, tensor_names, to_ir
 from onnxtrain.graph.schemas import attributes_of, to_element_type
-from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis
+from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis, to_rows_first
 from onnxtrain.model.onnx.edits.site import Site
 
 
@@ -25,13 +25,9 @@ def attach(
     model = copy_model(site.model.skeleton.proto)
     model.ir_version = max(model.ir_version, 4)  # Earlier ones list weights as inputs.
     edit = Editor(model, "head")
-    wide = site.model.tensor(site.features).dtype == "float64"
-    dtype = np.dtype(np.float64 if wide and not site.model.requested_dtype else np.float32)
+    dtype = site.dtype
     x = _replace_convolution(site, edit, outputs.width, rng) if site.replaced else site.features
-    x = edit.op("Cast", x, to=to_element_type(dtype))
-    if site.axis:
-        others = [axis for axis in range(len(site.shape) + 1) if axis != site.axis]
-        x = edit.op("Transpose", x, perm=[site.axis, *others])
+    x = to_rows_first(site, edit, edit.op("Cast", x, to=to_element_type(dtype)))
     x = to_last_axis(site, edit, x) if per_position else pool(site, edit, x, dtype)
     if not site.replaced:
         n_features = math.prod(site.shape) // math.prod(site.positions)

@@ -9,6 +9,11 @@ from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.model.onnx.edits.site import Site
 
 
+def to_rows_first(site: Site, edit: Editor, x: str) -> str:
+    others = [axis for axis in range(len(site.shape) + 1) if axis != site.axis]
+    return edit.op("Transpose", x, perm=[site.axis, *others]) if site.axis else x
+
+
 def to_last_axis(site: Site, edit: Editor, x: str) -> str:
     if site.channels_first:
         return edit.op("Transpose", x, perm=[0, *range(2, len(site.shape) + 1), 1])

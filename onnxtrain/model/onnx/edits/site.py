@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Arrays, Op, Value, ops_behind
+from onnxtrain.graph import Arrays, DType, Op, Value, ops_behind
 from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.onnx.batch_search import measure
@@ -63,6 +65,12 @@ class Site:
         return cls(
             model, found.scores, found.row_shape, channels_first, sample, replaced, found.axis
         )
+
+    @property
+    def dtype(self) -> DType:
+        """The precision of what is added."""
+        wide = self.model.tensor(self.features).dtype == "float64"
+        return np.dtype(np.float64 if wide and not self.model.requested_dtype else np.float32)
 
     @property
     def positions(self) -> tuple[int, ...]:

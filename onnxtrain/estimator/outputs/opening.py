@@ -1,0 +1,201 @@
+"""Open the estimator's `model` for a first fit, with each output that y is about."""
+
+import numbers
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from onnxtrain.data.targets import Coding, require_target
+from onnxtrain.errors import listed, warn
+from onnxtrain.estimator.outputs.output import FileLoss, is_paired
+from onnxtrain.estimator.outputs.reading import Reader, about, by_output, check_names
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import (
+    FitData,
+    Loaded,
+    Opened,
+    load_onnx,
+    open_output,
+    open_sklearn,
+    record_for,
+    with_new_labels,
+)
+from onnxtrain.estimator.tasks import is_onnx
+from onnxtrain.graph.garbage import collected_afterwards
+from onnxtrain.learning import BaseLearningLoss
+from onnxtrain.model.onnx.batch_search import find_shared
+from onnxtrain.model.onnx.doubts import mode_notes
+from onnxtrain.model.onnx.edits.embedding import with_embedding
+from onnxtrain.model.onnx.joint import JointSource
+from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.selection import Selection, draw_weights, select_weights
+from onnxtrain.model.source import Source
+
+#: The model up to each trained output, by its key in y. A plain y has the key None.
+Parts: TypeAlias = Mapping[str | None, Opened]
+
+
+def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
+    """Make a private copy of the model, with any new weights drawn from `rng`."""
+    if is_onnx(settings.model):
+        with collected_afterwards():
+            return _edited(settings, _open_onnx(settings, data, rng), data.classes, rng)
+    # A pipeline's steps and a search are fitted here, which may take too long for that pause.
+    if _is_special(settings.loss) or settings.losses or by_output(data.y, frames=False):
+        raise ValueError(
+            "Several outputs, pairs and learning_loss=None are for ONNX models. A scikit-learn "
+            "model takes y as one array."
+        )
+    check_suits(settings, [None])
+    return _edited(settings, {None: open_sklearn(settings, data, rng)}, data.classes, rng)
+
+
+def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Generator) -> Parts:
+    if settings.extends:
+        parts = {None: with_new_labels(settings, parts[None], classes, settings.output, {})}
+    if not settings.reinitialize:
+        return parts
+    source = joined(parts)
+    trained = {name: source.arrays[name] for name in weights_of(source, settings.weights_to_train)}
+    drawn = source.with_params(draw_weights(trained, source.roles, rng)).parts
+    return {name: replace(part, source=drawn[name], fresh=True) for name, part in parts.items()}
+
+
+def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
+    loaded = load_onnx(settings, data.X)
+    settings = replace(settings, loss=settings.loss or _implied_loss(settings, loaded.model, data))
+    ys = _targets(settings, loaded.model, data.y)
+    check_suits(settings, ys)
+    each = {name: settings.for_output(name) for name in ys}
+    for name, own in each.items():  # Edits come first, since the outputs share one model.
+        if is_paired(own.loss):
+            with about(name):
+                model, tensor = with_embedding(loaded.model, own.output, loaded.sample)
+            loaded, each[name] = replace(loaded, model=model), replace(own, output=tensor)
+    parts = {}
+    for name, own in each.items():
+        with about(name):
+            if _is_special(own.loss):
+                parts[name] = _open_without_target(own, loaded, ys[name])
+            else:
+                parts[name] = open_output(own, loaded, replace(data, y=ys[name]), rng)
+    sources = [cast(OnnxSource, part.source) for part in parts.values()]
+    notes = [note for source in sources for note in source.notes]
+    for note in dict.fromkeys(
+        notes + ([] if settings.train_mode else mode_notes(sources[0].model))
+    ):
+        warn(note)
+    return parts
+
+
+def _is_special(loss: BaseLearningLoss | None) -> bool:
+    """Tell whether y is anything but a target to this loss."""
+    return is_paired(loss) or isinstance(loss, FileLoss)
+
+
+def _implied_loss(
+    settings: Settings, model: PreparedModel, data: FitData
+) -> BaseLearningLoss | None:
+    """Find out whether "auto" means the file's own loss, or the pairs that the file records."""
+    if settings.losses or settings.head or settings.extends:
+        return None
+    if data.y is None:
+        names = [settings.output] if settings.output else model.outputs
+        return FileLoss() if any("loss" in name.lower() for name in names) else None
+    recorded = record_for(settings, model, settings.classifies)
+    return loss if recorded and is_paired(loss := recorded.loss()) else None
+
+
+def _targets(settings: Settings, model: PreparedModel, y: Any) -> dict[str | None, Any]:
+    """Split y by output, with None for those that are losses."""
+    named = settings.losses or {}
+    parts = None if _is_special(settings.loss) else by_output(y, frames=bool(named))
+    if parts is None and not named:
+        return {None: y}
+    own = {name: None for name, loss in named.items() if isinstance(loss, FileLoss)}
+    if not (ys := own | (parts or {})) or (parts is None and y is not None):
+        require_target(y)
+        raise ValueError("For several outputs, y must be a dict with the targets of each.")
+    for name in ys:
+        if name in model.inputs:
+            raise ValueError(
+                f"y has {name!r}, which is an input of the model and belongs in X. If y holds "
+                "each row's partner, pass learning_loss='contrastive'."
+            )
+        if name not in model.tensors:
+            raise ValueError(
+                f"The model has no output {name!r}. Its outputs are {listed(model.outputs)}."
+            )
+    # The file's order, so that a fit does not depend on that of the dict.
+    return {name: ys[name] for name in model.tensors if name in ys}
+
+
+def check_suits(settings: Settings, names: Collection[str | None]) -> None:
+    """Refuse the parameters that do not go with these outputs."""
+    check_names(names, settings.losses or (), "learning_loss")
+    check_names(names, settings.loss_weights or (), "loss_weights")
+    weights = settings.loss_weights or {}
+    if not any(weights.get(name or "", 1) for name in names):
+        raise ValueError("loss_weights are all zero, so nothing can be learned.")
+    given = {"head": settings.head or settings.extends, "class_weight": settings.class_weight}
+    if None not in names:
+        what, given["output"] = "several outputs", settings.output
+    elif _is_special(settings.loss):
+        what = "pairs" if is_paired(settings.loss) else "a model's own loss"
+        given["OrtClassifier"] = settings.classifies
+    else:
+        return
+    if refused := next((name for name, value in given.items() if value), None):
+        raise ValueError(f"{refused} does not work with {what}.")
+
+
+def _open_without_target(settings: Settings, loaded: Loaded, y: Any) -> Opened:
+    """Open an output that is an embedding or a loss."""
+    model, name = loaded.model, settings.output or _loss_output(loaded.model)
+    if not is_paired(settings.loss) and (shared := find_shared(model, name, loaded.sample)):
+        source = OnnxSource(shared, "identity", None, None)
+    else:
+        source = OnnxSource.open(model, model.ending(name, False), loaded.sample, False)
+    y = Reader(source, loaded.schema, coding := Coding(None, 2), settings.loss).read(loaded.rows, y)
+    opened = Opened(source, loaded.schema, coding, loaded.rows, y)
+    return replace(opened, digest=loaded.digest, loss=settings.loss)
+
+
+def _loss_output(model: PreparedModel) -> str:
+    names = list(model.outputs)
+    likely = [name for name in names if "loss" in name.lower()] or names
+    if "loss" not in likely and len(likely) > 1:
+        raise ValueError(f"Any of {listed(likely)} may be the loss. Choose one with output=.")
+    return "loss" if "loss" in likely else likely[0]
+
+
+def joined(parts: Parts) -> Source:
+    """Give the source of all outputs together."""
+    if None in parts:
+        return parts[None].source
+    return JointSource({name: cast(OnnxSource, part.source) for name, part in parts.items()})
+
+
+def readers_of(parts: Parts) -> dict[str | None, Reader]:
+    return {name: Reader(p.source, p.schema, p.coding, p.loss) for name, p in parts.items()}
+
+
+def weights_of(source: Source, selection: Selection) -> list[str]:
+    """Select the weights to train. A number of last layers is counted from each output."""
+    if not isinstance(selection, numbers.Integral):
+        return select_weights(source.roles, selection)
+    chosen = {n for part in source.parts.values() for n in select_weights(part.roles, selection)}
+    return [name for name in source.roles if name in chosen]
+
+
+def refuse_weights(source: Source) -> None:
+    """Refuse sample weights, if the model gives one loss for a whole batch."""
+    for batching in source.batchings if isinstance(source, OnnxSource) else ():
+        if batching.shared:
+            raise ValueError(
+                f"sample_weight cannot apply to {batching.scores!r}, which is one number for the "
+                "whole batch. Have the model give a loss for each row."
+            )
