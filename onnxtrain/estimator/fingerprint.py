@@ -17,7 +17,8 @@ from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
-from onnxtrain.learning import LearningRateAdam
+from onnxtrain.learning import BaseLearningRate, LearningRateAdam
+from onnxtrain.learning.groups import Groups
 from onnxtrain.training.auto.schedule import AutoRate
 from onnxtrain.training.step import Recipe
 
@@ -29,15 +30,14 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
 
     Stored entries are found by these, so what they read must not change between releases.
     """
-    rule, state = model.schedule.rule, model.state
-    sizes, spare = [], copy.deepcopy(rule)  # A user's rule may count its calls.
-    with contextlib.suppress(Exception):  # The fit may stop sooner, and else will meet this itself.
-        for epoch in _epochs(model):
-            sizes.append(spare.step_size(epoch, state.horizon))
-    # In float32, since the last bit of a power or a cosine depends on the machine.
-    steps = [np.array(sizes, np.float32), rule.learning_rate == "adaptive", rule.warmup_steps]
+    schedule, state = model.schedule, model.state
+    rules = schedule.groups.rules
+    steps = [part for rule in rules for part in _step_sizes(model, rule)]
     formulas = [_formulas(model.recipe, data.train.shape), steps]
-    others = [*others, "lazy"] if getattr(rule, "lazy", False) else others
+    lazy = [getattr(rule, "lazy", False) for rule in rules]
+    others = [*others, *("lazy" if flag else None for flag in lazy)] if any(lazy) else others
+    if schedule.accumulate_steps > 1:
+        others = [*others, {"accumulate_steps": schedule.accumulate_steps}]
     if not wide_matrices(data.train.dataset.features):
         return _name_by_rows(folder, model, data, others, formulas)
     name = _digest(model, data, others, formulas, sparse=True)[:48]
@@ -51,6 +51,15 @@ def entry_name(folder: Path, model: FittedModel, data: Split[Batches], others: l
     return old if (old := _name_by_rows(folder, model, data, others, formulas)) in whole else name
 
 
+def _step_sizes(model: FittedModel, rule: BaseLearningRate) -> list[Any]:
+    sizes, spare = [], copy.deepcopy(rule)  # A user's rule may count its calls.
+    with contextlib.suppress(Exception):  # The fit may stop sooner, and else will meet this itself.
+        for epoch in _epochs(model):
+            sizes.append(spare.step_size(epoch, model.state.horizon))
+    # In float32, since the last bit of a power or a cosine depends on the machine.
+    return [np.array(sizes, np.float32), rule.learning_rate == "adaptive", rule.warmup_steps]
+
+
 def _size(path: Path) -> int:
     try:
         return path.stat().st_size
@@ -62,10 +71,10 @@ def _name_by_rows(
     folder: Path, model: FittedModel, data: Split[Batches], others: list[Any], formulas: list[Any]
 ) -> str:
     name, older = _digest(model, data, others, formulas)[:40], older_entries(folder)
-    if not older or (folder / f"{name}.npz").exists():
+    rule, epochs = model.schedule.rule, _epochs(model)
+    if not older or isinstance(rule, Groups) or (folder / f"{name}.npz").exists():
         return name
     # That release knew the loss, the penalty and the rule by their attributes and bytecode.
-    rule, epochs = model.schedule.rule, _epochs(model)
     last = [np.array([*map(rule.step_size, epochs)])] if callable(rule.learning_rate) else []
     components = [*(output.loss for output in model.outputs), model.penalty, rule]
     old = _digest(model, data, others, components, *last)[:32]
@@ -121,12 +130,11 @@ def _formulas(recipe: Recipe, shape: BatchShape) -> list[Any]:
     (inputs, targets), params = shape.declare(g), network.declare(g)
     outputs = {name: g.like(y) for name, y in network.forward(g, inputs, params, None).items()}
     grads = {name: g.like(params[name]) for name in network.params}
-    rate, count = (g.input(name, network.dtype, []) for name in ("rate", "count"))
-    leaves = [x for part in (outputs, targets, params, grads) for x in part.values()]
-    leaves += [rate, count]
+    controls = recipe.optimizer.declare(g, network.dtype)
+    leaves = [x for part in (outputs, targets, params, grads, controls) for x in part.values()]
     results, slots = objective.losses(g, outputs, targets), []
     results.append(objective.penalty_value(g, network, params))
-    for move in recipe.optimizer.update(network, params, grads, rate, count).values():
+    for move in recipe.optimizer.update(network, params, grads, controls).values():
         memory = move.step.memory
         slots.append(list(memory.inputs))
         leaves += memory.inputs.values()

@@ -21,6 +21,7 @@ from onnxtrain.graph import Array, Shape
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
+from onnxtrain.learning.groups import Groups
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.format_1 import review_format_1
 from onnxtrain.model.onnx.joint import JointSource
@@ -90,7 +91,8 @@ class FittedModel:
     @property
     def recipe(self) -> Recipe:
         objective = Objective(tuple(output.term for output in self.outputs), self.penalty)
-        optimizer = Optimizer(self.schedule.rule, self.penalty, self.conditioning)
+        rule, n_batches = self.schedule.rule, self.schedule.accumulate_steps
+        optimizer = Optimizer(rule, self.penalty, self.conditioning, accumulate_steps=n_batches)
         return Recipe(self.network, objective, optimizer)
 
     def batch_shape(self, rows: int | str) -> BatchShape:
@@ -179,6 +181,11 @@ class FittedModel:
             )
         if weighted:
             refuse_weights(self.source)
+        if settings.accumulate_steps > 1:
+            raise ValueError(
+                "The step does not apply accumulate_steps: each run of it is one update. Set "
+                "accumulate_steps=1, and feed it all the rows of an update at once."
+            )
         if self.source.steps:
             raise ValueError(
                 "The step cannot hold the transformers of a pipeline. Put them ahead of this "
@@ -186,9 +193,9 @@ class FittedModel:
             )
         shape = self.batch_shape("rows" if batch_size is None else int(batch_size))
         state, mean = self.schedule.resume(self.state), self.scale.mean_weight if weighted else None
-        rate = self.schedule.step_size(state)
+        sizes = self.schedule.step_sizes(state)
         codings = {name: output.coding for output in self.outputs for name in output.targets}
-        return step_model(self.recipe, state, rate, shape, codings, mean)
+        return step_model(self.recipe, state, sizes, shape, codings, mean)
 
     def save(self) -> dict[str, Any]:
         """Describe the model in plain data, but for scikit-learn's objects and the user's own."""
@@ -253,8 +260,10 @@ def _load_output(source: Source, saved: Mapping[str, Any]) -> Output:
     return Output(name, source.parts[name], coding, loss, saved["target_shape"], weight)
 
 
-def _describe(component: LearningComponent) -> Any:
+def _describe(component: LearningComponent | Groups) -> Any:
     """Describe one of our classes by name and parameters. A user's own is pickled as it is."""
+    if isinstance(component, Groups):
+        return vars(component) | {"rules": tuple(map(_describe, component.rules))}
     name = type(component).__name__
     ours = getattr(learning, name, None) is type(component)
     return {"class": name, "parameters": component.get_params()} if ours else component
@@ -262,4 +271,6 @@ def _describe(component: LearningComponent) -> Any:
 
 def _rebuild(saved: Any) -> Any:
     ours = isinstance(saved, dict)
+    if ours and "rules" in saved:
+        return Groups(**saved | {"rules": tuple(map(_rebuild, saved["rules"]))})
     return getattr(learning, saved["class"])(**saved["parameters"]) if ours else saved

@@ -1,5 +1,6 @@
 """Resolve the settings and the data into a fit that is ready to run."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,8 +34,9 @@ from onnxtrain.estimator.sources import FitData, Opened
 from onnxtrain.estimator.warm_start import checked_identity, reopen_model, warm_start
 from onnxtrain.graph import Array
 from onnxtrain.learning import ContrastiveLearningLoss
+from onnxtrain.learning.groups import Groups, Rules
 from onnxtrain.model.network import Network
-from onnxtrain.model.selection import selection_notes
+from onnxtrain.model.selection import group_weights, selection_notes
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.model.source import Source
@@ -63,7 +65,7 @@ def prepare(
     rows = datasets.train
     new_head = previous is None and settings.head is not None
     schedule = schedule_for(
-        settings.rule,
+        _rules_for(settings, source, network),
         n_epochs=1 if settings.partial else settings.max_iter,
         tol=None if settings.partial else settings.tol,
         patience=settings.n_iter_no_change,
@@ -74,6 +76,7 @@ def prepare(
         minimizes=_minimizes(settings, opened, previous, len(rows)),
         wants_penalty=settings.penalty is not None,
         partial=settings.partial,
+        accumulate_steps=settings.accumulate_steps,
     )
     check_mean(rows.mean_weight)
     for part in parts.values():
@@ -104,6 +107,8 @@ def prepare(
         check_domain(output.term, rows, datasets.validation)
         if size == 1 and type(output.loss) is ContrastiveLearningLoss:
             raise ValueError("The contrastive loss needs two pairs or more in a batch.")
+    if previous is None and settings.accumulate_steps > 1:
+        _warn_if_rows_mix(model)
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
     return warm_start(model, previous) if previous else model, data
 
@@ -120,6 +125,20 @@ def _outputs(
         shape = None if target is None else target.shape or ()
         outputs.append(Output(name, source.parts[name], part.coding, loss, shape, weight))
     return tuple(outputs)
+
+
+def _rules_for(settings: Settings, source: Source, network: Network) -> Rules | None:
+    if not isinstance(given := settings.rule, Mapping):
+        return given
+    groups = group_weights(source.roles, list(network.params), given)
+    places = {name: place for place, names in enumerate(groups.values()) for name in names}
+    return Groups(tuple(given[pattern] for pattern in groups), tuple(groups), places)
+
+
+def _warn_if_rows_mix(model: FittedModel) -> None:
+    statistics = "BatchNormalization takes its statistics from each batch"
+    if cause := statistics if model.network.statistics else model.mixing:
+        warn(f"With accumulate_steps, an update is not that of one large batch here: {cause}.")
 
 
 def _minimizes(
@@ -208,4 +227,6 @@ def _measure(settings: Settings, opened: Opened, data: Dataset, batch_size: int)
         return data.features.take(rows)["X"], opened.y[rows]
 
     residual = residual_scale(settings.predictor, sample)
-    return DataScale(len(data), batch_size, data.mean_weight, residual)
+    return DataScale(
+        len(data), settings.step_rows(batch_size, len(data)), data.mean_weight, residual
+    )

@@ -41,7 +41,7 @@ class Settings:
     #: In these four, None stands for "auto".
     loss: BaseLearningLoss | None
     penalty: BaseLearningPenalty | None
-    rule: BaseLearningRate | None
+    rule: BaseLearningRate | Mapping[str, BaseLearningRate] | None
     batch_size: int | None
     #: If ``learning_loss`` is a dict, the losses that it names.
     losses: Mapping[str, BaseLearningLoss | None] | None
@@ -94,7 +94,7 @@ class Settings:
             "loss": None if named else _loss(estimator.learning_loss),
             "losses": named and {name: _loss(each) for name, each in named.items()},
             "penalty": _component(BaseLearningPenalty, estimator.learning_penalty),
-            "rule": _component(BaseLearningRate, estimator.learning_rate),
+            "rule": _rules(estimator.learning_rate),
             "batch_size": None if is_auto(estimator.batch_size) else int(estimator.batch_size),
             "class_weight": inherited if estimator.class_weight is None else estimator.class_weight,
             "random_state": seed if estimator.random_state is None else estimator.random_state,
@@ -129,6 +129,10 @@ class Settings:
 
     def batch_size_for(self, n_rows: int) -> int:
         return min(self.batch_size or DEFAULT_BATCH_SIZE, n_rows)
+
+    def step_rows(self, batch_size: int, n_rows: int) -> int:
+        """Count the rows that make one update."""
+        return min(batch_size * self.accumulate_steps, n_rows)
 
 
 def _check_parameters(estimator: Any) -> None:
@@ -187,6 +191,29 @@ def _component(base: Any, parameter: Any) -> Any:
     component = base.select(parameter)
     component.check()
     return copy.deepcopy(component)
+
+
+def _rules(parameter: Any) -> Any:
+    """Make the rule that ``learning_rate`` stands for, or one for each pattern of a dict."""
+    if not isinstance(parameter, Mapping):
+        return _component(BaseLearningRate, parameter)
+    if not parameter:
+        raise ValueError("learning_rate is an empty dict. Give it patterns, as in {'*': 'adam'}.")
+    rules = {}
+    for pattern, given in parameter.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"learning_rate's keys must be names or patterns, not {pattern!r}.")
+        if is_auto(given):
+            raise ValueError(
+                f"learning_rate[{pattern!r}] cannot be 'auto', which plans for all weights "
+                "together. Name a rule, such as LearningRateAdam(1e-4)."
+            )
+        try:
+            rules[pattern] = _component(BaseLearningRate, given)
+        except (TypeError, ValueError) as error:
+            error.args = (f"In learning_rate[{pattern!r}]: {error}",)
+            raise
+    return rules
 
 
 def _parse_dtype(given: Any) -> DType | None:

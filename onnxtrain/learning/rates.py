@@ -8,8 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from onnxtrain.errors import listed
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Array, Builder, Value
 from onnxtrain.learning.base import LearningComponent, check_choice, check_number, select
 from onnxtrain.learning.manual_loop import take_step
 from onnxtrain.learning.step import Step
@@ -41,12 +43,13 @@ class BaseLearningRate(LearningComponent, ABC):
         - ``"optimal"``: ``eta0·t0 / (t0 + t)``, with ``t0 = 2·(1 + alpha^¼) / alpha``.
         - ``"adaptive"``: ``eta0``, divided by 5 each time that training would otherwise stop.
         - ``"cosine"``: half a cosine from ``eta0`` to ``eta0 / 100`` over the `max_iter` epochs
-          of the first fit, and then constant.
+          of the first fit, and then constant. Over 5 epochs or fewer it moves with each step.
         - a function of ``t`` that returns the step size.
     warmup_steps : int, default=0
-        The step size rises linearly over this many steps (batches).
+        The step size rises linearly over this many steps (updates).
     clip_norm : float, default=None
-        Gradients are scaled down together so that their overall L2 norm is at most this.
+        Gradients are scaled down together so that their overall L2 norm is at most this. Where
+        groups of weights have their own rules, those with the same `clip_norm` share one norm.
     """
 
     # For subclasses whose own constructor does not take them.
@@ -108,8 +111,7 @@ class BaseLearningRate(LearningComponent, ABC):
                 t0 = 2 * (1 + self.alpha**0.25) / self.alpha
                 return float(self.eta0 * t0 / (t0 + epoch))
             case "cosine":
-                remaining = (1 + math.cos(math.pi * min(epoch / n_epochs, 1))) / 2
-                return self.eta0 * (_COSINE_FLOOR + (1 - _COSINE_FLOOR) * remaining)
+                return float(self.eta0 * cosine_share(min(epoch / n_epochs, 1)))
             case str():
                 return self.eta0
         size = float(self.learning_rate(epoch))
@@ -316,6 +318,17 @@ class LearningRateAdam(BaseLearningRate):
         if self.weight_decay:
             weight = weight * (1 - step.rate * self.weight_decay)
         return weight - first / spread * (step.rate * second_norm / first_norm)
+
+
+def cosine_share(progress: float | Array) -> float | Array:
+    """Give the share of ``eta0`` that the cosine schedule has left, as `progress` goes to 1."""
+    cos = np.cos if isinstance(progress, np.ndarray) else math.cos
+    return _COSINE_FLOOR + (1 - _COSINE_FLOOR) * ((1 + cos(math.pi * progress)) / 2)
+
+
+def schedule_of(rule: BaseLearningRate) -> StepSizes | None:
+    """Give a rule's schedule, or None if its class computes step sizes in its own way."""
+    return rule.learning_rate if type(rule).step_size is BaseLearningRate.step_size else None
 
 
 def _decayed_count(g: Builder, beta: float, count: Value) -> Value:

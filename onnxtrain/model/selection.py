@@ -5,12 +5,12 @@ import fnmatch
 import math
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from onnxtrain.errors import UnsupportedModelError, shortened
+from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.roles import Role
 
@@ -101,7 +101,7 @@ def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> 
         if not roles[pattern].named:
             raise UnsupportedModelError(f"{pattern!r} cannot be trained: {roles[pattern].reason}.")
         return [pattern]
-    found = [name for name in trainable if fnmatch.filter([name, *roles[name].aliases], pattern)]
+    found = [name for name in trainable if _matches(roles, name, pattern)]
     if not found:
         close = difflib.get_close_matches(pattern, trainable, 5) or trainable[:10]
         raise ValueError(
@@ -109,6 +109,45 @@ def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> 
             f"The model's {len(trainable)} weights include {close}."
         )
     return found
+
+
+def _matches(roles: Mapping[str, Role], name: str, pattern: str) -> bool:
+    if pattern in roles:
+        return name == pattern
+    return bool(fnmatch.filter([name, *roles[name].aliases], pattern))
+
+
+def group_weights(
+    roles: Mapping[str, Role], trained: Sequence[str], patterns: Iterable[str]
+) -> dict[str, list[str]]:
+    """Give each trained weight to the first of ``learning_rate``'s patterns that matches it.
+
+    Only ``"*"`` may be left without any, and is then dropped.
+    """
+    groups, left = {}, list(trained)
+    for pattern in patterns:
+        if found := [name for name in left if _matches(roles, name, pattern)]:
+            groups[pattern], left = found, [name for name in left if name not in found]
+        elif pattern != "*":
+            raise ValueError(
+                f"learning_rate has {pattern!r}, {_why_unused(roles, trained, pattern)}."
+            )
+    if left:
+        raise ValueError(
+            f"No pattern of learning_rate matches {listed(left)}. Add '*' as the last one, or "
+            "leave them out of weights_to_train."
+        )
+    return groups
+
+
+def _why_unused(roles: Mapping[str, Role], trained: Sequence[str], pattern: str) -> str:
+    matched = [name for name in roles if _matches(roles, name, pattern)]
+    if any(name in trained for name in matched):
+        return "but earlier patterns take all that it matches. The first match wins: move it up"
+    if matched:
+        return f"which matches only what is not trained: {listed(matched)}"
+    close = difflib.get_close_matches(pattern, trained, 5) or trained[:10]
+    return f"which matches no weight and no node. The {len(trained)} trained include {close}"
 
 
 def draw_weights(

@@ -13,6 +13,7 @@ from onnxtrain.graph import Array, Arrays, Op, Value, ops_behind
 from onnxtrain.graph.finite import fragile_ops, is_fragile
 from onnxtrain.graph.values import is_float
 from onnxtrain.runtime import CPU, Session
+from onnxtrain.training.optimizer import APPLIES, COUNT, PORTION
 from onnxtrain.training.step import Recipe, build_step, weight_key
 
 # A step too short to do harm. At zero, a rule might divide by it.
@@ -53,6 +54,8 @@ class _Probe:
         totals = (g.reshape(g.sum(abs(g.cast(x, np.float64))), [1]) for x in self.values)
         outputs = {"onnxtrain.totals": g.Concat(*totals, axis=0)}
         self.session = Session.compile(g, self.inputs, outputs, optimize=False)
+        self.controls: dict[str, float] = dict.fromkeys([COUNT, PORTION, APPLIES], 1)
+        self.controls |= dict.fromkeys(recipe.optimizer.rules, _RATE)
         self.rng = np.random.default_rng(0)
 
     def explain(self, given: Mapping[str, object]) -> str | None:
@@ -86,7 +89,7 @@ class _Probe:
         shape, dtype = self.inputs[key].static_shape or (), self.inputs[key].dtype
         if key.startswith("noise."):
             return self.rng.random(shape, np.float32)
-        return np.full(shape, {"rate": _RATE, "count": 1}.get(key, 0), dtype)
+        return np.full(shape, self.controls.get(key, 0), dtype)
 
     def _name(self, op: Op) -> str:
         if op in self.network:

@@ -1,6 +1,6 @@
 """One training step as a model of its own, which any ONNX runtime can run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,11 +18,12 @@ from onnxtrain.model.network import Network, TrainMode
 from onnxtrain.runtime.ort.fusion import fuse_products
 from onnxtrain.runtime.state import next_name
 from onnxtrain.runtime.step import StepGraph
+from onnxtrain.training.optimizer import COUNT
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe, build_step, weight_key
 
-#: The parts of the state besides the weights and the update rule's memory.
-STEPS, RATE = "steps", "rate"
+#: The part of the state besides the weights, the update rule's memory and the step sizes.
+STEPS = "steps"
 
 _STANDARD_DOMAINS = {"", "ai.onnx.ml"}
 
@@ -30,7 +31,7 @@ _STANDARD_DOMAINS = {"", "ai.onnx.ml"}
 def step_model(
     recipe: Recipe,
     start: TrainState,
-    rate: float,
+    sizes: Sequence[float],
     shape: BatchShape,
     codings: Mapping[str, Coding],
     mean_weight: float | None,
@@ -40,10 +41,11 @@ def step_model(
     Few runtimes can read a model's initializers, so it puts `start` in the place of any state
     whose step count is 0. With a `mean_weight` it takes sample weights, and divides them by that.
     """
-    recipe = replace(recipe, network=_with_row_shapes(recipe.network, shape))
+    recipe = replace(_at_once(recipe), network=_with_row_shapes(recipe.network, shape))
     step = build_step(recipe, shape, any_rate=True).rewritten(fuse_products)
     g = step.g
-    starting = _starting_state(step, start, rate)
+    rules = recipe.optimizer.rules
+    starting = _starting_state(step, start, dict(zip(rules, sizes, strict=True)))
     given = {key: g.input(key, array.dtype, array.shape) for key, array in starting.items()}
     chosen = control.branch(
         g,
@@ -53,14 +55,15 @@ def step_model(
     )
     state = dict(zip(given, chosen, strict=True))
     steps = state[STEPS] + 1
-    count, warmup = g.cast(steps, state[RATE].dtype), recipe.optimizer.rule.warmup_steps
     batch, made = _plain_batch(step, shape, codings, mean_weight)
-    made["count"] = count
-    made["rate"] = state[RATE] * g.Min(count / warmup, 1) if warmup else state[RATE]
+    made[COUNT] = count = g.cast(steps, step.rate.dtype)
+    for key, rule in rules.items():
+        warmup = rule.warmup_steps
+        made[key] = state[key] * g.Min(count / warmup, 1) if warmup else state[key]
     substitutes = {step.state[key]: state[key] for key in step.state}
     substitutes |= {step.batch[key]: value for key, value in made.items()}
 
-    updated = {**step.updated, STEPS: steps, RATE: state[RATE]}
+    updated = {**step.updated, STEPS: steps, **{key: state[key] for key in rules}}
     outputs = {"loss": step.loss, **step.outputs}
     outputs |= {next_name(key): value for key, value in updated.items()}
     results = rewrite(g, list(outputs.values()), substitutes)
@@ -71,6 +74,11 @@ def step_model(
             "Export the model with standard operators."
         )
     return model
+
+
+def _at_once(recipe: Recipe) -> Recipe:
+    """Make each batch a step of its own, however the last fit took them."""
+    return replace(recipe, optimizer=replace(recipe.optimizer, accumulate_steps=1))
 
 
 def _with_row_shapes(network: Network, shape: BatchShape) -> Network:
@@ -89,7 +97,9 @@ def _with_row_shapes(network: Network, shape: BatchShape) -> Network:
     return replace(network, forward=forward)
 
 
-def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str, Array]:
+def _starting_state(
+    step: StepGraph, start: TrainState, rates: Mapping[str, float]
+) -> dict[str, Array]:
     known = {**{weight_key(name): w for name, w in start.params.items()}, **start.memory}
     zeros = {key: np.zeros(x.static_shape or (), x.dtype) for key, x in step.state.items()}
     state = {key: np.asarray(known.get(key, zero), zero.dtype) for key, zero in zeros.items()}
@@ -99,8 +109,7 @@ def _starting_state(step: StepGraph, start: TrainState, rate: float) -> dict[str
             "2 GB. Train fewer weights, or use LearningRateSGD, which has no memory."
         )
     state[STEPS] = np.array(start.steps, np.int32)
-    state[RATE] = np.array(rate, step.rate.dtype)
-    return state
+    return state | {key: np.array(rate, step.rate.dtype) for key, rate in rates.items()}
 
 
 def _plain_batch(
@@ -149,11 +158,12 @@ def read_step_state(
         raise TypeError(f"state must be a dict from names to arrays, not {type(state).__name__}.")
     given = {key.removeprefix(next_name("")): array for key, array in state.items()}
     # The fit itself has no memory until it takes a step, so it cannot tell what to expect.
-    expected = _starting_state(step := build_step(recipe, shape), start, rate=0)
+    rates = dict.fromkeys(recipe.optimizer.rules, 0)
+    expected = _starting_state(step := build_step(_at_once(recipe), shape), start, rates)
     if unknown := sorted(given.keys() - {*expected, "loss", *step.outputs}):
         raise ValueError(f"The state has {unknown[:5]}, which this estimator's step does not have.")
     weights = {name: _take(given, weight_key(name), w) for name, w in start.params.items()}
-    others = {*map(weight_key, weights), STEPS, RATE}
+    others = {*map(weight_key, weights), STEPS, *rates}
     slots = [key for key in expected if key not in others]
     if given.keys().isdisjoint([*slots, STEPS]):
         return replace(start, params=weights, memory={}, steps=0)

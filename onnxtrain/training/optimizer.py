@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias
 
-from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
+from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
 from onnxtrain.learning import BaseLearningPenalty, BaseLearningRate, Step
+from onnxtrain.learning.groups import Groups, Rules
+from onnxtrain.learning.rates import schedule_of
 from onnxtrain.learning.step import Memory
 from onnxtrain.model.network import Network
+
+#: The scalars that control a step: its size, which groups have under longer keys, and its number.
+RATE, COUNT = "rate", "count"
+#: Where batches accumulate: this one's part of the step's rows so far, and 1 if it is the last.
+PORTION, APPLIES = "portion", "applies"
+#: The slot of the memory that holds the mean gradient of those rows. It ends with its step.
+GATHERED = "gathered_gradient"
 
 
 @dataclass
@@ -20,10 +30,10 @@ class Move:
     gradient: Value
     step: Step
     penalized: bool
+    rule: BaseLearningRate
     #: The factor that the step size in `step` has been given.
     gain: Array | None = None
-    #: For the rows of a table that steps may skip: their own rule, and a factor on their penalty.
-    rule: BaseLearningRate | None = None
+    #: For the rows of a table that steps may skip, a factor on their penalty.
     emphasis: Value | None = None
 
 
@@ -85,49 +95,77 @@ class Conditioning:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """The chain: clipping, conditioning, the user's rule, and the penalty's proximal step."""
+    """The chain: accumulation, clipping, conditioning, the user's rules, and the proximal step."""
 
-    rule: BaseLearningRate
+    rule: Rules
     penalty: BaseLearningPenalty
     conditioning: Conditioning
     #: Further links, which change the gradients just before the rule reads them.
     corrections: tuple[Transformation, ...] = ()
+    #: The most batches that make one step.
+    accumulate_steps: int = 1
 
     @property
-    def fixed_rate(self) -> float | None:
-        """The step size, if it never changes."""
-        constant = self.rule.learning_rate == "constant" and not self.rule.warmup_steps
-        own_schedule = type(self.rule).step_size is not BaseLearningRate.step_size
-        return self.rule.eta0 if constant and not own_schedule else None
+    def groups(self) -> Groups:
+        return Groups.of(self.rule)
+
+    @property
+    def rules(self) -> dict[str, BaseLearningRate]:
+        """Each group's rule, under the key of its step size."""
+        groups = self.groups
+        keys = [f"{RATE}.{pattern}" for pattern in groups.patterns] or [RATE]
+        return dict(zip(keys, groups.rules, strict=True))
+
+    @property
+    def fixed_rates(self) -> dict[str, float]:
+        """The step sizes that never change."""
+        steady = ((key, rule) for key, rule in self.rules.items() if not rule.warmup_steps)
+        return {key: rule.eta0 for key, rule in steady if schedule_of(rule) == "constant"}
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accumulate_steps > 1
 
     @property
     def is_proximal(self) -> bool:
         """Whether the penalty moves the weights after the rule has, as L1 does."""
         return bool(self.penalty.l1) or type(self.penalty).shrink is not BaseLearningPenalty.shrink
 
-    def update(
-        self, network: Network, params: Tensors, grads: Tensors, rate: Value, count: Value
-    ) -> Moves:
+    def rate_key(self, name: str) -> str:
+        """Give the key of a weight's step size."""
+        return list(self.rules)[self.groups.place(name)]
+
+    def declare(self, g: Builder, dtype: DType) -> dict[str, Value]:
+        """Declare the scalars that control a step."""
+        keys = [*self.rules, COUNT, *([PORTION, APPLIES] if self.accumulates else [])]
+        return {key: g.input(key, dtype, []) for key in keys}
+
+    def update(self, network: Network, params: Tensors, grads: Tensors, controls: Tensors) -> Moves:
         """Build the new value and the new memory of each trained weight."""
         moves = {}
         for name, parameter in network.params.items():
-            weight, step = params[name], Step(rate, count, Memory(params[name]))
-            moves[name] = Move(weight, weight, grads[name], step, parameter.penalized)
+            weight, rule = params[name], self.groups.rule_for(name)
+            step = Step(controls[self.rate_key(name)], controls[COUNT], Memory(weight))
+            moves[name] = Move(weight, weight, grads[name], step, parameter.penalized, rule)
         before = [self._clip, self.conditioning.standardize, *self.corrections]
-        for transform in (*before, self._apply_rule, self._shrink, self.conditioning.restore):
-            transform(rate.builder, moves)
+        chain = [*before, self._apply_rule, self._shrink, self.conditioning.restore]
+        if self.accumulates:
+            chain = [partial(_gather, controls[PORTION]), *chain, partial(_hold, controls[APPLIES])]
+        for transform in chain:
+            transform(controls[COUNT].builder, moves)
         return moves
 
     def _clip(self, g: Builder, moves: Moves) -> None:
-        clipped = self.rule.clip(g, [move.gradient for move in moves.values()])
-        for move, gradient in zip(moves.values(), clipped, strict=True):
-            move.gradient = gradient
+        for names in self.groups.clipped_together(moves):
+            clipped = moves[names[0]].rule.clip(g, [moves[name].gradient for name in names])
+            for name, gradient in zip(names, clipped, strict=True):
+                moves[name].gradient = gradient
 
     def _apply_rule(self, g: Builder, moves: Moves) -> None:
         for move in moves.values():
-            new = (move.rule or self.rule).update(g, move.after, move.gradient, move.step)
-            move.after, memory = self._like_weight(g, new, move.before), move.step.memory
-            memory.update({s: self._like_weight(g, memory[s], x) for s, x in memory.inputs.items()})
+            new = move.rule.update(g, move.after, move.gradient, move.step)
+            move.after, memory = _like_weight(g, new, move), move.step.memory
+            memory.update({slot: _like_weight(g, memory[slot], move) for slot in memory.inputs})
 
     def _shrink(self, g: Builder, moves: Moves) -> None:
         for move in (move for move in moves.values() if move.penalized):
@@ -135,12 +173,31 @@ class Optimizer:
             rate = rate if move.emphasis is None else rate * move.emphasis
             move.after = self.penalty.shrink(g, move.after, rate)
 
-    def _like_weight(self, g: Builder, value: Value, weight: Value) -> Value:
-        if isinstance(value, Value) and value.dtype == weight.dtype:
-            value = value if value.shape == weight.shape else g.Expand(value, g.Shape(weight))
-            if value.static_shape in (None, weight.shape):
-                return value
-        raise ValueError(
-            f"{type(self.rule).__name__}.update must return, and keep in step.memory, values like "
-            f"the weight {weight!r}, not {value!r}."
-        )
+
+def _like_weight(g: Builder, value: Value, move: Move) -> Value:
+    weight = move.before
+    if isinstance(value, Value) and value.dtype == weight.dtype:
+        value = value if value.shape == weight.shape else g.Expand(value, g.Shape(weight))
+        if value.static_shape in (None, weight.shape):
+            return value
+    raise ValueError(
+        f"{type(move.rule).__name__}.update must return, and keep in step.memory, values like "
+        f"the weight {weight!r}, not {value!r}."
+    )
+
+
+def _gather(portion: Value, g: Builder, moves: Moves) -> None:
+    """Keep a running mean of the gradients. A portion of 1 begins the next one."""
+    for move in moves.values():
+        memory = move.step.memory
+        mean = memory[GATHERED] * (1 - portion) + move.gradient * portion
+        move.gradient = memory[GATHERED] = mean
+
+
+def _hold(applies: Value, g: Builder, moves: Moves) -> None:
+    """Leave the weights and the rule's memory as they were, until a step's last batch."""
+    for move in moves.values():
+        move.after, memory = g.Where(applies > 0, move.after, move.before), move.step.memory
+        for slot, before in memory.inputs.items():
+            if slot != GATHERED:
+                memory[slot] = g.Where(applies > 0, memory[slot], before)

@@ -11,15 +11,21 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate
+from onnxtrain.learning.groups import Groups, Rules
+from onnxtrain.learning.rates import schedule_of
+from onnxtrain.training.pacing import Rates
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
+
+# A cosine over at most this many epochs moves with each step, and a longer one with each epoch.
+_FEW_EPOCHS = 5
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The epochs and the step sizes of a fit under a named rule. `AutoRate` is that of "auto"."""
+    """The epochs and the step sizes of a fit under named rules. `AutoRate` is that of "auto"."""
 
-    rule: BaseLearningRate
+    rule: Rules
     n_epochs: int = 1
     tol: float | None = None
     patience: int = 10
@@ -37,6 +43,11 @@ class Schedule:
     wants_penalty: bool = False
     #: Whether the call is `partial_fit`.
     partial: bool = False
+    accumulate_steps: int = 1
+
+    @property
+    def groups(self) -> Groups:
+        return Groups.of(self.rule)
 
     @property
     def start_competes(self) -> bool:
@@ -61,13 +72,14 @@ class Schedule:
     def check_classes(self, n_seen: int, n_classes: int) -> None:
         """Warn if the rows of an update cannot show what it costs the other classes."""
 
-    def lazy_rule(self) -> BaseLearningRate | None:
+    def lazy_rule(self, table: str) -> BaseLearningRate | None:
         """Give the rule for a table, if steps may leave alone the rows that they do not read."""
-        return self.rule if getattr(self.rule, "lazy", False) else None
+        rule = self.groups.rule_for(table)
+        return rule if getattr(rule, "lazy", False) else None
 
     def goes_on_from(self, previous: Schedule) -> bool:
         """Tell whether the optimizer's state of the previous fit still holds."""
-        return type(self) is type(previous) and type(self.rule) is type(previous.rule)
+        return type(self) is type(previous) and self.groups.share_memory_with(previous.groups)
 
     def resume(self, state: TrainState) -> TrainState:
         """Adjust a state from which a further call goes on."""
@@ -79,7 +91,7 @@ class Schedule:
 
     def restart(self, state: TrainState, n_epochs: int) -> TrainState:
         """Keep a state's weights and curves, and begin the optimizer anew."""
-        return replace(state, memory={}, steps=0, found_rate=None, slowdowns=0)
+        return replace(state, memory={}, steps=0, found_rate=None, slowdowns=0, follows_steps=True)
 
     def needs_tuning(self, state: TrainState) -> bool:
         """Tell whether `tune` must see the data before training can start."""
@@ -100,18 +112,35 @@ class Schedule:
         """
         return trainer, state
 
-    def step_size(self, state: TrainState) -> float:
-        """Give the step size of the next epoch."""
-        size = self.rule.step_size(state.epoch, state.horizon)
-        return size * 5.0**-state.slowdowns if self.rule.learning_rate == "adaptive" else size
+    def step_sizes(self, state: TrainState) -> tuple[float, ...]:
+        """Give each group's step size at the start of the next epoch."""
+        return tuple(_step_size(rule, state) for rule in self.groups.rules)
 
-    def rates(self, state: TrainState) -> float:
-        """Give what a trainer's epoch takes of the schedule."""
-        return self.step_size(state)
+    def step_size(self, state: TrainState) -> float:
+        """Give the largest of those."""
+        return max(self.step_sizes(state))
+
+    def cosine_epoch(self, state: TrainState) -> int:
+        """Give the next epoch's place on a cosine."""
+        return state.epoch
+
+    def falling(self, state: TrainState) -> tuple[int, ...]:
+        """List the groups whose step size falls within the next epoch."""
+        if not state.follows_steps or not self.cosine_epoch(state) < state.horizon <= _FEW_EPOCHS:
+            return ()
+        return tuple(n for n, rule in enumerate(self.groups.rules) if schedule_of(rule) == "cosine")
+
+    def rates(self, state: TrainState) -> Rates:
+        """Give the step sizes throughout the next epoch."""
+        # A resumed fit has not counted its loader's batches, but its state has.
+        n_steps = state.steps_in_fit / state.epochs_in_fit if state.epochs_in_fit else None
+        place = self.cosine_epoch(state), state.horizon, state.steps, n_steps
+        return Rates(self.step_sizes(state), self.falling(state), *place)
 
     def can_slow_down(self, state: TrainState) -> bool:
         """Tell whether a plateau divides the step size by 5, instead of ending the fit."""
-        return self.rule.learning_rate == "adaptive" and self.step_size(state) > 1e-6
+        adaptive = (rule for rule in self.groups.rules if rule.learning_rate == "adaptive")
+        return any(_step_size(rule, state) > 1e-6 for rule in adaptive)
 
     def review(
         self, trainer: Trainer[Any], batches: Any, start: TrainState, end: TrainState
@@ -121,3 +150,8 @@ class Schedule:
             message = f"The loss was still falling after max_iter={self.n_epochs} epochs."
             warn(message, ConvergenceWarning)
         return end
+
+
+def _step_size(rule: BaseLearningRate, state: TrainState) -> float:
+    size = rule.step_size(state.epoch, state.horizon)
+    return size * 5.0**-state.slowdowns if rule.learning_rate == "adaptive" else size

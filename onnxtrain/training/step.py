@@ -16,6 +16,7 @@ from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.finite import fragile_ops
 from onnxtrain.graph.values import values_after
 from onnxtrain.learning.base import LearningComponent
+from onnxtrain.learning.groups import Groups
 from onnxtrain.model.network import Network
 from onnxtrain.runtime.step import StepGraph, Update
 from onnxtrain.training.objective import Objective, Term
@@ -52,8 +53,10 @@ class Recipe:
 
 def _same(a: Any, b: Any) -> bool:
     """Compare the parts of a recipe field by field, data by value, and all else by identity."""
-    if isinstance(a, Recipe | Objective | Term | Optimizer | LearningComponent):
+    if isinstance(a, Recipe | Objective | Term | Optimizer | Groups | LearningComponent):
         return type(a) is type(b) and _same(tuple(vars(a).items()), tuple(vars(b).items()))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return _same(tuple(a.items()), tuple(b.items()))
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     return a is b or (isinstance(a, int | float | str | np.ndarray) and np.array_equal(a, b))
@@ -63,15 +66,15 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
     """Build the plain step for batches of one shape.
 
     Its state is ``weight.<name>`` and ``memory.<slot>.<name>``. Its batch is ``input.<name>``, the
-    targets, ``share`` (each row's factor in the mean), ``rate``, ``count``, and ``noise.<n>`` for
-    each Dropout. A step size that never changes is a constant instead, unless `any_rate`.
+    targets, ``share`` (each row's factor in the mean), the optimizer's controls, and ``noise.<n>``
+    for each Dropout. A step size that never changes is a constant instead, unless `any_rate`.
     """
     g, network, objective = Builder(), recipe.network, recipe.objective
     (inputs, targets), params, mode = shape.declare(g), network.declare(g), network.mode()
     batch = {input_key(name): value for name, value in inputs.items()} | targets
     g.targets.update(targets.values())
     batch["share"] = share = g.input("share", network.dtype, [shape.rows, 1])
-    batch |= {name: g.input(name, network.dtype, []) for name in ("rate", "count")}
+    batch |= (controls := recipe.optimizer.declare(g, network.dtype))
 
     outputs = network.forward(g, inputs, params, mode)
     losses = objective.losses(g, outputs, targets)
@@ -79,10 +82,11 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
     means = (g.sum(x * factor) for x, factor in zip(losses, shares, strict=True))
     loss = sum(means, objective.penalty_value(g, network, params))
 
-    fixed = None if any_rate else recipe.optimizer.fixed_rate
-    rate = batch["rate"] if fixed is None else g.constant(fixed, network.dtype)
+    fixed = {} if any_rate else recipe.optimizer.fixed_rates
+    controls |= {key: g.constant(size, network.dtype) for key, size in fixed.items()}
+    rate = controls[next(iter(recipe.optimizer.rules))]
     grads = _gradients(g, recipe, losses, shares, params)
-    moves = recipe.optimizer.update(network, params, grads, rate, batch["count"])
+    moves = recipe.optimizer.update(network, params, grads, controls)
 
     changed = params | {name: move.after for name, move in moves.items()}
     changed |= mode.statistics if mode else {}
@@ -94,7 +98,9 @@ def build_step(recipe: Recipe, shape: BatchShape, *, any_rate: bool = False) -> 
         slots = {memory_key(slot, name): slot for slot in move.step.memory.inputs}
         state |= {key: move.step.memory.inputs[slot] for key, slot in slots.items()}
         updated |= {key: move.step.memory[slot] for key, slot in slots.items()}
-        updates.append(Update([weight_key(name), *slots], move.gradient, move.step.rate, move.gain))
+        # To a back end, another group's step size is one more scalar in the formula.
+        scaled = rate if move.gain is None else move.step.rate
+        updates.append(Update([weight_key(name), *slots], move.gradient, scaled, move.gain))
     batch |= {f"noise.{n}": value for n, value in enumerate(mode.noise if mode else ())}
     return StepGraph(g, state, updated, batch, loss, outputs, rate, updates)
 

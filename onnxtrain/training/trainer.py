@@ -22,13 +22,15 @@ from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.program import StepState
 from onnxtrain.runtime.state import Resident
 from onnxtrain.training.diagnosis import diagnose
+from onnxtrain.training.optimizer import APPLIES, COUNT, GATHERED
+from onnxtrain.training.pacing import Pacer, Rates
 from onnxtrain.training.programs import Programs
 from onnxtrain.training.state import TrainState
-from onnxtrain.training.step import Recipe, weight_key
+from onnxtrain.training.step import Recipe, memory_key, weight_key
 
 _Batches = TypeVar("_Batches", contravariant=True)
-#: Trains for an epoch at a step size. The result's arrays stay valid until the next one has ended.
-Epoch: TypeAlias = Callable[[TrainState, float], TrainState]
+#: Trains for an epoch at these rates. The result's arrays stay valid until the next has ended.
+Epoch: TypeAlias = Callable[[TrainState, Rates], TrainState]
 #: Hears how many of an epoch's batches are done, and how many there are if that is known.
 Progress: TypeAlias = Callable[[int, int | None], None]
 
@@ -89,13 +91,15 @@ class LocalTrainer:
     ) -> Epoch:
         buffers = self.allocate(state.params, state.memory, batches)
 
-        def epoch(before: TrainState, step_size: float) -> TrainState:
+        def epoch(before: TrainState, rates: Rates) -> TrainState:
             if isinstance(before.params, Resident):
                 buffers.pinned = buffers.current  # Ctrl-C falls back on these, without a copy.
             stacks, length = self._epoch(before, batches, rng := before.rng())
-            done = before.steps
-            loss, n_steps = self._advance(buffers, stacks, step_size, done, rng, length, progress)
-            return before.after_epoch(loss, n_steps, *self.read(buffers))
+            per_step = self.batches_per_step(batches)
+            rates = rates.over(length and math.ceil(length / per_step))
+            pacer = Pacer(self.recipe.optimizer, rates, before.steps, per_step)
+            loss = self._advance(buffers, stacks, pacer, rng, length, progress)
+            return before.after_epoch(loss, pacer.n_steps, *self.read(buffers))
 
         return epoch
 
@@ -137,7 +141,16 @@ class LocalTrainer:
 
     def seconds_per_step(self, batches: Batches) -> float:
         """Estimate a step's time from its shapes, so that what follows from it is reproducible."""
-        return self.programs.step(batches.shape).seconds
+        return self.programs.step(batches.shape).seconds * self.batches_per_step(batches)
+
+    def batches_per_step(self, batches: Batches | Stream) -> int:
+        most = self.recipe.optimizer.accumulate_steps
+        if isinstance(batches, Stream):
+            return most
+        return min(most, math.ceil(len(batches.dataset) / batches.size))
+
+    def rows_per_step(self, batches: Batches) -> int:
+        return batches.size * self.batches_per_step(batches)
 
     def allocate(self, params: Arrays, memory: Arrays, batches: Batches | Stream) -> StepState:
         """Copy weights and memory to the device. Memory that is missing starts at zero."""
@@ -147,8 +160,8 @@ class LocalTrainer:
     def read(self, buffers: StepState) -> tuple[Resident, Resident]:
         """Give the weights and the memory that `buffers` now hold, without copying them."""
         params = {name: weight_key(name) for name in self.recipe.network.initial}
-        weights = set(params.values())
-        memory = {key: key for key in buffers.keys if key not in weights}
+        others = {*params.values(), *(memory_key(GATHERED, name) for name in params)}
+        memory = {key: key for key in buffers.keys if key not in others}
         return Resident(buffers.current, params), Resident(buffers.current, memory)
 
     def run(
@@ -156,15 +169,16 @@ class LocalTrainer:
         buffers: StepState,
         batches: Batches,
         order: Array,
-        step_size: float,
+        rates: Rates,
         steps_done: int,
         rng: np.random.Generator,
     ) -> float:
-        """Take a step for each batch of the rows in `order`, and return their mean objective.
+        """Train on the rows in `order`, and return their mean objective.
 
         It stops early once that is no longer finite.
         """
-        return self._advance(buffers, self._stacks(batches, order), step_size, steps_done, rng)[0]
+        pacer = Pacer(self.recipe.optimizer, rates, steps_done, self.batches_per_step(batches))
+        return self._advance(buffers, self._stacks(batches, order), pacer, rng)
 
     def _stacks(self, batches: Batches, order: Array) -> Iterator[Stack]:
         pad = not len(order) % batches.size or self._pads(batches.shape)
@@ -175,35 +189,27 @@ class LocalTrainer:
         self,
         buffers: StepState,
         stacks: Iterable[Stack],
-        step_size: float,
-        steps_done: int,
+        pacer: Pacer,
         rng: np.random.Generator,
         length: int | None = None,
         progress: Progress | None = None,
-    ) -> tuple[float, int]:
-        """Take a step for each batch. Give the rows' mean objective, and the number of steps."""
-        steps, n_rows = range(steps_done, steps_done), 0
-        for shape, n_steps, n_real, made in stacks:
-            program, steps = self.programs.step(shape), range(steps.stop, steps.stop + n_steps)
-            axis, n_rows = (n_steps,) if program.steps_per_call else (), n_rows + n_real
-            if "rate" in program.batch or "count" in program.batch:
-                count, rate = self._rates(steps, step_size)
-                made |= {"count": count.reshape(axis), "rate": rate.reshape(axis)}
+    ) -> float:
+        """Run each batch, and give the rows' mean objective."""
+        n_rows, controls = 0, {COUNT, APPLIES, *self.recipe.optimizer.rules}
+        for (shape, n_batches, n_real, made), last in pacer.mark_last(stacks):
+            program, n_rows = self.programs.step(shape), n_rows + n_real
+            if not controls.isdisjoint(program.batch):
+                made |= pacer.controls(np.asarray(made["rows"]), last)
+            axis = (n_batches,) if program.steps_per_call else ()
             feeds = {
                 name: made[name] if name in made else rng.random(axis + sizes, np.float32)
                 for name, sizes in program.batch.items()
             }
-            if not buffers.advance(program, feeds, steps):
+            if not buffers.advance(program, feeds, pacer.take(n_batches)):
                 break
             if progress:
-                progress(steps.stop - steps_done, length)
-        return buffers.take_total() / n_rows, steps.stop - steps_done
-
-    def _rates(self, steps: range, step_size: float) -> tuple[Array, Array]:
-        """Give each step's count, from 1, and its step size after any warm-up."""
-        count = np.arange(steps.start + 1, steps.stop + 1).astype(self.recipe.network.dtype)
-        warmup = self.recipe.optimizer.rule.warmup_steps
-        return count, np.minimum(count / (warmup or 1), 1) * step_size
+                progress(pacer.n_batches, length)
+        return buffers.take_total() / n_rows
 
     def _pads(self, shape: BatchShape) -> bool:
         """Tell whether a short batch may be filled with rows that do not count: if no rows mix."""

@@ -14,6 +14,7 @@ from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.training.dask.shards import Round, RoundResult, Shard, average
+from onnxtrain.training.pacing import Rates
 from tests.estimator.samples import TARGETS, X
 
 ORDER = np.argsort(TARGETS["single"])
@@ -33,7 +34,7 @@ def run(setup, trainer, datasets, step_sizes, n_rounds, n_steps):
     state, results = RoundResult(setup.model.state.params, {}), [RoundResult({}, {})] * len(shards)
     for epoch, size in enumerate(step_sizes):
         for number in range(n_rounds):
-            turn = Round(0, epoch, True, size, number, n_rounds, n_steps, 0)
+            turn = Round(0, epoch, True, Rates((size,)), number, n_rounds, n_steps, 0)
             results = [s.train(turn, state, last) for s, last in zip(shards, results, strict=True)]
             state = average(state, results)
     return state

@@ -27,7 +27,7 @@ from onnxtrain.estimator.objectives import check_domain, resolve_penalty
 from onnxtrain.estimator.outputs.output import FileLoss, is_paired
 from onnxtrain.estimator.outputs.reading import by_output
 from onnxtrain.estimator.prepare import batches_of, prepare
-from onnxtrain.estimator.settings import DEFAULT_BATCH_SIZE, Settings
+from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.tasks import guess_classifies, is_onnx
 from onnxtrain.graph import Array
@@ -51,7 +51,7 @@ def fit_on_cluster(settings: Settings, given: FitData, previous: FittedModel | N
     _check(settings, given, previous)
     with current_client() as client:
         job, trainer = _start(client, settings, given, previous)
-        rows = ShardedBatches(job.batch_size, settings.shuffle)
+        rows = ShardedBatches(job.batch_size, settings.shuffle, settings.accumulate_steps)
         validates = given.X_val is not None or settings.early_stopping
         data = Split(rows, replace(rows, held_out=True) if validates else None)
         return train_model(settings, job.model, trainer, data, checkpoint=None)
@@ -135,7 +135,8 @@ def _surveys(
     client: Client, settings: Settings, previous: FittedModel | None, blocks: Sequence[Block]
 ) -> list[Future]:
     n_rows = sum(block.n_rows for block in blocks)
-    batch_size, classifies = settings.batch_size or DEFAULT_BATCH_SIZE, settings.classifies
+    batch_size = settings.step_rows(settings.batch_size_for(n_rows), n_rows)
+    classifies = settings.classifies
     if previous is not None:
         classifies = previous.coding.labels is not None
     elif classifies is None:
@@ -236,6 +237,8 @@ def _open(
     size = settings.batch_size_for(n_rows)
     if previous is None:
         check_mean(mean_weight)
-        scale = DataScale(n_rows, size, mean_weight, model.scale.residual)
+        scale = DataScale(
+            n_rows, settings.step_rows(size, n_rows), mean_weight, model.scale.residual
+        )
         model = replace(model, scale=scale, penalty=resolve_penalty(settings, model.source, scale))
     return _Job(settings, model, size, factors, holds_out).tuned((X, y, w), n_rows)

@@ -9,6 +9,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import Dataset
 from onnxtrain.graph import Array
+from onnxtrain.training.pacing import Rates
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer
 
@@ -17,8 +18,8 @@ _FOLDS = 5
 _FEWEST_ROWS = 16
 # Further folds are made until this many rows judge, or their copies hold this many weights.
 _JUDGES, _WEIGHTS = 1000, 5_000_000
-# A fold is judged on as many batches as it could train on in this many seconds, or on this many.
-_SECONDS, _BATCHES = 0.1, 6
+# A fold is judged on as many rows as it could train on in this many seconds, or in this many steps.
+_SECONDS, _STEPS = 0.1, 6
 
 
 class Fold:
@@ -31,12 +32,13 @@ class Fold:
         self._rng, self._steps, self._queue = start.rng(4, int(held.order()[0])), 0, rows[:0]
 
     def train(self, n_steps: int, step_size: float) -> float:
-        needed = n_steps * self._batches.size
+        needed = n_steps * self._trainer.rows_per_step(self._batches)
         n_passes = math.ceil((needed - len(self._queue)) / len(self._rows))
         passes = (self._rng.permutation(self._rows) for _ in range(n_passes))
         rows, self._queue = np.split(np.concatenate([self._queue, *passes]), [needed])
         done, self._steps = self._steps, self._steps + n_steps
-        return self._trainer.run(self._buffers, self._batches, rows, step_size, done, self._rng)
+        rates = Rates((step_size,))
+        return self._trainer.run(self._buffers, self._batches, rows, rates, done, self._rng)
 
     def losses(self, penalized: bool) -> Array:
         losses, penalty = self._trainer.row_losses(self._trainer.read(self._buffers)[0], self._held)
@@ -54,7 +56,8 @@ def make_folds(
     unit = 1
     if recipe.objective.mixing(recipe.network, batches.shape):  # It may not take every number.
         unit = recipe.network.group if recipe.network.group > 1 else 4
-    affordable = batches.size * max(_BATCHES, _SECONDS / trainer.seconds_per_step(batches))
+    n_steps = max(_STEPS, _SECONDS / trainer.seconds_per_step(batches))
+    affordable = n_steps * trainer.rows_per_step(batches)
 
     def n_judges(n_rows: float) -> int:
         return unit * max(1, int(min(n_rows, _JUDGES, affordable)) // unit)

@@ -11,6 +11,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.errors import warn
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam
+from onnxtrain.learning.groups import Rules
 from onnxtrain.training.auto.conditioning import condition
 from onnxtrain.training.auto.finish import can_finish, finish
 from onnxtrain.training.auto.layers import OuterLayers
@@ -42,8 +43,8 @@ _BIAS_GAIN = 10.0
 _SLOWEST_STREAM = 1e-3
 
 
-def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
-    """Make the schedule of a named rule, or the automatic one if `rule` is None."""
+def schedule_for(rule: Rules | None, **options: Any) -> Schedule:
+    """Make the schedule of named rules, or the automatic one if `rule` is None."""
     if rule is None:
         return AutoRate(LearningRateAdam(1.0, learning_rate="cosine"), **options)
     return Schedule(rule, **options)
@@ -51,6 +52,8 @@ def schedule_for(rule: BaseLearningRate | None, **options: Any) -> Schedule:
 
 class AutoRate(Schedule):
     """Plans a fit from its data, and decays the step size along a cosine that ends with it."""
+
+    rule: BaseLearningRate
 
     def batch_size(self, default: int, n_rows: int) -> int:
         # A last batch of a row or two would weigh as much as a full one.
@@ -76,7 +79,7 @@ class AutoRate(Schedule):
                 "whether it forgets the others. Include some of their rows."
             )
 
-    def lazy_rule(self) -> BaseLearningRate:
+    def lazy_rule(self, table: str) -> BaseLearningRate:
         return RowRate()
 
     def goes_on_from(self, previous: Schedule) -> bool:
@@ -122,7 +125,10 @@ class AutoRate(Schedule):
             return trainer, replace(state, **found)
 
         proximal = convex and trainer.recipe.optimizer.is_proximal
-        steps, passes = math.ceil((n_rows or len(batches.dataset)) / batches.size), 1
+        steps, passes = (
+            math.ceil((n_rows or len(batches.dataset)) / trainer.rows_per_step(batches)),
+            1,
+        )
         if not self.partial and n_rows is None:
             wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
@@ -169,7 +175,9 @@ class AutoRate(Schedule):
         if not self.partial and (self.tol is not None or not distance):
             needed = max(_FEWEST_STEPS, 2 * distance / min(rate, GENTLE)) if distance else 1
             n_epochs = min(n_epochs, math.ceil(needed / steps))
-        peak = min(rate, 2 * distance / ((n_epochs + 1) * steps))  # Along a cosine, by epochs.
+        # A cosine adds up to half its length, and half of the steps that it holds at one size.
+        held = 1 if self.falling(replace(state, horizon=n_epochs)) else steps
+        peak = min(rate, 2 * distance / (n_epochs * steps + held))
         if self.partial:
             return replace(state, found_rate=max(peak, min(rate, _SLOWEST_STREAM)))
         return replace(state, horizon=n_epochs, plan=replace(state.plan, reach=peak / rate))
@@ -177,9 +185,12 @@ class AutoRate(Schedule):
     def length(self, state: TrainState) -> int:
         return min(self.n_epochs, state.horizon)
 
-    def step_size(self, state: TrainState) -> float:
-        share = self.rule.step_size(state.epoch - state.found_at, state.horizon)
-        return share * (state.found_rate or 1) * state.plan.reach * 5.0**-state.slowdowns
+    def step_sizes(self, state: TrainState) -> tuple[float, ...]:
+        share = self.rule.step_size(self.cosine_epoch(state), state.horizon)
+        return (share * (state.found_rate or 1) * state.plan.reach * 5.0**-state.slowdowns,)
+
+    def cosine_epoch(self, state: TrainState) -> int:
+        return state.epoch - state.found_at
 
     def can_slow_down(self, state: TrainState) -> bool:
         return state.slowdowns < 2 and not self.early_stopping

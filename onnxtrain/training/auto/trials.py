@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxtrain.data.batches import Batches
+from onnxtrain.training.pacing import Rates
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer
 
@@ -20,13 +21,13 @@ def find_rate(
     trainer: LocalTrainer, start: TrainState, batches: Batches, total_steps: int, fresh: bool
 ) -> tuple[float, float]:
     """Climb from 1e-3 toward the step size that lowers the objective most, and give both."""
-    data = batches.dataset
+    data, size = batches.dataset, trainer.rows_per_step(batches)
     n_steps = min(max(total_steps // 30, 4), 50, total_steps)
     order = data.order(start.rng(1))
     # From the end of the order, so that they are unseen if there are rows to spare.
-    n_judges = max(min(n_steps * batches.size, 1000), batches.size)
+    n_judges = max(min(n_steps * size, 1000), size)
     jury = replace(batches, dataset=data.only(order[-n_judges:]))
-    rows = np.resize(order, n_steps * batches.size)
+    rows = np.resize(order, n_steps * size)
     pretrained = not fresh and sum(array.size for array in start.params.values()) > _LARGE
     highest = _HIGHEST_IF_LARGE if pretrained else _HIGHEST
 
@@ -35,7 +36,7 @@ def find_rate(
         if not _LOWEST <= k <= highest:
             return math.inf
         buffers = trainer.allocate(start.params, {}, batches)
-        trainer.run(buffers, batches, rows, 10 ** (k / 2), 0, start.rng(2))
+        trainer.run(buffers, batches, rows, Rates((10 ** (k / 2),)), 0, start.rng(2))
         found = sum(trainer.evaluate(trainer.read(buffers)[0], jury))
         return found if math.isfinite(found) else math.inf
 

@@ -19,6 +19,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.split import Split
 from onnxtrain.graph import Array, Arrays, Builder
 from onnxtrain.training.optimizer import Moves
+from onnxtrain.training.pacing import Rates
 from onnxtrain.training.step import memory_key
 from onnxtrain.training.trainer import LocalTrainer
 
@@ -39,12 +40,13 @@ class Round:
     seed: int
     epoch: int
     shuffle: bool
-    step_size: float
+    rates: Rates
     #: Its place in the epoch, from 0, and the number of rounds there.
     number: int
     n_rounds: int
     n_steps: int
     steps_done: int
+    batches_per_step: int = 1
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ class Shard:
             return RoundResult({}, {})
         # Every shard spreads its rows over all rounds, so a large one takes larger batches.
         size = math.ceil(self.n_rows() / turn.n_rounds / turn.n_steps)
+        size = math.ceil(size / turn.batches_per_step)
         self._batches = batches = self._batches or replace(data.train, size=size)
         corrections = {
             memory_key(_CORRECTION, name): start.gradients[name] - own
@@ -110,9 +113,9 @@ class Shard:
         }
         buffers = trainer.allocate(start.params, {**start.memory, **corrections}, batches)
         rng = np.random.default_rng([turn.seed, turn.epoch, self.number, 1 + turn.number])
-        loss = trainer.run(buffers, batches, rows, turn.step_size, turn.steps_done, rng)
+        loss = trainer.run(buffers, batches, rows, turn.rates, turn.steps_done, rng)
         params, memory = map(dict, trainer.read(buffers))
-        gradients, n_steps = {}, math.ceil(len(rows) / size)
+        gradients, n_steps = {}, math.ceil(len(rows) / trainer.rows_per_step(batches))
         for name in trainer.recipe.network.params:
             gradients[name] = memory.pop(memory_key(_GRADIENTS, name)) / n_steps
             del memory[memory_key(_CORRECTION, name)]

@@ -1,5 +1,6 @@
 """Decide whether a fit trains tables by their rows, and make its trainer if so."""
 
+from collections.abc import Set
 from dataclasses import replace
 from functools import partial
 
@@ -38,10 +39,7 @@ def sparse_trainer(
         return None
     if trainer.frozen and data.validation and data.validation.shape.inputs != batches.shape.inputs:
         return None  # Those rows go through another network.
-    skipping = _skipping(recipe.optimizer, schedule)
-    lookups = _lookups(trainer, schedule, batches, skipping)
-    if _must_shrink_unread_rows(recipe.network, lookups, schedule, skipping):
-        lookups = _lookups(trainer, schedule, batches, skipping := Skipping(whole=True))
+    lookups, skipping = _tables_and_skipping(trainer, schedule, batches)
     if not lookups.tables:
         return None
     if trainer.backend.jit:
@@ -93,60 +91,83 @@ def _must_shrink_unread_rows(
     network: Network, lookups: Lookups, schedule: Schedule, skipping: Skipping
 ) -> bool:
     """Tell whether "auto" would spare some rows the user's penalty, by skipping them."""
-    if not skipping.rule or _is_asked(schedule) or not schedule.wants_penalty:
+    if not skipping.rules or _asked(network, schedule) or not schedule.wants_penalty:
         return False
     penalized = _penalized(network, lookups, skipping)
     cleared = () if schedule.partial else _best_at_zero(lookups, schedule, penalized)
     return any(name not in cleared for name in penalized)
 
 
-def _is_asked(schedule: Schedule) -> bool:
-    return getattr(schedule.rule, "lazy", False)
+def _asked(network: Network, schedule: Schedule) -> frozenset[str]:
+    """Name the weights whose rule has ``lazy=True``."""
+    rule_for = schedule.groups.rule_for
+    return frozenset(name for name in network.params if getattr(rule_for(name), "lazy", False))
 
 
-def _skipping(optimizer: Optimizer, schedule: Schedule) -> Skipping:
-    """Skip rows where that gives the same result, or where the schedule allows another."""
-    rule, penalty = optimizer.rule, optimizer.penalty
-    if not is_elementwise(penalty):
-        return Skipping(whole=True)
-    l1, l2 = penalty.l1, getattr(penalty, "l2", 0.0)
-    if lazy := schedule.lazy_rule():
-        return Skipping(rule=lazy, strengths=(l1, l2))
+def _tables_and_skipping(
+    trainer: LocalTrainer, schedule: Schedule, batches: Batches
+) -> tuple[Lookups, Skipping]:
+    """Find the tables, and skip their rows if their rules allow it."""
+    network, optimizer = trainer.recipe.network, trainer.recipe.optimizer
+    if any(_can_skip(optimizer, schedule, name) for name in network.params):
+        lookups = _lookups(trainer, schedule, batches, whole=False)
+        skipping = _skipping(optimizer, schedule, list(lookups.tables))
+        if skipping and not _must_shrink_unread_rows(network, lookups, schedule, skipping):
+            return lookups, skipping
+    return _lookups(trainer, schedule, batches, whole=True), Skipping(whole=True)
+
+
+def _can_skip(optimizer: Optimizer, schedule: Schedule, name: str) -> bool:
+    """Tell whether skipping a weight's rows gives the same result, or the rule allows another."""
+    rule, penalty = optimizer.groups.rule_for(name), optimizer.penalty
     plain = type(rule).update is LearningRateSGD.update and type(rule).clip is LearningRateSGD.clip
-    if plain and not (l2 and rule.clip_norm):  # The norm would take in every row's penalty.
-        return Skipping(strengths=(l1, l2))
-    return Skipping(whole=True)
+    # The norm would take in every row's penalty.
+    exact = plain and not (getattr(penalty, "l2", 0.0) and rule.clip_norm)
+    return is_elementwise(penalty) and (exact or schedule.lazy_rule(name) is not None)
 
 
-def _lookups(
-    trainer: LocalTrainer, schedule: Schedule, batches: Batches, skipping: Skipping
-) -> Lookups:
-    asked, wide = _is_asked(schedule), tuple(wide_matrices(batches.dataset.features))
-    find = partial(_find_tables, trainer.recipe.network, batches, skipping, asked)
-    lookups: Lookups = cached(
-        trainer.shared, (batches.shape, wide, skipping.whole, asked), find, 16
-    )
+def _skipping(optimizer: Optimizer, schedule: Schedule, tables: list[str]) -> Skipping | None:
+    """Find the one way in which all the tables' rows can be skipped, if there is one."""
+    strengths = optimizer.penalty.l1, getattr(optimizer.penalty, "l2", 0.0)
+    if lazy := {name: rule for name in tables if (rule := schedule.lazy_rule(name))}:
+        if others := [name for name in tables if name not in lazy]:
+            raise ValueError(
+                f"learning_rate has lazy=True for {listed(lazy)} but not for {listed(others)}. "
+                "Set it for all the weights that are read by index, or for none."
+            )
+        return Skipping(rules=lazy, strengths=strengths)
+    # Skipped rows catch up on their penalty at one group's step sizes.
+    apart = any(strengths) and len(set(map(optimizer.groups.place, tables))) > 1
+    exact = not apart and all(_can_skip(optimizer, schedule, name) for name in tables)
+    return Skipping(strengths=strengths) if exact else None
+
+
+def _lookups(trainer: LocalTrainer, schedule: Schedule, batches: Batches, whole: bool) -> Lookups:
+    network, wide = trainer.recipe.network, tuple(wide_matrices(batches.dataset.features))
+    asked, step_rows = _asked(network, schedule), trainer.rows_per_step(batches)
+    find = partial(_find_tables, network, replace(batches, size=step_rows), whole, asked)
+    key = batches.shape, step_rows, wide, whole, asked
+    lookups: Lookups = cached(trainer.shared, key, find, 16)
     return lookups
 
 
-def _find_tables(network: Network, batches: Batches, skipping: Skipping, asked: bool) -> Lookups:
+def _find_tables(network: Network, batches: Batches, whole: bool, asked: Set[str]) -> Lookups:
     features = batches.dataset.features
     matrices = {name: p for name, p in network.params.items() if p.initial.ndim == 2}
     shapes = {name: p.initial.shape for name, p in matrices.items()}
     products = Lookups.of_products(network, features.types, shapes, wide_matrices(features))
-    if skipping.whole or network.mixing:
+    if whole or network.mixing:
         return products
-    gathered = {
-        name: p.initial.size
-        for name, p in matrices.items()
-        if p.role.op and p.role.op.kind == "Gather" and (asked or p.initial.size >= _SMALL)
-    }
+    embeddings = [name for name, p in matrices.items() if p.role.op and p.role.op.kind == "Gather"]
+    lazy = [name for name in embeddings if name in asked]
+    sizes = {name: matrices[name].initial.size for name in lazy or embeddings}
+    gathered = {name: size for name, size in sizes.items() if lazy or size >= _SMALL}
     others = sum(
         p.initial.size
         for name, p in network.params.items()
         if name not in gathered and name not in products.tables
     )
-    if not asked and sum(gathered.values()) < _TIMES_THE_OTHERS * others:
+    if not lazy and sum(gathered.values()) < _TIMES_THE_OTHERS * others:
         return products
-    most_read = None if asked else 1 / (_TIMES_THE_BATCH * batches.size)
+    most_read = None if lazy else 1 / (_TIMES_THE_BATCH * batches.size)
     return products.with_embeddings(features.types, {n: shapes[n] for n in gathered}, most_read)

@@ -3,12 +3,13 @@
 Between them, the gradient of what was read from a table becomes that of the table's rows.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from onnxtrain.data.batches import input_key
 from onnxtrain.data.sparse import Selection
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
@@ -21,7 +22,7 @@ from onnxtrain.model.roles import Role
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.cost import estimate_seconds
-from onnxtrain.training.optimizer import Conditioning, Moves, Optimizer
+from onnxtrain.training.optimizer import COUNT, RATE, Conditioning, Moves, Optimizer
 from onnxtrain.training.step import Recipe, build_step, fragile_nodes, memory_key, weight_key
 
 
@@ -34,9 +35,9 @@ class Skipping:
 
     #: Whether it updates them like the others.
     whole: bool = False
-    #: The tables' own rule, if it leaves them as they are. The rows that it does read then get
+    #: Each table's own rule, if that leaves them as they are. The rows that it does read then get
     #: the penalty times their ``emphasis``.
-    rule: BaseLearningRate | None = None
+    rules: Mapping[str, BaseLearningRate] = field(default_factory=dict)
     #: The penalty's ``l1`` and ``l2``, unless `whole`.
     strengths: tuple[float, float] = (0.0, 0.0)
 
@@ -58,14 +59,14 @@ class Compiled:
     """A graph that takes its inputs from a dict of tensors, and puts its results there."""
 
     def __init__(self, g: Builder, inputs: Tensors, outputs: Tensors, backend: Backend) -> None:
-        self.inputs, self._keys = dict(inputs), list(outputs)
+        self.inputs, self.results = dict(inputs), list(outputs)
         self.seconds = estimate_seconds(outputs.values())
         results = {f"result.{key}": value for key, value in outputs.items()}
         self._session = backend.compile(g, inputs, results, self.seconds)
 
     def __call__(self, tensors: dict[str, Array]) -> None:
         results = self._session.run({key: tensors[key] for key in self.inputs})
-        tensors.update(zip(self._keys, results, strict=True))
+        tensors.update(zip(self.results, results, strict=True))
 
 
 def without_tables(recipe: Recipe, network: Network) -> Recipe:
@@ -116,7 +117,7 @@ class Gradients(Compiled):
         step = build_step(without_tables(recipe, network), shape)
 
         names = {weight_key(name): name for name in params}
-        inputs = {key: x for key, x in step.batch.items() if key not in ("rate", "count")}
+        inputs = {key: x for key, x in step.batch.items() if key not in (RATE, COUNT)}
         inputs |= {
             read_key(names[k]) if names.get(k) in tables else k: x for k, x in step.state.items()
         }
@@ -126,8 +127,43 @@ class Gradients(Compiled):
         self._noise = {k: x.static_shape for k, x in inputs.items() if k.startswith("noise.")}
         super().__init__(step.g, inputs, outputs | {"loss": step.loss}, backend)
 
-    def draw_noise(self, rng: np.random.Generator) -> dict[str, Array]:
-        return {key: rng.random(sizes or (), np.float32) for key, sizes in self._noise.items()}
+    def compute(self, tensors: dict[str, Array], rng: np.random.Generator) -> None:
+        """Draw any random numbers, and run."""
+        for key, sizes in self._noise.items():
+            tensors[key] = rng.random(sizes or (), np.float32)
+        self(tensors)
+
+
+class InPieces:
+    """Computes what `Gradients` does for a step's rows, from a batch of them at a time."""
+
+    def __init__(
+        self, graph_for: Callable[[BatchShape], Gradients], shape: BatchShape, size: int
+    ) -> None:
+        n_rows = int(shape.rows)
+        spans = [slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
+        self._pieces = [(s, graph_for(replace(shape, rows=s.stop - s.start))) for s in spans]
+        tables = self._pieces[0][1].read_shapes
+        self.read_shapes = {name: (n_rows, *sizes[1:]) for name, sizes in tables.items()}
+        self._by_row = [*map(input_key, shape.inputs), *shape.targets, *map(read_key, tables)]
+
+    def compute(self, tensors: dict[str, Array], rng: np.random.Generator) -> None:
+        n_real, sums = int(tensors["rows"]), dict[str, Array]()
+        reads = {gradient_key(n): np.zeros_like(tensors[read_key(n)]) for n in self.read_shapes}
+        for span, graph in self._pieces:
+            if (portion := (min(span.stop, n_real) - span.start) / n_real) <= 0:
+                break  # The rest only fills a short step.
+            own = tensors | {key: tensors[key][span] for key in self._by_row}
+            own["share"] = tensors["share"][span] / portion
+            graph.compute(own, rng)
+            for key in graph.results:
+                if key in reads:
+                    reads[key][span] = portion * own[key]
+                elif key in graph.inputs:  # A running statistic.
+                    tensors[key] = own[key]
+                else:
+                    sums[key] = sums.get(key, 0) + portion * own[key]
+        tensors.update(sums | reads)
 
 
 class Penalty:
@@ -177,12 +213,13 @@ class Update(Compiled):
         self, recipe: Recipe, lookups: Lookups, backend: Backend, skipping: Skipping
     ) -> None:
         self._g, self._tables, self._whole = (g := Builder()), lookups.tables, skipping.whole
-        network, penalty, lazy = recipe.network, recipe.objective.penalty, skipping.rule
+        network, penalty, lazy = recipe.network, recipe.objective.penalty, skipping.rules
         self._dtype, self.inputs = network.dtype, {}
         shapes = {name: p.initial.shape for name, p in network.params.items()}
         params = {name: self._input(weight_key(name), name, s) for name, s in shapes.items()}
         grads = {name: self._input(gradient_key(name), name, s) for name, s in shapes.items()}
-        rate, count = (self._input(key, "", ()) for key in ("rate", "count"))
+        optimizer = replace(recipe.optimizer, accumulate_steps=1)  # Its gradients are a step's.
+        self.inputs |= (controls := optimizer.declare(g, network.dtype))
 
         penalized = _penalized(recipe, lookups)
         emphasis = {name: self._extra("emphasis", name, (1, 1)) for name in penalized if lazy}
@@ -191,12 +228,12 @@ class Update(Compiled):
             grads[name] += pull * emphasis.get(name, 1)
 
         def skip_rows(g: Builder, moves: Moves) -> None:
-            for name in self._tables if lazy else ():
-                moves[name].rule, moves[name].emphasis = lazy, emphasis.get(name)
+            for name, rule in lazy.items():
+                moves[name].rule, moves[name].emphasis = rule, emphasis.get(name)
 
-        conditioning = self._by_rows(recipe.optimizer.conditioning)
-        optimizer = replace(recipe.optimizer, conditioning=conditioning, corrections=(skip_rows,))
-        moves, outputs = optimizer.update(network, params, grads, rate, count), {}
+        conditioning = self._by_rows(optimizer.conditioning)
+        optimizer = replace(optimizer, conditioning=conditioning, corrections=(skip_rows,))
+        moves, outputs = optimizer.update(network, params, grads, controls), {}
         #: The key of each entry of the memory, with the name of its weight.
         self.memory: dict[str, str] = {}
         for name, move in moves.items():

@@ -4,6 +4,7 @@ A step gathers those rows, multiplies the batch's sparse selection by them, and 
 the rest of the network. The optimizer's usual chain then moves the same rows.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,10 +20,13 @@ from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.lookups import Lookups
 from onnxtrain.runtime import CPU, Backend
 from onnxtrain.runtime.cache import cached
+from onnxtrain.training.optimizer import COUNT
+from onnxtrain.training.pacing import Rates, step_controls
 from onnxtrain.training.sparse.compaction import IDLE, Compaction
 from onnxtrain.training.sparse.decay import UNMOVED, Decay, IdleWeights, longest_decay
 from onnxtrain.training.sparse.graphs import (
     Gradients,
+    InPieces,
     Penalty,
     Skipping,
     Update,
@@ -92,12 +96,19 @@ class SparseTrainer(LocalTrainer):
     def start(self, state: TrainState, batches: Batches, progress: Progress | None = None) -> Epoch:  # type: ignore[override]
         buffers = self.allocate(state.params, state.memory, batches)
 
-        def epoch(before: TrainState, step_size: float) -> TrainState:
+        def epoch(before: TrainState, rates: Rates) -> TrainState:
             order = before.order(batches, rng := before.rng())
-            loss = self.run(buffers, batches, order, step_size, before.steps, rng)
+            rates = rates.over(n_steps := math.ceil(len(order) / self.rows_per_step(batches)))
+            n_batches, per_step = (
+                math.ceil(len(order) / batches.size),
+                self.batches_per_step(batches),
+            )
+            done = itertools.count(per_step, per_step)
+            report = progress and (lambda: progress(min(next(done), n_batches), n_batches))
+            loss = self.run(buffers, batches, order, rates, before.steps, rng, report)
             # Steps write to the tables in place, and Ctrl-C falls back on this state.
             params, memory = ({k: x.copy("K") for k, x in a.items()} for a in self.read(buffers))
-            return before.after_epoch(loss, math.ceil(len(order) / batches.size), params, memory)
+            return before.after_epoch(loss, n_steps, params, memory)
 
         return epoch
 
@@ -119,7 +130,8 @@ class SparseTrainer(LocalTrainer):
         selection, extras = self.selections(batches.dataset.features)[name], {}
 
         def chances() -> Array:
-            return cached(self._chances, name, partial(used.chances, selection, batches), 64)
+            steps = replace(batches, size=self.rows_per_step(batches))
+            return cached(self._chances, name, partial(used.chances, selection, steps), 64)
 
         if (key := extra_key("emphasis", name)) in self._update.inputs:
             # A row that one step in n reads takes n steps' penalty, which keeps the minimum.
@@ -146,20 +158,25 @@ class SparseTrainer(LocalTrainer):
         buffers: SparseState,  # type: ignore[override]
         batches: Batches,
         order: Array,
-        step_size: float,
+        rates: Rates,
         steps_done: int,
         rng: np.random.Generator,
+        report: Callable[[], None] | None = None,
     ) -> float:
-        n_steps, (l1, l2) = math.ceil(len(order) / batches.size), self.skipping.strengths
-        counts, rates = self._rates(range(steps_done, steps_done + n_steps), step_size)
-        n_rows = np.minimum(len(order) - batches.size * np.arange(n_steps), batches.size)
-        decays, total = bool(l1 or l2) and not self.skipping.rule, 0.0
+        """Train on the rows in `order`, and call `report` after each step."""
+        optimizer, size = self.recipe.optimizer, self.rows_per_step(batches)
+        steps, (l1, l2) = np.arange(math.ceil(len(order) / size)), self.skipping.strengths
+        controls = step_controls(optimizer, rates, steps_done + steps, self.recipe.network.dtype)
+        n_rows = np.minimum(len(order) - size * steps, size)
+        # If the tables have a penalty to catch up on, they are in one group.
+        sizes = controls[optimizer.rate_key(next(iter(buffers.tables)))]
+        decays, total = bool(l1 or l2) and not self.skipping.rules, 0.0
         with np.errstate(all="ignore"):
-            for part in slices(n_steps, longest_decay(l2, rates) if decays else n_steps):
-                rows = order[part.start * batches.size : part.stop * batches.size]
-                decay = Decay(l1, l2, rates[part], n_rows[part]) if decays else None
-                steps = counts[part], rates[part], n_rows[part]
-                total += self._take_steps(buffers, batches, rows, steps, decay, rng)
+            for part in slices(len(steps), longest_decay(l2, sizes) if decays else len(steps)):
+                rows = order[part.start * size : part.stop * size]
+                decay = Decay(l1, l2, sizes[part], n_rows[part]) if decays else None
+                own = {key: x[part] for key, x in controls.items()}
+                total += self._take_steps(buffers, batches, rows, own, decay, rng, report)
         return total / len(order)
 
     def _take_steps(
@@ -167,22 +184,24 @@ class SparseTrainer(LocalTrainer):
         buffers: SparseState,
         batches: Batches,
         order: Array,
-        steps: tuple[Array, Array, Array],
+        controls: Arrays,
         decay: Decay | None,
         rng: np.random.Generator,
+        report: Callable[[], None] | None,
     ) -> float:
-        """Take steps with these counts, rates and numbers of rows, and sum the rows' objectives."""
-        (counts, rates, n_rows), tensors, tables = steps, buffers.tensors, buffers.tables
-        update, lazy, total = self._update, self.skipping.rule is not None, 0.0
+        """Take a step for each entry of the `controls`, and sum the rows' objectives."""
+        tensors, tables = buffers.tensors, buffers.tables
+        update, lazy, total = self._update, bool(self.skipping.rules), 0.0
         pulled = self.compaction.pulled if decay else ()
         # For each row, the step up to which it has had its penalty.
         since = {name: np.zeros(len(tables[name].weights), np.intp) for name in pulled}
         # A lazy rule leaves the other rows as they are, so their penalty follows by subtraction.
         standing = self._table_penalty(self.read(buffers)[0]) if lazy else 0.0
-        loaded = self._batches(tables, batches, order, self.skipping.whole)
+        steps = replace(batches, size=self.rows_per_step(batches))
+        loaded = self._batches(tables, steps, order, self.skipping.whole, batches.size)
         for now, (gradients, feeds, parts) in enumerate(loaded):
-            tensors.update(feeds, count=counts[now, ...], rate=rates[now, ...])
-            tensors.update(gradients.draw_noise(rng))
+            tensors.update(feeds)
+            tensors.update({key: x[now, ...] for key, x in controls.items()})
             for name, part in parts.items():
                 tables[name].gather(part, tensors)
                 if decay and name in since and part.rows is not None:
@@ -190,7 +209,7 @@ class SparseTrainer(LocalTrainer):
                     total += decay.catch_up(weights, since[name].take(part.rows), now)
                     since[name][part.rows] = now + 1
                 tables[name].read(part, tensors, gradients.read_shapes[name])
-            gradients(tensors)
+            gradients.compute(tensors, rng)
             for name, part in parts.items():
                 tables[name].spread_gradient(part, tensors)
             update(tensors)
@@ -198,32 +217,40 @@ class SparseTrainer(LocalTrainer):
                 tables[name].scatter(part, tensors)
 
             penalty = standing if lazy else float(tensors.get("before", 0))
-            total += int(n_rows[now]) * (float(tensors["loss"]) + penalty)
+            total += int(feeds["rows"]) * (float(tensors["loss"]) + penalty)
             standing += float(tensors.get("after", 0)) - float(tensors.get("before", 0))
             if not math.isfinite(total):
                 return total
-            if not counts[now] % _FLUSH_STEPS:
+            if not tensors[COUNT] % _FLUSH_STEPS:
                 self._flush_denormals(buffers)
+            if report:
+                report()
         if decay:
-            total += sum(decay.catch_up(tables[n].weights, since[n], len(rates)) for n in since)
+            total += sum(decay.catch_up(tables[n].weights, since[n], now + 1) for n in since)
             idle_total, buffers.idle = decay.pass_over(self._idle, buffers.idle)
             total += idle_total
         return total
 
     def _batches(
-        self, tables: dict[str, TableState], batches: Batches, order: Array, whole: bool
-    ) -> Iterator[tuple[Gradients, dict[str, Any], dict[str, Part]]]:
-        """Yield each batch's graph, its inputs but the sparse ones, and its part of each table."""
+        self, tables: dict[str, TableState], batches: Batches, order: Array, whole: bool, piece: int
+    ) -> Iterator[tuple[Gradients | InPieces, dict[str, Any], dict[str, Part]]]:
+        """Yield each batch's graph, its inputs but the sparse ones, and its part of each table.
+
+        The graph runs on at most `piece` rows at a time.
+        """
         data, dtype = batches.dataset, self.recipe.network.dtype
         selections = self.selections(data.features)
         entries = batches.size * sum(each.entries_per_row for each in selections.values())
         most = int(np.clip(_LOADED_ENTRIES / max(entries, 1), 1, _LOADED_STEPS))
-        pad = not len(order) % batches.size or self._pads(batches.shape)
+        pad = not len(order) % batches.size or self._pads(data.shape(piece))
         others = Batches(replace(data, features=self.lookups.others(data.features)), batches.size)
         for shape, n_steps, _, stacked in others.stacks(order, lambda _: most, pad, dtype):
             rows, order = np.split(order, [size := n_steps * int(shape.rows)])
             rows = rows.take(np.arange(size), mode="clip")  # As a short batch has been filled.
-            graph = self._gradients(shape, selections)
+            graph_for = partial(self._gradients, selections=selections)
+            graph = (
+                graph_for(shape) if int(shape.rows) <= piece else InPieces(graph_for, shape, piece)
+            )
             parts = {
                 n: tables[n].parts(x.take(rows), n_steps, whole) for n, x in selections.items()
             }
@@ -245,11 +272,14 @@ class SparseTrainer(LocalTrainer):
         features = batches.dataset.features
         selections, weights = self.selections(features), 0.0
         for name, each in selections.items():
-            rows = batches.size * each.entries_per_row + each.height * self.skipping.whole
+            rows = (
+                self.rows_per_step(batches) * each.entries_per_row
+                + each.height * self.skipping.whole
+            )
             weights += rows * self.lookups.tables[name].width
         shape = replace(batches.shape, inputs=self.lookups.others(features).types)
-        graphs = self._gradients(shape, selections).seconds + self._update.seconds
-        return graphs + _STEP_SECONDS + _WEIGHT_SECONDS * weights
+        graphs = self._gradients(shape, selections).seconds * self.batches_per_step(batches)
+        return graphs + self._update.seconds + _STEP_SECONDS + _WEIGHT_SECONDS * weights
 
     # Evaluating
 
@@ -276,12 +306,12 @@ class SparseTrainer(LocalTrainer):
         selections = self.selections(data.features).values()
         whole = all(each.height < size * each.entries_per_row for each in selections)
         large = replace(batches, size=size)
-        for gradients, feeds, parts in self._batches(tables, large, data.order(), whole):
-            tensors.update(feeds | gradients.draw_noise(rng))
+        for gradients, feeds, parts in self._batches(tables, large, data.order(), whole, size):
+            tensors.update(feeds)
             for name, part in parts.items():
                 tables[name].gather(part, tensors)
                 tables[name].read(part, tensors, gradients.read_shapes[name])
-            gradients(tensors)
+            gradients.compute(tensors, rng)
             share = float(feeds["rows"]) / len(data)
             total += share * float(tensors["loss"])
             for name, part in parts.items():
