@@ -95,16 +95,12 @@ class SparseTrainer(LocalTrainer):
 
     def start(self, state: TrainState, batches: Batches, progress: Progress | None = None) -> Epoch:  # type: ignore[override]
         buffers = self.allocate(state.params, state.memory, batches)
+        per_step = self.batches_per_step(batches)
 
         def epoch(before: TrainState, rates: Rates) -> TrainState:
             order = before.order(batches, rng := before.rng())
             rates = rates.over(n_steps := math.ceil(len(order) / self.rows_per_step(batches)))
-            n_batches, per_step = (
-                math.ceil(len(order) / batches.size),
-                self.batches_per_step(batches),
-            )
-            done = itertools.count(per_step, per_step)
-            report = progress and (lambda: progress(min(next(done), n_batches), n_batches))
+            report = progress and _reporter(progress, len(order), batches.size, per_step)
             loss = self.run(buffers, batches, order, rates, before.steps, rng, report)
             # Steps write to the tables in place, and Ctrl-C falls back on this state.
             params, memory = ({k: x.copy("K") for k, x in a.items()} for a in self.read(buffers))
@@ -153,9 +149,9 @@ class SparseTrainer(LocalTrainer):
         params = {name: arrays[weight_key(name)] for name in self.recipe.network.initial}
         return params | {IDLE: buffers.idle}, {key: arrays[key] for key in self._update.memory}
 
-    def run(
+    def run(  # type: ignore[override]
         self,
-        buffers: SparseState,  # type: ignore[override]
+        buffers: SparseState,
         batches: Batches,
         order: Array,
         rates: Rates,
@@ -342,6 +338,12 @@ class SparseTrainer(LocalTrainer):
     @cached_property
     def _idle(self) -> IdleWeights:
         return self.compaction.idle_weights(*self.skipping.strengths)
+
+
+def _reporter(progress: Progress, n_rows: int, size: int, per_step: int) -> Callable[[], None]:
+    """Make a function that tells `progress` of one more step each time that it is called."""
+    n_batches, done = math.ceil(n_rows / size), itertools.count(per_step, per_step)
+    return lambda: progress(min(next(done), n_batches), n_batches)
 
 
 def _trainer_of_the_rest(recipe: Recipe, lookups: Lookups, backend: Backend) -> LocalTrainer:
