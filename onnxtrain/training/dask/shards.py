@@ -76,7 +76,7 @@ class Shard:
     ) -> None:
         self.number, self._open, self._blocks = number, open_blocks, blocks
         self._order: tuple[int, Array] | None = None
-        self._batches: Batches | None = None
+        self._cut: tuple[LocalTrainer, Batches] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.number, self._open, *self._blocks)
@@ -100,13 +100,9 @@ class Shard:
 
         The result depends on the arguments alone, so a task can be run again.
         """
-        trainer, data = self._work
         if not len(rows := self._rows(turn)):
             return RoundResult({}, {})
-        # Every shard spreads its rows over all rounds, so a large one takes larger batches.
-        size = math.ceil(self.n_rows() / turn.n_rounds / turn.n_steps)
-        size = math.ceil(size / turn.batches_per_step)
-        self._batches = batches = self._batches or replace(data.train, size=size)
+        trainer, batches = self._cut = self._cut or self._cut_for(turn)
         corrections = {
             memory_key(_CORRECTION, name): start.gradients[name] - own
             for name, own in last.gradients.items()
@@ -120,6 +116,15 @@ class Shard:
             gradients[name] = memory.pop(memory_key(_GRADIENTS, name)) / n_steps
             del memory[memory_key(_CORRECTION, name)]
         return RoundResult(params, memory, gradients, len(rows), loss * len(rows))
+
+    def _cut_for(self, turn: Round) -> tuple[LocalTrainer, Batches]:
+        """Spread the rows over all steps of all rounds, so a large shard takes larger batches."""
+        trainer, data = self._work
+        step_rows = math.ceil(self.n_rows() / turn.n_rounds / turn.n_steps)
+        size = math.ceil(step_rows / turn.batches_per_step)
+        # Rounding the size up may leave fewer batches to a step.
+        trainer = trainer.with_optimizer(accumulate_steps=math.ceil(step_rows / size))
+        return trainer, replace(data.train, size=size)
 
     def _rows(self, turn: Round) -> Array:
         if self._order is None or self._order[0] != turn.epoch:
