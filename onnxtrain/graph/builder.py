@@ -23,8 +23,10 @@ from onnxtrain.graph.values import (
     Op,
     Value,
     frozen,
+    is_varying,
     new_symbol,
 )
+from onnxtrain.graph.varying import Assumptions, Varying
 
 #: What may be given as an operator's input. Numbers take the dtype that the operator expects.
 Operand: TypeAlias = Value | float | Sequence[float] | Array | np.generic | None
@@ -50,6 +52,8 @@ class Builder:
         self.in_range = False
         #: The inputs that hold y. Those of an integer type number classes that exist.
         self.targets: set[Value] = set()
+        #: Follows the sizes that vary from batch to batch, once an input has one.
+        self.varying: Varying | None = None
         self._constants: dict[Hashable, Value] = {}
         # What has been built in the main graph and in each subgraph that is now open.
         self._scopes: list[dict[Hashable, tuple[Value, ...]]] = [{}]
@@ -63,6 +67,11 @@ class Builder:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
+    @property
+    def assumptions(self) -> Assumptions:
+        """What has been taken for granted so far about the sizes that vary."""
+        return self.varying.assumptions if self.varying else Assumptions()
+
     def schema(self, kind: str) -> schemas.Schema | None:
         return schemas.find_schema(kind, self.opsets.get(schemas.split_kind(kind)[0], 1))
 
@@ -71,6 +80,9 @@ class Builder:
     def input(self, name: str, dtype: DTypeLike, shape: Iterable[int | str | None] | None) -> Value:
         """A graph input. None stands for an unknown size, or for an unknown rank."""
         dims = None if shape is None else tuple(new_symbol() if d is None else d for d in shape)
+        for symbol in filter(is_varying, dims or ()):
+            self.varying = self.varying or Varying(self, Builder())
+            self.varying.declare(str(symbol))
         return Value(self, np.dtype(dtype), dims, name=name)
 
     def like(self, value: Value, op: Op | None = None) -> Value:
@@ -127,6 +139,8 @@ class Builder:
             return (simpler,)
         self.opsets.setdefault(schemas.split_kind(op.kind)[0], 1)
         op.outputs = infer(self, op, n_outputs)
+        if self.varying:
+            self.varying.settle_shapes(op)
         outputs = list(op.outputs)
         for value in outputs if self._bounded else ():
             check_size(value)
@@ -135,7 +149,7 @@ class Builder:
                 outputs[index].symbolic = content
             else:
                 outputs[index] = self.constant(content)
-        return tuple(outputs)
+        return tuple(self.varying.settle_contents(op, outputs) if self.varying else outputs)
 
     def _operands(self, kind: str, inputs: Sequence[Operand]) -> tuple[Value, ...]:
         operands = [
@@ -232,7 +246,7 @@ class Builder:
         """`x` with the shape of `like`."""
         if like.shape is not None and x.shape == like.shape:
             return x
-        empty = like.static_shape is None or 0 in like.static_shape
+        empty = not like.is_sized or 0 in like.dims
         return self.op("Reshape", x, self.op("Shape", like), allowzero=1 if empty else None)
 
     def full_like(self, like: Value, fill: float) -> Value:

@@ -8,7 +8,7 @@ import onnx
 
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.shapes import common_shape
-from onnxtrain.graph.values import ABSENT, Body, Dim, Op, Value, new_symbol
+from onnxtrain.graph.values import ABSENT, Body, Dim, Op, Value, is_varying, new_symbol
 
 Build: TypeAlias = Callable[..., Sequence[Value]]
 
@@ -101,8 +101,11 @@ def trip_count(count: Value, condition: Value, body: Body) -> Dim:
 
     # onnxruntime heeds the body's condition even if the Loop is given none.
     goes_on = body.outputs[0] is body.inputs[1] or holds(body.outputs[0])
-    if count.constant is not None and goes_on and (condition is ABSENT or holds(condition)):
-        return max(int(count.constant.item()), 0)
+    if goes_on and (condition is ABSENT or holds(condition)):
+        if count.constant is not None:
+            return max(int(count.constant.item()), 0)
+        if count.symbolic is not None and is_varying(size := count.symbolic.item()):
+            return str(size)
     return new_symbol()
 
 

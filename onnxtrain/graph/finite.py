@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxtrain.graph.control import feedback
 from onnxtrain.graph.schemas import RESHAPES
-from onnxtrain.graph.values import Op, Value, is_float
+from onnxtrain.graph.values import Op, Value, is_float, is_varying
 
 # These have a pole or a bounded domain, or overflow on numbers of an everyday size.
 _FRAGILE = frozenset({
@@ -55,6 +55,8 @@ def _has_sign(x: Value, *, strict: bool, depth: int = _DEPTH) -> bool:
     if x.constant is not None:
         numeric = x.dtype.kind in "biuf"
         return numeric and bool((x.constant > 0 if strict else x.constant >= 0).all())
+    if x.symbolic is not None and all(map(is_varying, x.symbolic.flat)):
+        return True
     if (op := x.op) is None or not depth:
         return False
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.graph.values import ABSENT, Array, Op
+from onnxtrain.graph.values import ABSENT, Array, DType, Op
 
 #: Larger results are left to onnxruntime, which keeps them out of the serialized model.
 _MAX_SIZE = 256
@@ -111,7 +111,7 @@ def _split(op: Op) -> list[Array] | None:
     if whole is None or whole.size > _MAX_SIZE or len(widths) < len(op.outputs):
         return None
     parts = np.split(whole, np.cumsum(widths[:-1], dtype=int), axis)
-    return [_settle(part) for part in parts] if whole.dtype == object else parts
+    return [_settle(part, x.dtype) for part in parts] if whole.dtype == object else parts
 
 
 def _fold_one(op: Op) -> Array | None:
@@ -133,7 +133,7 @@ def _fold_one(op: Op) -> Array | None:
         else:
             return None
     if any(content is not None and content.dtype == object for content in contents):
-        return _settle(np.asarray(_MOVES[op.kind](op, *contents), object))
+        return _settle(np.asarray(_MOVES[op.kind](op, *contents), object), dtype)
     with np.errstate(all="ignore"):
         result = np.asarray(_FOLDS[op.kind](op, *contents)).astype(dtype)
     return result if result.shape == shape else None
@@ -145,8 +145,8 @@ def _measure(op: Op) -> Array | None:
         return None if shape is None else np.array(math.prod(shape), np.int64)
     if op.input.shape is None:
         return None
-    return _settle(np.array(op.input.shape[op["start"] : op.get("end")], object))
+    return _settle(np.array(op.input.shape[op["start"] : op.get("end")], object), op.output.dtype)
 
 
-def _settle(sizes: Array) -> Array:
-    return sizes if any(isinstance(size, str) for size in sizes.flat) else sizes.astype(np.int64)
+def _settle(sizes: Array, dtype: DType) -> Array:
+    return sizes if any(isinstance(size, str) for size in sizes.flat) else sizes.astype(dtype)

@@ -14,7 +14,7 @@ import numpy as np
 
 from onnxtrain.graph.schemas import to_dtype
 from onnxtrain.graph.shapes import broadcast
-from onnxtrain.graph.values import Op, Value, is_float
+from onnxtrain.graph.values import Op, Value, is_float, is_known
 
 if TYPE_CHECKING:
     from onnxtrain.graph.builder import Builder
@@ -92,7 +92,7 @@ def _reshape(g: Builder, op: Op) -> Value | None:
     if tuple(request.tolist()) == op.input.shape:
         return op.input
     earlier = op.input.made_by("Reshape")
-    if earlier and op.inputs[1].constant is not None and 0 not in request:
+    if earlier and all(is_known(size) and size != 0 for size in request.ravel().tolist()):
         return g.Reshape(earlier.input, op.inputs[1])
     return None
 

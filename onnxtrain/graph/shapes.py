@@ -15,7 +15,18 @@ import onnx
 from onnx import numpy_helper
 
 from onnxtrain.graph import schemas
-from onnxtrain.graph.values import ABSENT, UNKNOWN, Dim, DType, Op, Shape, Value, frozen, new_symbol
+from onnxtrain.graph.values import (
+    ABSENT,
+    UNKNOWN,
+    Dim,
+    DType,
+    Op,
+    Shape,
+    Value,
+    frozen,
+    is_known,
+    new_symbol,
+)
 
 if TYPE_CHECKING:
     from onnxtrain.graph.builder import Builder
@@ -248,4 +259,4 @@ def spell_out(op: Op) -> tuple[list[str], str]:
 def sizes_differ(a: Value, b: Value, n_axes: int) -> bool:
     """Tell whether two values are known to differ in size on one of their first `n_axes` axes."""
     pairs = zip((a.shape or ())[:n_axes], (b.shape or ())[:n_axes], strict=False)
-    return any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)
+    return any(m != n and is_known(m) and is_known(n) for m, n in pairs)

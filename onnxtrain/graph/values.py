@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+import statistics
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -25,11 +27,37 @@ Shape: TypeAlias = tuple[Dim, ...]
 UNKNOWN: DType = np.dtype("V0")
 
 _symbols = itertools.count()
+_VARYING = re.compile(r"\((\d+\|)+\d+\)")
 
 
 def new_symbol() -> str:
     """A size that is not known to equal any other."""
     return f"?{next(_symbols)}"
+
+
+def varying_size(examples: Sequence[int]) -> Dim:
+    """Name a size for its values in some example batches, as `graph.varying` describes."""
+    return examples[0] if len(set(examples)) == 1 else f"({'|'.join(map(str, examples))})"
+
+
+def is_varying(dim: object) -> bool:
+    return isinstance(dim, str) and _VARYING.fullmatch(dim) is not None
+
+
+def is_known(dim: Dim) -> bool:
+    """Whether a size is known now, or follows from the shape of the batch."""
+    return isinstance(dim, int) or is_varying(dim)
+
+
+def examples_of(dim: str) -> list[int]:
+    return [int(size) for size in dim[1:-1].split("|")]
+
+
+def typical(dim: Dim) -> int:
+    """A size for estimates: the mean of one that varies, and 1 for one that is unknown."""
+    if isinstance(dim, int):
+        return dim
+    return round(statistics.fmean(examples_of(dim))) if is_varying(dim) else 1
 
 
 def is_float(dtype: DType) -> bool:
@@ -106,6 +134,11 @@ class Value:
         """The shape if every size is known now, else None."""
         sizes = tuple([dim for dim in self.shape or () if isinstance(dim, int)])
         return sizes if sizes == self.shape else None
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether every size `is_known`."""
+        return self.shape is not None and all(map(is_known, self.shape))
 
     @property
     def scalar(self) -> float | None:

@@ -1,6 +1,6 @@
 """Choose where graphs run, and compile them there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Builder, Tensors
@@ -38,7 +38,8 @@ class Backend:
                 ) from None
         may_compile = self.jit is None and self.device.is_cpu
         compiled = compile_what_pays(tuned, self.n_threads) if may_compile else None
-        return compiled or compile_step(tuned, self.device, self.n_threads)
+        program = compiled or compile_step(tuned, self.device, self.n_threads)
+        return replace(program, assumptions=step.g.assumptions)
 
     def compile(self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float) -> Session:
         """Compile a graph without a state, whose run takes about `seconds` on one thread."""

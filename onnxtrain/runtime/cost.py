@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from onnxtrain.graph.values import Op, Value, ops_behind
+from onnxtrain.graph.values import Op, Value, ops_behind, typical
 
 _PER_NODE = 1e-6
 _PER_ELEMENT = 0.3e-9
@@ -12,7 +12,7 @@ _FREE = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
 def estimate_seconds(outputs: Iterable[Value]) -> float:
-    """About how long one core takes to compute `outputs`. An unknown size counts as 1."""
+    """About how long one core takes to compute `outputs`, at their `typical` sizes."""
     return sum(_seconds(op) for op in ops_behind(outputs))
 
 
@@ -22,7 +22,7 @@ def count_products(outputs: Iterable[Value]) -> float:
 
 
 def size_of(value: Value) -> int:
-    return math.prod(dim for dim in value.shape or () if isinstance(dim, int))
+    return math.prod(map(typical, value.shape or ()))
 
 
 def _seconds(op: Op) -> float:
@@ -31,7 +31,7 @@ def _seconds(op: Op) -> float:
     if op.bodies:
         repeats = op.inputs[-1].shape[0] if op.kind == "Scan" and op.inputs[-1].shape else 1
         once = sum(_seconds(inner) for body in op.bodies for inner in body.ops)
-        return once * (repeats if isinstance(repeats, int) else 1)
+        return once * typical(repeats)
     elements = max(size_of(value) for value in op.outputs)
     if op.kind.startswith("Reduce"):
         elements = size_of(op.input)
@@ -45,7 +45,5 @@ def _products(op: Op) -> float:
     if op.kind == "Gemm":
         return math.sqrt(size_of(a) * size_of(b) * size_of(op.output))
     if op.kind == "MatMul":
-        inner = b.dims[-min(2, b.rank)]
-        return size_of(op.output) * (inner if isinstance(inner, int) else 1)
-    filters = b.dims[0] if isinstance(b.dims[0], int) else 1
-    return size_of(op.output if op.kind == "Conv" else a) * size_of(b) / max(filters, 1)
+        return size_of(op.output) * typical(b.dims[-min(2, b.rank)])
+    return size_of(op.output if op.kind == "Conv" else a) * size_of(b) / max(typical(b.dims[0]), 1)

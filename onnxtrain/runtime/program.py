@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from onnxtrain.graph import Arrays, DType
+from onnxtrain.graph.varying import Assumptions, Sizes
 from onnxtrain.runtime.devices import Device
 from onnxtrain.runtime.state import Feeds, Stateful
 
@@ -27,13 +29,21 @@ class Program:
     device: Device
     #: The shape and dtype of each entry of the state, and the shape of each input of one step.
     state: Mapping[str, tuple[tuple[int, ...], DType]]
-    batch: Mapping[str, tuple[int, ...]]
+    batch: Mapping[str, tuple[Any, ...]]
     #: If above 0, up to this many steps' batches are stacked along a new first axis.
     steps_per_call: int
     #: About how long a step takes on one core. All back ends give the same estimate.
     seconds: float
     #: Whether it can make denormal numbers, which are very slow to compute with.
     makes_denormals: bool = True
+    assumptions: Assumptions = field(default_factory=Assumptions)
+
+    def sized(self, sizes: Sizes) -> Program:
+        """Fit a program whose sizes vary to one shape of batch."""
+        batch = {name: sizes.of(dims) for name, dims in self.batch.items()}
+        return replace(
+            self, run=lambda x, feeds: self.run(x, {**feeds, **sizes.feeds}), batch=batch
+        )
 
     def allocate(self, arrays: Arrays) -> StepState:
         """Copy a state to the device. The entries that `arrays` lacks start at zero."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -89,7 +90,8 @@ class Stateful:
         #: A set that runs leave alone, so that an earlier state can be kept without a copy.
         self.pinned: Buffers | None = None
         self._sets, self._backup = [self.current], Backup()
-        self._bindings: dict[tuple[object, Buffers, Buffers], Any] = {}
+        # A binding must not keep the session of a dropped program, and all its memory, alive.
+        self._bindings = WeakKeyDictionary[object, dict[tuple[Buffers, Buffers], Any]]()
 
     def _allocate(self, arrays: dict[str, Array]) -> Buffers:
         values = {name: self.device.upload(array) for name, array in arrays.items()}
@@ -110,23 +112,24 @@ class Stateful:
             copy = self._allocate(self._backup.copy(pinned.views))
             self.current = Buffers(pinned.values, pinned.views)
             pinned.values, pinned.views = copy.values, copy.views
-            self.pinned, self._sets, self._bindings = None, [self.current], {}
+            self.pinned, self._sets = None, [self.current]
+            self._bindings.clear()
         return self.current.views
 
     def run(self, session: Session, feeds: Feeds) -> None:
         """Advance the state. If the run fails or is interrupted, the state stays as it was."""
         target = self.spare()
-        key = (session.native, self.current, target)
-        if key not in self._bindings:
+        bindings = self._bindings.setdefault(session.native, {})
+        if (binding := bindings.get((self.current, target))) is None:
             binding = session.native.io_binding()
             bind_inputs(binding, self.current.values)
             for name, value in target.values.items():
                 binding.bind_ortvalue_output(next_name(name), value)
-            self._bindings[key] = binding
+            bindings[self.current, target] = binding
         elif not self.device.is_cpu:
             # A tensor that a node on the host reads is copied there when bound, and goes stale.
-            bind_inputs(self._bindings[key], self.current.values)
+            bind_inputs(binding, self.current.values)
         taken = {k: np.asarray(x) if isinstance(x, Gathered) else x for k, x in feeds.items()}
-        bind_inputs(self._bindings[key], taken)
-        session.run_bound(self._bindings[key])
+        bind_inputs(binding, taken)
+        session.run_bound(binding)
         self.current = target

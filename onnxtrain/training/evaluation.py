@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType, assemble, slices
 from onnxtrain.data.targets import Coding
 from onnxtrain.graph import Array, Arrays, Builder
+from onnxtrain.graph.varying import Assumptions, Sizes
 from onnxtrain.model.lookups import Lookups
 from onnxtrain.model.network import SCORES, Network, rows_per_run
 from onnxtrain.model.source import Source
@@ -130,6 +131,44 @@ class Predictor:
         return Predictor, (self.source, self.coding, self.params, self.typical, self.decides)
 
 
+@dataclass(frozen=True)
+class BatchLosses:
+    """Computes an objective for any weights, on one batch."""
+
+    session: Session
+    assumptions: Assumptions
+    #: What the session must be told of the batch's sizes, if those vary.
+    sizes: Arrays = field(default_factory=dict)
+
+    @classmethod
+    def compile(
+        cls, network: Network, objective: Objective, backend: Backend, shape: BatchShape
+    ) -> Self:
+        g = Builder()
+        (inputs, targets), params = shape.declare(g), network.declare(g)
+        g.targets.update(targets.values())
+        predicted = network.forward(g, inputs, params, None)
+        terms = objective.losses(g, predicted, targets)
+        first, *rest = (g.sum(losses, range(1, losses.rank)) for losses in terms)
+        penalty = objective.penalty_value(g, network, params)
+        outputs = {"losses": sum(rest, first), "penalty": penalty}
+        feeds = {input_key(name): value for name, value in inputs.items()} | targets
+        feeds |= {weight_key(name): value for name, value in params.items()}
+        seconds = estimate_seconds(predicted.values())
+        return cls(backend.compile(g, feeds, outputs, seconds), g.assumptions)
+
+    def sized(self, sizes: Sizes) -> Self:
+        return replace(self, sizes=sizes.feeds)
+
+    def losses(self, params: Arrays, data: Dataset) -> tuple[Array, float]:
+        """Compute each row's loss, and the penalty."""
+        weights = {weight_key(name): value for name, value in as_feeds(params).items()}
+        losses, penalty = self.session.run(
+            {**weights, **take_batch(data, data.order()), **self.sizes}
+        )
+        return losses.astype(np.float64), float(penalty)
+
+
 class Evaluator:
     """Computes an objective for any weights, on datasets of one `shape`.
 
@@ -144,37 +183,24 @@ class Evaluator:
         backend: Backend,
         batch_size: int,
     ) -> None:
-        self._network, self._objective, self._backend = network, objective, backend
-        n_rows, (most, self._seconds) = int(shape.rows), _size_runs(network, shape.inputs)
+        n_rows, (most, _) = int(shape.rows), _size_runs(network, shape.inputs)
         self._rows = math.ceil(n_rows / math.ceil(n_rows / most))
         sizes = {self._rows}
         if objective.mixing(network, shape):
             self._rows = min(batch_size, n_rows)
             sizes = {self._rows, n_rows % self._rows} - {0}
-        self._sessions = {size: self._compile(replace(shape, rows=size)) for size in sizes}
-
-    def _compile(self, shape: BatchShape) -> Session:
-        g, network, objective = Builder(), self._network, self._objective
-        (inputs, targets), params = shape.declare(g), network.declare(g)
-        g.targets.update(targets.values())
-        terms = objective.losses(g, network.forward(g, inputs, params, None), targets)
-        first, *rest = (g.sum(losses, range(1, losses.rank)) for losses in terms)
-        penalty = objective.penalty_value(g, network, params)
-        outputs = {"losses": sum(rest, first), "penalty": penalty}
-        feeds = {input_key(name): value for name, value in inputs.items()} | targets
-        feeds |= {weight_key(name): value for name, value in params.items()}
-        return self._backend.compile(g, feeds, outputs, self._seconds * int(shape.rows))
+        compile = partial(BatchLosses.compile, network, objective, backend)
+        self._runs = {size: compile(replace(shape, rows=size)) for size in sizes}
 
     def losses(self, params: Arrays, data: Dataset) -> tuple[Array, float]:
         """Compute each row's loss, and the penalty."""
-        weights = {weight_key(name): value for name, value in as_feeds(params).items()}
         order = data.order()
         losses, penalty = np.empty(len(order)), 0.0
         for part in slices(len(order), self._rows):
             # A short run is filled with repeated rows, unless it has a graph of its own.
             n_rows = part.stop - part.start
-            size = n_rows if n_rows in self._sessions else self._rows
-            batch = take_batch(data, np.resize(order[part], size))
-            found, penalty = self._sessions[size].run(weights | batch)
+            size = n_rows if n_rows in self._runs else self._rows
+            rows = data.only(np.resize(order[part], size))
+            found, penalty = self._runs[size].losses(params, rows)
             losses[part] = found[:n_rows]
-        return losses, float(penalty)
+        return losses, penalty

@@ -1,52 +1,111 @@
 """Keep a recipe's compiled graphs, for batches of the shapes that it meets."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from onnxtrain.data.tables import BatchShape, Dataset
+import numpy as np
+
+from onnxtrain.data.tables import BatchShape, Dataset, slices
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.cache import cached
 from onnxtrain.runtime.program import Program
-from onnxtrain.training.evaluation import Evaluator
+from onnxtrain.training.evaluation import BatchLosses, Evaluator
+from onnxtrain.training.sharing import FEW_SHAPES, Sharing, family_of
 from onnxtrain.training.step import Recipe, build_step, fragile_nodes
 
-_CACHED_SHAPES = 4
+# Steps that are compiled whole cannot share a program, and take little memory.
+_CACHED_WHOLE_STEPS = 64
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Programs:
-    """Compiles steps and evaluations as they are needed."""
+    """Compiles steps and evaluations as they are needed.
+
+    Each shape has its own, unless shapes are expected to vary. Then more than a few share one.
+    """
 
     #: Gives the recipe for batches of a shape.
     recipe_for: Callable[[BatchShape], Recipe]
     backend: Backend
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
+    _expected: list[BatchShape] = field(default_factory=list, init=False)
     _steps: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
+    _shared_steps: dict[Hashable, Sharing[Program]] = field(default_factory=dict, init=False)
+    _shared_losses: dict[Hashable, Sharing[BatchLosses]] = field(default_factory=dict, init=False)
 
-    def expect(self, shapes: list[BatchShape]) -> None:
-        """Take note of the shapes of a loader's first batches."""
+    def expect(self, shapes: Sequence[BatchShape]) -> None:
+        """Begin a fit with the shapes of a loader's first batches, or with none for arrays.
+
+        Earlier shapes are forgotten, so that the fit has the programs and the bits of a first one.
+        """
+        self._expected, self._shared_steps, self._shared_losses = [*dict.fromkeys(shapes)], {}, {}
+
+    def expect_more(self, shape: BatchShape) -> None:
+        """Go on with batches of this shape, which others may follow."""
+        self._expected = self._expected or [shape]
 
     def step(self, shape: BatchShape) -> Program:
         """Give a program for batches of this shape, with the sizes of its feeds in `batch`."""
 
-        def build() -> Program:
-            with collected_afterwards():
-                step = build_step(self.recipe_for(shape), shape)
-                self.fragile[:] = fragile_nodes(step)
-                return self.backend.compile_step(step)
+        def own(limit: int = FEW_SHAPES) -> Program:
+            return cached(self._steps, shape, lambda: self._compiler(shape)(shape), limit)
 
-        return cached(self._steps, shape, build, _CACHED_SHAPES)
+        if not self._expected:
+            return own()
+        if self.backend.jit:
+            return own(_CACHED_WHOLE_STEPS)
+        if (family := self._family(shape)) not in self._shared_steps:
+            compile, like = self._compiler(shape), self._like(shape)
+            self._shared_steps[family] = Sharing(compile, like, self._steps, "step")
+        return self._shared_steps[family].get(shape, own)
 
     def losses(self, params: Arrays, data: Dataset, batch_size: int) -> tuple[Array, float]:
         """Compute each row's loss, and the penalty. Rows that mix do so in `batch_size`."""
         recipe = self.recipe_for(shape := data.shape(len(data)))
-        build = partial(
-            Evaluator, recipe.network, recipe.objective, shape, self.backend, batch_size
-        )
-        evaluator = cached(self._evaluators, (shape, batch_size), build, _CACHED_SHAPES)
-        return evaluator.losses(params, data)
+        parts, key = (recipe.network, recipe.objective), (shape, batch_size)
+
+        def own() -> Evaluator:
+            build = partial(Evaluator, *parts, shape, self.backend, batch_size)
+            return cached(self._evaluators, key, build, FEW_SHAPES)
+
+        if not self._expected:
+            return own().losses(params, data)
+        if len(data) > batch_size:
+            if key in self._evaluators or len(self._evaluators) < FEW_SHAPES:
+                return own().losses(params, data)
+            order = data.order()
+            batches = (data.only(order[part]) for part in slices(len(order), batch_size))
+            losses, penalties = zip(
+                *(self.losses(params, x, batch_size) for x in batches), strict=True
+            )
+            return np.concatenate(losses), penalties[0]
+        if (family := self._family(shape)) not in self._shared_losses:
+            compile = partial(BatchLosses.compile, *parts, self.backend)
+            like = like if len(like := self._like(shape)) > FEW_SHAPES else []
+            self._shared_losses[family] = Sharing(compile, like, self._evaluators, "evaluation")
+        return self._shared_losses[family].get(shape, own).losses(params, data)
+
+    def _compiler(self, shape: BatchShape) -> Callable[[BatchShape], Program]:
+        # No closure over self: a circle would keep the sessions until Python's next collection.
+        return partial(_compile_step, self.backend, self.fragile, self.recipe_for(shape))
+
+    def _family(self, shape: BatchShape) -> Hashable:
+        return self.recipe_for(shape).network, family_of(shape)
+
+    def _like(self, shape: BatchShape) -> list[BatchShape]:
+        """List the expected shapes that can share a graph with `shape`."""
+        return [other for other in self._expected if self._family(other) == self._family(shape)]
+
+
+def _compile_step(
+    backend: Backend, fragile: list[str], recipe: Recipe, shape: BatchShape
+) -> Program:
+    with collected_afterwards():
+        step = build_step(recipe, shape)
+        fragile[:] = fragile_nodes(step)
+        return backend.compile_step(step)

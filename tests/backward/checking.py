@@ -67,34 +67,46 @@ def within(low, high, *shape):
     return np.random.default_rng(shape).uniform(low, high, size=shape)
 
 
+class ContradictedError(Exception):
+    """The feeds do not have the sizes that a graph assumes."""
+
+
 def differentiate(model, feeds, seeds, *, symbolic=False, dtype=np.float64):
     """The outputs and the gradients of the float inputs, as onnxruntime computes them.
 
-    With `symbolic`, the graph is built without knowing any size of the inputs.
+    With `symbolic`, the graph is built without knowing any size of the inputs. If that is a
+    dictionary, it has their shapes, with sizes that vary. Without `seeds`, the graph makes its own.
     """
     g = Builder()
     feeds = {k: a.astype(dtype) if a.dtype.kind == "f" else a for k, a in feeds.items()}
-    inputs = {
-        name: g.input(name, a.dtype, [None] * a.ndim if symbolic else a.shape)
-        for name, a in feeds.items()
-    }
+    shapes = {name: [None] * a.ndim if symbolic else a.shape for name, a in feeds.items()}
+    shapes |= symbolic if isinstance(symbolic, dict) else {}
+    inputs = {name: g.input(name, a.dtype, shapes[name]) for name, a in feeds.items()}
     precision = {np.dtype(np.float64): np.dtype(dtype)} if dtype != np.float64 else None
     tensors = trace(g, read_model(model), inputs, precision=precision)
     outputs = [tensors[output.name] for output in model.graph.output]
-    seeded = {
-        f"seed{i}": (y, g.like(y), seed.astype(y.dtype))
-        for i, (y, seed) in enumerate(zip(outputs, seeds, strict=True))
-        if y.dtype.kind == "f"
-    }
+    floats = [(i, y) for i, y in enumerate(outputs) if y.dtype.kind == "f"]
+    given = {} if seeds is None else {f"seed{i}": seeds[i].astype(y.dtype) for i, y in floats}
+    dys = {f"seed{i}": g.like(y) if given else _waves(g, y) for i, y in floats}
     wrt = {name: x for name, x in inputs.items() if x.dtype.kind == "f"}
-    ys, dys, _ = zip(*seeded.values(), strict=True)
-    found = gradients(g, ys, dys, list(wrt.values()))
+    found = gradients(g, [y for _, y in floats], [*dys.values()], [*wrt.values()])
     results = {f"output{i}": y for i, y in enumerate(outputs)}
     for (name, x), gradient in zip(wrt.items(), found, strict=True):
         results[f"d_{name}"] = g.full_like(x, 0) if gradient is None else gradient
-    session = Session.compile(g, inputs | {k: v[1] for k, v in seeded.items()}, results)
-    values = session.run(feeds | {k: np.asarray(v[2]) for k, v in seeded.items()})
+    session = Session.compile(g, inputs | (dys if given else {}), results)
+    if g.varying:
+        declared = [dim for x in inputs.values() for dim in x.dims]
+        actual = [size for a in feeds.values() for size in a.shape]
+        if (sizes := g.assumptions.sizes(declared, actual)) is None:
+            raise ContradictedError
+        feeds |= sizes.feeds
+    values = session.run(feeds | {name: np.asarray(seed) for name, seed in given.items()})
     return values[: len(outputs)], dict(zip(wrt, values[len(outputs) :], strict=True))
+
+
+def _waves(g, y):
+    """A seed of any size, whose numbers all differ."""
+    return g.reshape_like(g.Sin(g.cast(g.Range(1, g.Size(y) + 1, 1), y.dtype)), y)
 
 
 def float64_oracle(model):

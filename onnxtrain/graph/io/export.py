@@ -82,6 +82,9 @@ class _Writer:
             if value.op is op and value not in names:
                 names[value] = wanted.get(value) or self.unique(value.name or op.kind)
                 outputs.append(names[value])
+                # onnxruntime plans and fuses by shapes, and cannot infer those that are fed.
+                if self.g.varying and value.is_sized and value not in wanted:
+                    graph.value_info.append(_describe(names[value], value))
             else:  # This output was redirected, or is given as an input.
                 outputs.append(self.unique("unused"))
         plain = {key: a for key, a in op.attributes.items() if not isinstance(a, Body)}

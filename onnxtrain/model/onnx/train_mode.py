@@ -4,7 +4,6 @@ Both are written in primitive operators: onnxruntime's Dropout repeats patterns 
 the next, and its training BatchNormalization overwrites its inputs.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def build_in_mode(
     if node.domain or node.op_type not in MODAL:
         return None
     x = inputs[0]
-    if mode is not None and (g.depth or x.static_shape is None):
+    if mode is not None and (g.depth or not x.is_sized):
         raise UnsupportedModelError(
             f"train_mode=True cannot be used with {node.op_type} node {node.name!r}, which lies in "
             "a subgraph or has sizes known only at run time."
@@ -101,11 +100,13 @@ def _batch_normalization(
 ) -> Sequence[Value]:
     x, scale, bias, running_mean, running_variance = inputs
     axes = [0, *range(2, x.rank)]
-    count = math.prod(int(x.dims[axis]) for axis in axes)
+    count = g.cast(g.ReduceProd(g.sizes(g.dim(x, axis) for axis in axes), keepdims=0), np.float64)
 
     def average(value: Value) -> Value:
         # Trailing axes first: onnxruntime reduces those much faster.
-        return g.sum(g.sum(value, axes[1:], keepdims=True), [0], keepdims=True) * (1 / count)
+        return g.sum(g.sum(value, axes[1:], keepdims=True), [0], keepdims=True) * g.cast(
+            1 / count, x.dtype
+        )
 
     mode.means.append(mean := average(x))
     centred = x - mean
@@ -113,9 +114,13 @@ def _batch_normalization(
     gain = g.reshape_like(scale, mean) / g.Sqrt(variance + attributes.get("epsilon", 1e-5))
     momentum = attributes.get("momentum", 0.9)
     # As in PyTorch, the running variance is the unbiased one. One number alone has none.
-    observed = {running_mean: mean, running_variance: variance * (count / max(count - 1, 1))}
-    for running, batch in observed.items() if count > 1 else ():
+    unbiased = variance * g.cast(count / g.Max(count - 1, 1), x.dtype)
+    several = count > 1
+    for running, batch in {running_mean: mean, running_variance: unbiased}.items():
         previous = mode.statistics.get(running.name, running)
-        update = g.reshape_like(batch, running)
-        mode.statistics[running.name] = momentum * previous + (1 - momentum) * update
+        moved = momentum * previous + (1 - momentum) * g.reshape_like(batch, running)
+        if several.constant is None:
+            mode.statistics[running.name] = g.Where(several, moved, previous)
+        elif several.constant:
+            mode.statistics[running.name] = moved
     return centred * gain + g.reshape_like(bias, mean), running_mean, running_variance

@@ -50,12 +50,12 @@ def compile_update(tuned: Tuned, threads: int) -> Program:
     _check(step := _with_total(tuned.plain))
     update, batch = InPlaceUpdate(step, threads), step.batch_read()
     needs = [step.g.cast(value, step.loss.dtype) for value in update.needs]
-    session, inputs = compile_part(step, needs, threads)
+    session = compile_part(step, needs, threads)
 
     def run(state: Stateful, feeds: Feeds) -> None:
         arrays = state.in_place()
-        fixed = {key: arrays[key] for key in inputs if key in arrays}
-        fed = {name: np.asarray(feeds[name]) for name in inputs if name in batch}
+        fixed = {key: arrays[key] for key in session.input_names if key in arrays}
+        fed = {name: np.asarray(feeds[name]) for name in session.input_names if name not in arrays}
         for n in range(np.size(feeds["rows"])):
             own = {name: x[n, ...] for name, x in fed.items()} if tuned.steps_per_call else fed
             update(arrays, session.run(fixed | own))
@@ -92,7 +92,7 @@ def _program(
         run,
         CPU,
         {key: (value.static_shape or (), value.dtype) for key, value in step.state.items()},
-        {name: value.static_shape or () for name, value in batch.items()},
+        {name: value.dims for name, value in batch.items()},
         tuned.steps_per_call,
         tuned.seconds,
     )

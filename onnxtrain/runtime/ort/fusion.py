@@ -12,7 +12,8 @@ import numpy as np
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.identities import split_scale
 from onnxtrain.graph.rewrite import count_uses, rewrite
-from onnxtrain.graph.values import Op, Value
+from onnxtrain.graph.values import DType, Op, Value, typical
+from onnxtrain.runtime.cost import size_of
 
 # Below these sizes, a Transpose of its own costs a product or a scatter more than it saves.
 _LEAST_TO_TRANSPOSE = 2**26
@@ -135,16 +136,23 @@ def _factor_out(g: Builder, kind: str, inputs: Sequence[Value]) -> list[Value] |
 
 def _sum_as_product(g: Builder, op: Op, inputs: Sequence[Value]) -> list[Value] | None:
     """Write a sum over leading axes as ``ones @ x``, which is faster and can be fused."""
-    x, shape, result = inputs[0], inputs[0].static_shape, op.output.static_shape
+    x, result = inputs[0], op.output.static_shape
+    shape = x.shape if x.is_sized else None
     axes = inputs[1].constant if len(inputs) > 1 else None
     is_real = x.dtype in (np.float32, np.float64)
     if not is_real or not shape or 0 in shape or not result or axes is None:
         return None
     if sorted(axes % len(shape)) != list(range(axes.size)) or not 0 < axes.size < len(shape):
         return None
-    rows = math.prod(shape[: axes.size])
+    rows = math.prod((g.dim(x, axis) for axis in range(axes.size)), start=1)
     matrix = g.reshape(x, [rows, math.prod(result)])
-    return [g.reshape(g.Gemm(np.ones((1, rows), x.dtype), matrix), result)]
+    return [g.reshape(g.Gemm(_row_of_ones(g, rows, x.dtype), matrix), result)]
+
+
+def _row_of_ones(g: Builder, size: int | Value, dtype: DType) -> Value:
+    if isinstance(size, int):
+        return g.constant(np.ones((1, size), dtype))
+    return g.Expand(g.constant(1, dtype), g.sizes([1, size]))
 
 
 def cheapen_steps(g: Builder, outputs: Sequence[Value]) -> list[Value]:
@@ -180,9 +188,9 @@ def _transposed_once(g: Builder, op: Op, a: Value, b: Value, *c: Value) -> Value
 
     Gemm transposes A anew for every 128 columns of B. Where ``(Bᵀ·A)ᵀ`` moves less, it is taken.
     """
-    if not op["transA"] or op["transB"] or not (a.static_shape and b.static_shape):
+    if not op["transA"] or op["transB"] or not (a.is_sized and b.is_sized):
         return None
-    (inner, rows), (_, columns) = a.static_shape, b.static_shape
+    (inner, rows), (_, columns) = map(typical, a.dims), map(typical, b.dims)
     if inner * rows * columns < _LEAST_TO_TRANSPOSE:
         return None
     swapped = not c and columns * (inner + rows) < inner * rows
@@ -198,21 +206,22 @@ def _scattered_by_column(g: Builder, op: Op, x: Value, at: Value, rows: Value) -
 
     ScatterElements works down each column, so its threads would fight over every cache line.
     """
-    fill, spread, shape = x.made_by("Expand"), at.made_by("Expand"), rows.static_shape
-    if not (fill and spread and shape and x.static_shape) or len(shape) != 2 or op["axis"] != 0:
+    fill, spread = x.made_by("Expand"), at.made_by("Expand")
+    if not (fill and spread and rows.is_sized and x.is_sized) or rows.rank != 2 or op["axis"] != 0:
         return None
-    is_by_row = spread.input.shape == (shape[0], 1) and fill.input.scalar is not None
-    if not is_by_row or math.prod(shape) < _LEAST_TO_SCATTER:
+    is_by_row = spread.input.shape == (rows.dims[0], 1) and fill.input.scalar is not None
+    if not is_by_row or size_of(rows) < _LEAST_TO_SCATTER:
         return None
-    turned = g.Expand(fill.input, x.static_shape[::-1])
-    places = g.Expand(g.reshape(spread.input, [shape[0]]), shape[::-1])
+    count, width = g.dim(rows, 0), g.dim(rows, 1)
+    turned = g.Expand(fill.input, g.sizes([g.dim(x, 1), g.dim(x, 0)]))
+    places = g.Expand(g.reshape(spread.input, [count]), g.sizes([width, count]))
     attributes = {**op.attributes, "axis": 1}
     return _transposed(g, g.ScatterElements(turned, places, _transposed(g, rows), **attributes))
 
 
 def _transposed(g: Builder, x: Value) -> Value:
     """A third axis keeps onnxruntime from folding the Transpose back into a Gemm."""
-    rows, columns = x.static_shape or ()
+    rows, columns = g.dim(x, 0), g.dim(x, 1)
     turned = g.Transpose(g.reshape(x, [1, rows, columns]), perm=[0, 2, 1])
     return g.reshape(turned, [columns, rows])
 

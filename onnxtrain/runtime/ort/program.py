@@ -42,7 +42,8 @@ class Tuned:
 def tune(plain: StepGraph, device: Device) -> Tuned:
     rows = plain.g.input("rows", plain.loss.dtype, [])
     n_weights = sum(size_of(plain.state[update.keys[0]]) for update in plain.updates)
-    small = device.is_cpu and n_weights < _MOST_WEIGHTS_IN_SCAN
+    # Batches of several shapes cannot be stacked, and packing pays only over many steps.
+    small = device.is_cpu and n_weights < _MOST_WEIGHTS_IN_SCAN and not plain.g.varying
     step, packs = pack_state(plain) if small else (plain, [])
     step = replace(step, batch={**step.batch, "rows": rows}).rewritten(fuse_products)
     seconds = estimate_seconds(step.updated.values()) or estimate_seconds([step.loss])
@@ -71,20 +72,18 @@ def compile_step(tuned: Tuned, device: Device, n_threads: int | None) -> Program
         lambda buffers, feeds: buffers.run(session, feeds),
         device,
         {key: (value.static_shape or (), value.dtype) for key, value in state.items()},
-        {name: step.batch[name].static_shape or () for name in batch},
+        {name: step.batch[name].dims for name in batch},
         steps,
         tuned.seconds,
     )
 
 
-def compile_part(
-    step: StepGraph, values: Sequence[Value], threads: int
-) -> tuple[Session, list[str]]:
-    """Compile some values of a step for the CPU. Also names the inputs that they need."""
+def compile_part(step: StepGraph, values: Sequence[Value], threads: int) -> Session:
+    """Compile some values of a step for the CPU, on just the inputs that they need."""
     results = cheapen_steps(step.g, fuse_products(step.g, values))
     inputs = read_by(results, {**step.state, **step.batch})
     outputs = {f"part.{n}": value for n, value in enumerate(results)}
-    return Session.compile(step.g, inputs, outputs, CPU, threads), list(inputs)
+    return Session.compile(step.g, inputs, outputs, CPU, threads)
 
 
 def _steps_per_call(step: StepGraph, seconds: float) -> int:

@@ -65,6 +65,7 @@ class Session:
         self._native: ort.InferenceSession | None = None
         names = (output.name for output in self.native.get_outputs())
         self.output_names: list[str] = [name for name in names if name not in self._checks]
+        self.input_names: list[str] = [each.name for each in self.native.get_inputs()]
 
     @property
     def native(self) -> ort.InferenceSession:
@@ -135,17 +136,22 @@ class Session:
         checks = {f"onnxtrain.check.{n}": check for n, check in enumerate(guarded.values())}
         values, opset = for_device(g, [*values, *guarded], device)
         external: dict[str, Array] = {}
+        ops = ops_behind(values)
+        if g.varying:
+            read = (*values, *(x for op in ops for x in op.operands))
+            inputs = {**inputs, **g.varying.inputs_among(read)}
         results = dict(zip([*outputs, *checks], values, strict=True))
         model = to_model(g, inputs, results, external=external)
         set_opsets(model, (opsets_of(model) | {"": opset}).items())
-        elements = sum(size_of(y) for op in ops_behind(values) for y in op.outputs)
+        elements = sum(size_of(y) for op in ops for y in op.outputs)
         return cls(
             model.SerializeToString(),
             device,
             threads,
             external=external,
             optimize=optimize,
-            plan_memory=elements < 2**26,
+            # onnxruntime would keep a plan for every shape that it has seen.
+            plan_memory=elements < 2**26 and not g.varying,
             checks=checks,
         )
 
