@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from onnxtrain.graph import Arrays, DType
+from onnxtrain.graph import Array, Arrays, DType
 from onnxtrain.graph.varying import Assumptions, Sizes
 from onnxtrain.runtime.devices import Device
 from onnxtrain.runtime.state import Feeds, Stateful
@@ -53,6 +53,13 @@ class Program:
         return StepState(state, self.device)
 
 
+def flush_denormals(arrays: Iterable[Array], steps: range) -> None:
+    """Zero tiny numbers in place, if that is due after the steps with these numbers."""
+    if steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
+        for array in arrays:
+            np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
+
+
 class StepState(Stateful):
     """The state that programs advance, with the sum of the losses of their rows."""
 
@@ -65,9 +72,8 @@ class StepState(Stateful):
         program.run(self, feeds)
         if not (views := self.current.views):
             return True  # To look would wait for the device.
-        if program.makes_denormals and steps.start // _FLUSH_STEPS != steps.stop // _FLUSH_STEPS:
-            for array in (views[key] for key in self.keys):
-                np.multiply(array, np.abs(array) > np.finfo(array.dtype).tiny * 1e12, out=array)
+        if program.makes_denormals:
+            flush_denormals((views[key] for key in self.keys), steps)
         return math.isfinite(views[TOTAL])
 
     def take_total(self) -> float:

@@ -8,7 +8,7 @@ import pytest
 
 from onnxtrain.graph.values import varying_size
 from tests.backward.cases import CASES
-from tests.backward.checking import ContradictedError, check, differentiate
+from tests.backward.checking import ContradictedError, differentiate
 
 
 def resized(case, sizes):

@@ -12,7 +12,7 @@ from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.io.skeleton import is_large
 from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
 from onnxtrain.graph.schemas import RANDOM
-from onnxtrain.model.onnx.batching import Batching, Method
+from onnxtrain.model.onnx.batching import Batching, Method, row_shapes
 from onnxtrain.model.onnx.original import Observed, Original, count_rows
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.runtime import Session
@@ -195,13 +195,14 @@ class _Trial:
             scores = batching.forward(g, inputs, {}, None)
         else:
             g, inputs, scores = self._trace(n_rows)
-            scores = batching.rows_first(g, scores, n_rows)
+            scores = batching.rows_first(g, scores, inputs)
         if scores.dims[0] != n_rows:
             raise ValueError(f"{batching.scores!r} does not have a row for each row of the input")
         actual = _compiled(g, inputs, scores)(self._sample)
         if not _agree(model, actual.reshape(expected[:n_rows].shape), expected[:n_rows]):
             raise ValueError(f"it gives other values for {batching.scores!r} than the file does")
-        return replace(batching, mixing=mixing, pools=seen.pools), actual
+        tried_on = row_shapes(self._sample)
+        return replace(batching, mixing=mixing, pools=seen.pools, tried_on=tried_on), actual
 
 
 def _agree(model: PreparedModel, actual: Array, expected: Array, ours: bool = False) -> bool:

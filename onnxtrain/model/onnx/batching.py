@@ -8,8 +8,9 @@ from typing import Any, Literal, Self, TypeAlias
 import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Builder, Tensors, Value, control
+from onnxtrain.graph import Array, Arrays, Builder, Shape, Tensors, Value, control
 from onnxtrain.graph.rows import Mixing, RowAxis
+from onnxtrain.graph.values import is_known
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.inputs.reshapes import free_reshapes
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -40,6 +41,10 @@ class Batching:
     mixing: Mixing | None = None
     #: Whether the file gives one result for several rows, and so is run on one at a time.
     pools: bool = False
+    #: The axis of the file's scores that holds the rows, if that is on record.
+    file_axis: int | None = None
+    #: The shapes of the rows that it was tried on, if those are on record.
+    tried_on: tuple[Shape, ...] = ()
     #: Whether the tensor is one number for the whole batch, as a loss is. Each row then gets it.
     shared: bool = False
 
@@ -68,7 +73,7 @@ class Batching:
         return self.result(g, inputs, self.tensors(g, inputs, params, mode))
 
     def result(self, g: Builder, inputs: Tensors, tensors: Tensors) -> Value:
-        return self.rows_first(g, tensors[self.scores], _count_rows(g, inputs))
+        return self.rows_first(g, tensors[self.scores], inputs)
 
     def tensors(
         self,
@@ -85,19 +90,37 @@ class Batching:
         moved = {n: control.move_axis(g, x, 0, model.layout.axes[n]) for n, x in inputs.items()}
         return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores, *others])
 
-    def rows_first(self, g: Builder, scores: Value, rows: int | Value) -> Value:
-        """Lay out the file's scores for `rows` rows as a batch."""
+    def rows_first(self, g: Builder, scores: Value, inputs: Tensors) -> Value:
+        """Lay out the file's scores for `inputs` as a batch."""
+        rows, as_tried = _count_rows(g, inputs), self.tried_on in ((), row_shapes(inputs))
         if self.shared:
             return g.Expand(g.reshape(scores, [1, 1]), g.sizes([rows, 1]))
-        dims: list[Any] = list(self.row_shape)
-        if self.flattened:
-            dims[max(self.axis - 1, 0)] = -1
-        dims.insert(self.axis, rows)
         if self.flattened or scores.shape is None or scores.rank < 2:
-            scores = g.reshape(scores, dims)
+            sizes = self._parted(g, scores, as_tried)
+            scores = g.reshape(scores, [*sizes[: self.axis], rows, *sizes[self.axis :]])
         scores = control.move_axis(g, scores, self.axis, 0)
-        unknown = isinstance(rows, int) and scores.static_shape is None
-        return g.reshape(scores, [rows, *self.row_shape]) if unknown else scores
+        if scores.is_sized or not all(x.is_sized for x in inputs.values()):
+            return scores
+        # What inference cannot tell was measured. Of other rows, only the width can be expected.
+        sizes = [*self.row_shape]
+        if not as_tried:
+            sizes = [g.dim(scores, axis) for axis in range(1, scores.rank)]
+            sizes[-1] = sizes[-1] if is_known(scores.dims[-1]) else self.row_shape[-1]
+        return g.reshape(scores, [rows, *sizes])
+
+    def _parted(self, g: Builder, scores: Value, as_tried: bool) -> list[int | Value]:
+        """Give the sizes of a row of the file's scores, with -1 for one that is joined with rows."""
+        sizes: list[int | Value] = [*self.row_shape]
+        if not self.flattened:
+            if as_tried or len(sizes) == 1:
+                return sizes
+            return [g.dim(scores, axis) for axis in range(len(sizes) + 1) if axis != self.axis]
+        if as_tried or scores.shape is None or (at := self.file_axis) is None:
+            sizes[max(self.axis - 1, 0)] = -1
+            return sizes
+        own = [g.dim(scores, axis) for axis in range(scores.rank)]
+        behind = [] if scores.dims[at + 1 :] == (1,) else own[at + 1 :]
+        return [*own[:at], -1, *sizes[at + 1 : len(sizes) - len(behind)], *behind]
 
     def _chunked(
         self, g: Builder, inputs: Tensors, params: Tensors, mode: TrainMode | None
@@ -114,8 +137,8 @@ class Batching:
         chunks = [g.Gather(x, g.reshape(index, [n_chunks, self.size])) for x in inputs.values()]
 
         def one_chunk(*parts: Value) -> list[Value]:
-            tensors = self.tensors(g, dict(zip(inputs, parts, strict=True)), params, None)
-            return [self.rows_first(g, tensors[self.scores], self.size)]
+            chunk = dict(zip(inputs, parts, strict=True))
+            return [self.rows_first(g, self.tensors(g, chunk, params, None)[self.scores], chunk)]
 
         (stacked,) = control.scan(g, [], chunks, one_chunk)
         trailing = [g.dim(stacked, axis) for axis in range(2, stacked.rank)]
@@ -142,7 +165,9 @@ class Batching:
         if flattened := shape[rows.axis] != n_rows:
             behind = behind[:-1] if shape[rows.axis + 1 :] == (1,) else behind
         row_shape = (*ahead, *behind) or (1,)
-        return replace(self, row_shape=row_shape, flattened=flattened, axis=len(ahead))
+        return replace(
+            self, row_shape=row_shape, flattened=flattened, axis=len(ahead), file_axis=rows.axis
+        )
 
     def by_row(self, result: Array) -> Array:
         """Give a matrix with a row for each row, from the file's tensor for some rows."""
@@ -158,6 +183,10 @@ class Batching:
     def load(cls, model: PreparedModel, saved: dict[str, Any]) -> Self:
         mixing = saved.get("mixing")
         return cls(model, **{**saved, "mixing": mixing and Mixing(**mixing)})
+
+
+def row_shapes(inputs: Tensors | Arrays) -> tuple[Shape, ...]:
+    return tuple((inputs[name].shape or ())[1:] for name in sorted(inputs))
 
 
 def _count_rows(g: Builder, inputs: Tensors) -> int | Value:

@@ -5,8 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxtrain.graph import Builder, Value
+from onnxtrain.graph import Builder, Dim, Value
 from onnxtrain.graph.importer.trace import Hook
+from onnxtrain.graph.values import is_known
 
 
 def free_reshapes(
@@ -19,11 +20,13 @@ def free_reshapes(
             from_data.update(value.name or "" for value in node.outputs)
 
     def hook(node: ir.Node, values: list[Value], attributes: dict[str, Any]) -> list[Value] | None:
-        if node.op_type != "Reshape" or (request := values[1].constant) is None or not request.size:
+        if node.op_type != "Reshape" or not (request := _known_sizes(values[1])):
             return None
         if getattr(node.inputs[0], "name", None) not in from_data or values[0].constant is not None:
             return None
-        dims: list[Any] = request.tolist()
+        dims: list[Any] = [
+            n if isinstance(n, int) else g.Gather(values[1], [i]) for i, n in enumerate(request)
+        ]
         if size in dims and (-1 not in dims or dims[0] == size):
             dims[dims.index(size)] = rows
         elif -1 not in dims:
@@ -31,3 +34,9 @@ def free_reshapes(
         return [g.reshape(values[0], dims)]
 
     return hook
+
+
+def _known_sizes(request: Value) -> list[Dim]:
+    content = request.symbolic if request.constant is None else request.constant
+    sizes = [] if content is None else content.tolist()
+    return sizes if all(map(is_known, sizes)) else []
