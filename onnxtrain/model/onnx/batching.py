@@ -109,7 +109,7 @@ class Batching:
         return g.reshape(scores, [rows, *sizes])
 
     def _parted(self, g: Builder, scores: Value, as_tried: bool) -> list[int | Value]:
-        """Give the sizes of a row of the file's scores, with -1 for one that is joined with rows."""
+        """Give the sizes of a row of the file's scores, with -1 for one joined with the rows."""
         sizes: list[int | Value] = [*self.row_shape]
         if not self.flattened:
             if as_tried or len(sizes) == 1:
