@@ -1,6 +1,7 @@
 """Keep, or refuse, what would be lost unnoticed when the user's data becomes a plain array."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -47,6 +48,30 @@ def _has_masked(data: Any) -> bool:
     return any(_has_masked(data[f]) for f in fields) if fields else bool(np.ma.is_masked(data))
 
 
+@contextmanager
+def naming_ragged(X: Any) -> Iterator[None]:
+    """Replace NumPy's error for rows of different shapes by one that says what to do."""
+    try:
+        yield
+    except ValueError:
+        names = list(X) if isinstance(X, Mapping) and not issparse(X) else column_names(X)
+        for name, rows in ((n, X[n]) for n in names) if names else [(None, X)]:
+            if len(shapes := _shapes_of(rows)) > 1:
+                raise ValueError(
+                    f"The rows of {'X' if name is None else f'X[{name!r}]'} have different shapes, "
+                    f"such as {list(shapes[0])} and {list(shapes[1])}. Pad them to one, or group "
+                    "them into batches of one shape each, on which fit_batches trains."
+                ) from None
+        raise
+
+
+def _shapes_of(rows: Any) -> list[tuple[int, ...]]:
+    if not isinstance(rows, list | tuple) and getattr(rows, "dtype", None) != np.dtype(object):
+        return []
+    arrays = (row for row in rows if isinstance(row, list | tuple) or hasattr(row, "shape"))
+    return list(dict.fromkeys(tuple(getattr(row, "shape", None) or [len(row)]) for row in arrays))
+
+
 def refuse_changing_rows(label: str, data: Any) -> None:
     """Refuse a container that gives other values at each reading, since a fit reads it once."""
     if isinstance(data, Mapping) and not issparse(data):
@@ -55,7 +80,7 @@ def refuse_changing_rows(label: str, data: Any) -> None:
     elif _rows_change(data):
         raise ValueError(
             f"{label} gives other values each time a row is read, but fit would read it once for "
-            "all epochs. To augment, read the rows into an array in a loop, and call partial_fit."
+            "all epochs. To augment, give fit_batches a loader that reads them in each epoch."
         )
 
 

@@ -18,7 +18,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_array, validate_data
 
 from onnxtrain.data.conversion import column_names as column_names
-from onnxtrain.data.conversion import exact_integers, refuse_masked
+from onnxtrain.data.conversion import exact_integers, naming_ragged, refuse_masked
 from onnxtrain.data.conversion import is_pandas as is_pandas
 from onnxtrain.data.tables import CACHE_BUDGET, Index, Rows, RowType, Table, row_bytes, slices
 from onnxtrain.data.text import Vocabularies, is_missing, spelled
@@ -60,7 +60,8 @@ class InputSchema:
                 known["n_features_in_"] = X.shape[1]
             if X.shape[1] == known.get("n_features_in_"):
                 return X
-        return self._validate(X, reset=reset, **(_NUMERIC | options))
+        with naming_ragged(X):
+            return self._validate(X, reset=reset, **(_NUMERIC | options))
 
     def note_columns(self, X: Any, reset: bool) -> None:
         """Record or check the names and the number of columns, and convert nothing."""
@@ -121,6 +122,13 @@ def read_inputs(
     schema: InputSchema, X: Any, inputs: Mapping[str, RowType], allows_nan: bool, reset: bool
 ) -> Table:
     """Match `X` to a model's inputs, and check its values. Arrays are not copied."""
+    with naming_ragged(X):
+        return _read_inputs(schema, X, inputs, allows_nan, reset)
+
+
+def _read_inputs(
+    schema: InputSchema, X: Any, inputs: Mapping[str, RowType], allows_nan: bool, reset: bool
+) -> Table:
     fields = _fields(X)
     if len(inputs) == 1 and not (fields and (_is_record(X) or _has_column_for(inputs, fields))):
         ((name, spec),) = inputs.items()

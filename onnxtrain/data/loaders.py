@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
-import numpy as np
 from scipy.sparse import issparse
 
 from onnxtrain.data.conversion import column_names
+from onnxtrain.data.dask import is_dask
 from onnxtrain.errors import shortened
 
 # The parts of a DataLoader that may shuffle or augment by the epoch.
@@ -27,13 +27,15 @@ class Loader:
     """The user's batches. What is read ahead is kept for its epoch, so that no batch is lost."""
 
     def __init__(self, batches: Iterable[Any], name: str) -> None:
-        plain = isinstance(batches, np.ndarray | Mapping | str) or issparse(batches)
+        plain = isinstance(batches, Mapping | str) or hasattr(batches, "ndim")
         iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
         if plain or column_names(batches) or not iterable:
             raise TypeError(
                 f"{name} must be an iterable of (X, y), such as a DataLoader or a list, not a "
                 f"{type(batches).__name__}. Whole arrays go to fit."
             )
+        if isinstance(batches, tuple) and batches and hasattr(batches[0], "shape"):
+            raise TypeError(f"{name} is one batch, not an iterable of them. Put it in a list.")
         self.name, self._batches = name, batches
         self.one_shot = isinstance(batches, Iterator)
         #: The number of batches in an epoch, once it is known.
@@ -61,9 +63,13 @@ class Loader:
         for part in (self._batches, *(getattr(self._batches, name, None) for name in _PARTS)):
             if callable(set_epoch := getattr(part, "set_epoch", None)):
                 set_epoch(epoch)
-        count = 0
+        count, kinds = 0, set()
         for count, item in enumerate(self._batches, 1):
-            yield _unpacked(item, f"Batch {count - 1} of {self.name}")
+            batch = _unpacked(item, label := f"Batch {count - 1} of {self.name}")
+            kinds.add(batch.sample_weight is None)
+            if len(kinds) > 1:
+                raise ValueError(f"{label} differs from the first in having sample weights or not.")
+            yield batch
         if not count:
             again = " again. It must start afresh each time that it is iterated" * bool(self.length)
             raise ValueError(f"{self.name} gave no batch{again}.")
@@ -84,7 +90,19 @@ def _unpacked(item: Any, label: str) -> Batch:
             f"{label} must be (X, y) or (X, y, sample_weight), but it has {len(parts)} parts: "
             f"{shortened(repr(item), 100)}. Several inputs go in a dict as X."
         )
+    if isinstance(X := parts[0], tuple | list) and any(hasattr(x, "detach") for x in X):
+        # PyTorch collates rows that are lists into a list of columns, which would pass for rows.
+        raise ValueError(
+            f"{label} has a list of tensors as X. Make each row one array, or for several inputs "
+            "a dict with the model's names for them."
+        )
     return Batch(*map(_on_host, parts))
+
+
+def count_rows(X: Any) -> int:
+    if type(X) is dict:
+        return count_rows(next(iter(X.values()), ()))
+    return int(X.shape[0] if getattr(X, "shape", ()) else len(X) if isinstance(X, Sized) else 1)
 
 
 def _on_host(data: Any) -> Any:
@@ -93,4 +111,6 @@ def _on_host(data: Any) -> Any:
         return {name: _on_host(member) for name, member in data.items()}
     if hasattr(data, "detach"):  # A tensor of PyTorch's, which may be on a GPU or need a gradient.
         data = data.detach().cpu().numpy()
-    return copy.deepcopy(list(data) if isinstance(data, tuple) else data)
+    if isinstance(data, tuple | list):
+        return [_on_host(member) for member in data]
+    return data.compute() if is_dask(data) else copy.deepcopy(data)

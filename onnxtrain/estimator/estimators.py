@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, SupportsIndex, TypeAlias
@@ -25,6 +25,7 @@ from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.outputs.predictions import Predictions
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
+from onnxtrain.estimator.stream.survey import survey
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.model.selection import Selection
@@ -264,6 +265,30 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         or ``head="extend"``.
         """
         return self._fit(FitData(X, y, sample_weight, classes=classes), warm=True, partial=True)
+
+    def fit_batches(
+        self, batches: Iterable[Any], validation: Iterable[Any] | None = None, classes: Any = None
+    ) -> Self:
+        """Train as `fit` does, on batches that are read afresh in each epoch.
+
+        Their shapes may change from one to the next. The loader sets their size and their order.
+
+        Parameters
+        ----------
+        batches : iterable
+            A PyTorch DataLoader, a list, or anything else that can be iterated again, of ``(X, y)``
+            or ``(X, y, sample_weight)``. An iterator serves for ``max_iter=1``. Any method
+            ``set_epoch`` of it, or of its sampler or dataset, is called before each epoch.
+        validation : iterable, optional
+            Such batches for `validation_losses_`, `scoring` and early stopping.
+        classes : array-like, optional
+            Every label, or for several outputs a dict of such lists. Without it, a model that has
+            to learn its labels reads `batches` once more to find them.
+        """
+        previous = vars(self).get("_fitted") if self.warm_start else None
+        epoch = previous.state.epoch if previous else 0
+        data = survey(Settings.of(self), batches, validation, classes, epoch, previous is None)
+        return self._fit(data, warm=self.warm_start)
 
     def _fit(self, data: FitData, warm: bool, partial: bool = False) -> Self:
         settings = Settings.of(self, partial)

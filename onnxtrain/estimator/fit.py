@@ -1,6 +1,6 @@
 """Run a fit: find its checkpoint and its trainer, train, and review the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,8 @@ from onnxtrain.backward.ort_training import ort_training_gradients
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.conversion import refuse_changing_rows
 from onnxtrain.data.split import Split
+from onnxtrain.data.stream import Assorted, Stream, sample_of
+from onnxtrain.data.tables import RowType
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fingerprint import entry_name, older_entries
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -18,6 +20,9 @@ from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
+from onnxtrain.estimator.stream.fingerprint import stream_entry_name
+from onnxtrain.estimator.stream.prepare import prepare_stream
+from onnxtrain.estimator.stream.survey import Surveyed
 from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.training.callbacks import ProgressBar
 from onnxtrain.training.checkpoint import Checkpoint
@@ -57,14 +62,21 @@ def fit_model(
         refuse_changing_rows("X", given.X)
         refuse_changing_rows("y", given.y)
     model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
-    same = previous and trainer and model.network is previous.network
-    if same and trainer and previous and trainer.frozen:  # It was compiled for one shape.
-        same = model.row_shapes == previous.row_shapes
-    trainer = trainer_for(model, settings, data.train, trainer if same else None)
-    features = data.train.dataset.features
+    sample, kept = (
+        sample_of(data.train),
+        trainer if _may_reuse(settings, model, previous, trainer) else None,
+    )
+    trainer, features = (
+        trainer_for(model, settings, sample, kept),
+        next(sample.parts()).dataset.features,
+    )
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
+    streamed = isinstance(data.train, Stream)
+    trainer.expect(data.train.shapes if streamed else [data.train.shape] * settings.partial)
     run = partial(_tune_and_train, settings, given, checkpoint)
-    if sparse := sparse_trainer(trainer, model.schedule, model.state, data, saved):
+    if not streamed and (
+        sparse := sparse_trainer(trainer, model.schedule, model.state, data, saved)
+    ):
         outcome = replace(_by_rows(run, settings, model, sparse, data), trainer=trainer)
     else:
         outcome = run(model, trainer, data)
@@ -74,18 +86,33 @@ def fit_model(
     return outcome
 
 
+def _may_reuse(
+    settings: Settings,
+    model: FittedModel,
+    previous: FittedModel | None,
+    trainer: LocalTrainer | None,
+) -> bool:
+    if previous is None or trainer is None or model.network is not previous.network:
+        return False
+    # A frozen part is compiled for one shape. For a single epoch, another would not pay.
+    return settings.partial or trainer.frozen is None or model.row_shapes == previous.row_shapes
+
+
 def _tune_and_train(
     settings: Settings,
     given: FitData,
     checkpoint: Checkpoint | None,
     model: FittedModel,
     trainer: LocalTrainer,
-    data: Split[Batches],
+    data: Split[Any],
 ) -> Outcome:
     # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
     judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
     saved = checkpoint.saved if checkpoint else None
-    trainer, start = model.schedule.tune(trainer, model.state, judged, saved)
+    extent = None
+    if isinstance(data.train, Stream):
+        judged, extent = Split(data.train.sample), data.train.extent
+    trainer, start = model.schedule.tune(trainer, model.state, judged, saved, extent)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
     return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
 
@@ -124,22 +151,26 @@ def train_model(
     end, interrupted = train(trainer, state, data, schedule, [each for each in callbacks if each])
     if interrupted is None and not settings.partial:
         try:
-            end = schedule.review(trainer, data.train, start, end)
+            end = schedule.review(trainer, sample_of(data.train), start, end)
         except KeyboardInterrupt:  # It may search for long.
             interrupted = end
         penalized = [end.params[name] for name, p in model.network.params.items() if p.penalized]
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
-    check_result(trainer, start, end, data.train, schedule.step_size(end))
+    check_result(trainer, start, end, sample_of(data.train), schedule.step_size(end))
     model = replace(model, state=schedule.settle(end), conditioning=model.conditioning.unwhitened())
     return Outcome(model, interrupted, checkpoint)
 
 
 def _prepare_with_checkpoint(
     settings: Settings, given: FitData, previous: FittedModel | None
-) -> tuple[FittedModel, Split[Batches], Checkpoint | None]:
+) -> tuple[FittedModel, Split[Any], Checkpoint | None]:
+    streamed = isinstance(given, Surveyed)
+    prepared: Any = prepare_stream if streamed else prepare
+    named: Any = stream_entry_name if streamed else entry_name
     if settings.checkpoint is None:
-        return *prepare(settings, given, previous), None
+        model, data = prepared(settings, given, previous)
+        return model, data, None
     if previous is None and settings.inherits_seed and older_entries(Path(settings.checkpoint)):
         # Release 0.1.0 took no seed from the model, and so stored this fit as an unseeded one.
         older = replace(settings, random_state=None, inherits_seed=False)
@@ -148,12 +179,12 @@ def _prepare_with_checkpoint(
             return found
     # An unseeded fit is fingerprinted with a fixed placeholder seed, and resumes with its own.
     unseeded = previous is None and settings.random_state is None
-    model, data = prepare(settings, given, previous, 0 if unseeded else None)
-    name = entry_name(Path(settings.checkpoint), model, data, [settings.autodiff, unseeded])
+    model, data = prepared(settings, given, previous, 0 if unseeded else None)
+    name = named(Path(settings.checkpoint), model, data, [settings.autodiff, unseeded])
     checkpoint = Checkpoint(settings.checkpoint, name)
     if unseeded:
         seed = checkpoint.saved.seed if checkpoint.saved else None
-        model, data = prepare(settings, given, previous, seed)
+        model, data = prepared(settings, given, previous, seed)
     return model, data, checkpoint
 
 
@@ -161,12 +192,13 @@ def trainer_for(
     model: FittedModel, settings: Settings, batches: Batches, previous: LocalTrainer | None = None
 ) -> LocalTrainer:
     """Make a trainer. Reuse a `previous` one of the same network if its step graph is unchanged."""
-    backend, rows = settings.backend, batches.dataset.features
+    backend, rows = settings.backend, next(batches.parts()).dataset.features
+    reads: Mapping[str, RowType] | None = rows.types
     if previous is not None and previous.backend == backend:
-        frozen, network = previous.frozen, previous.recipe.network
+        frozen, network, reads = previous.frozen, previous.recipe.network, previous.reads
     elif products := FrozenProducts.find(model.source, model.network, rows):
         previous, frozen, network = None, products, products.lookups.rest
-    elif any(is_paired(output.loss) for output in model.outputs):
+    elif isinstance(batches, Assorted) or any(is_paired(each.loss) for each in model.outputs):
         previous, frozen, network = None, None, model.network
     else:
         previous = None
@@ -175,4 +207,4 @@ def trainer_for(
     recipe = replace(model.recipe, network=network, differentiate=differentiate)
     if previous is not None and previous.recipe.builds_the_same(recipe):
         return previous
-    return LocalTrainer(recipe, backend, frozen, model.network)
+    return LocalTrainer(recipe, backend, frozen, model.network, reads)

@@ -94,12 +94,15 @@ def resolve_penalty(
 
 def warn_of_a_strong_penalty(settings: Settings, source: Source, scale: DataScale) -> None:
     """Warn that the penalty of a small first `partial_fit` stays, however much data follows."""
-    if scale.n_rows >= 200 or settings.penalty is not None:
-        return
-    scales = scale, replace(scale, n_rows=2 * scale.n_rows)
-    now, later = (vars(resolve_penalty(settings, source, each)) for each in scales)
-    if now != later:
+    if scale.n_rows < 200 and depends_on_rows(settings, source, scale):
         warn(
             f"The penalty is set as if the first partial_fit's {scale.n_rows} rows were all "
             "the data, which makes it strong. Give it more rows, or set learning_penalty."
         )
+
+
+def depends_on_rows(settings: Settings, source: Source, scale: DataScale) -> bool:
+    """Tell whether more rows would make the penalty weaker, as they do under scikit-learn's C."""
+    scales = scale, replace(scale, n_rows=2 * scale.n_rows)
+    now, later = (resolve_penalty(settings, source, each) for each in scales)
+    return now is not later and vars(now) != vars(later)

@@ -28,7 +28,7 @@ from onnxtrain.estimator.outputs.opening import (
     weights_of,
 )
 from onnxtrain.estimator.outputs.output import Output, is_paired, key, network_of
-from onnxtrain.estimator.outputs.reading import about, dataset_of, read_all, weighted
+from onnxtrain.estimator.outputs.reading import about, classes_for, dataset_of, read_all, weighted
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened
 from onnxtrain.estimator.warm_start import checked_identity, reopen_model, warm_start
@@ -57,8 +57,8 @@ def prepare(
         identity = checked_identity(settings, previous)
         seed, parts = previous.state.seed, reopen_model(settings, given, previous)
     opened = next(iter(parts.values()))  # It stands for all in what is not about y.
-    for part in parts.values():
-        _check_classes(given.classes, part.coding)
+    for name, part in parts.items():
+        _check_classes(classes_for(name, given.classes), part.coding)
     source, network = _choose_network(settings, parts, previous)
 
     datasets = _datasets(settings, given, source, parts, seed)
@@ -73,14 +73,14 @@ def prepare(
         fresh=opened.fresh,
         drawn=opened.fresh or new_head,
         added=() if opened.fresh else opened.added,
-        minimizes=_minimizes(settings, opened, previous, len(rows)),
+        minimizes=not settings.streamed and _minimizes(settings, opened, previous, len(rows)),
         wants_penalty=settings.penalty is not None,
         partial=settings.partial,
         accumulate_steps=settings.accumulate_steps,
     )
     check_mean(rows.mean_weight)
     for part in parts.values():
-        if part.coding.labels is not None and part.coding.rank == 1:
+        if part.coding.labels is not None and part.coding.rank == 1 and not settings.streamed:
             schedule.check_classes(len(labels_in(part.y)), len(part.coding.labels))
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)

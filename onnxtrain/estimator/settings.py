@@ -35,6 +35,8 @@ class Settings:
     classifies: bool | None
     #: Whether the call is `partial_fit`.
     partial: bool
+    #: Whether the rows at hand are only the first of a loader's.
+    streamed: bool
     model: Any
     #: The last step of a scikit-learn `model`, whose objective is followed.
     predictor: Any
@@ -88,6 +90,7 @@ class Settings:
             "owner": type(estimator).__name__,
             "classifies": estimator._classifies,
             "partial": partial,
+            "streamed": False,
             "predictor": predictor,
             "dtype": _parse_dtype(estimator.dtype),
             "backend": Backend(Device.parse(estimator.device), estimator.n_threads, jit),

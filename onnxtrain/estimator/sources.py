@@ -18,9 +18,9 @@ from onnxtrain.data.sparse import is_wide
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
 from onnxtrain.data.text import Vocabularies
-from onnxtrain.errors import warn
+from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.tasks import stated_task
+from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
@@ -154,6 +154,23 @@ def _open_sklearn(
     check_rows(rows, y)
     coding = Coding(outputs.classes, outputs.rank if classifies else y.ndim, outputs.multilabel)
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
+
+
+def refuse_unfitted_steps(settings: Settings, where: str) -> None:
+    """Refuse what would be fitted on the sample that a model is opened on, and not on all rows."""
+    if is_onnx(settings.model):
+        return
+    steps, _, predictor = objectives.split_pipeline(settings.model)
+    if isinstance(predictor, SEARCHES) and not is_fitted(predictor):
+        raise ValueError(
+            f"{type(predictor).__name__} cannot choose its penalty {where}. Fit it first, "
+            "on a sample, or pass a model whose penalty is set."
+        )
+    if (names := inputs.steps_to_fit(steps)) and not is_fitted(predictor):
+        raise ValueError(
+            f"The pipeline's steps {listed(names)} cannot be fitted {where}. Fit them "
+            "first and wrap each in sklearn.frozen.FrozenEstimator, or transform X yourself."
+        )
 
 
 def _draws(settings: Settings, predictor: Any, matrix: Any) -> bool:

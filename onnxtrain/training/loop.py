@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from onnxtrain.data.split import Split
+from onnxtrain.data.stream import sample_of
 from onnxtrain.errors import ConvergenceError
 from onnxtrain.graph import Array
 from onnxtrain.training.callbacks import Callback, Score, Stopping
@@ -44,7 +45,7 @@ def train(
     progress = partial(_report, callbacks) if callbacks else None
     # Stopping completes an epoch's state, so Ctrl-C before its end falls back on the one before.
     callbacks = [Stopping(schedule, validate, score), *callbacks]
-    with _blaming_the_start(trainer, state, data.train), ExitStack() as begun:
+    with _blaming_the_start(trainer, state, sample_of(data.train)), ExitStack() as begun:
         epoch = trainer.start(state, data.train, progress)
         for callback in callbacks:
             state = callback.on_train_begin(state)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
@@ -13,7 +13,7 @@ from onnxtrain.data.batches import Batches, Stack
 from onnxtrain.data.sparse import Selection
 from onnxtrain.data.split import Split
 from onnxtrain.data.stream import Stream
-from onnxtrain.data.tables import BatchShape, Rows
+from onnxtrain.data.tables import BatchShape, Dataset, Rows, RowType
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.lookups import FrozenProducts
 from onnxtrain.model.network import FrozenPart, Network
@@ -29,6 +29,7 @@ from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe, memory_key, weight_key
 
 _Batches = TypeVar("_Batches", contravariant=True)
+_Loaded = TypeVar("_Loaded", Batches, Stream)
 #: Trains for an epoch at these rates. The result's arrays stay valid until the next has ended.
 Epoch: TypeAlias = Callable[[TrainState, Rates], TrainState]
 #: Hears how many of an epoch's batches are done, and how many there are if that is known.
@@ -59,32 +60,49 @@ class LocalTrainer:
     frozen: FrozenPart | FrozenProducts | None = None
     #: The network with that part, for rows of other sizes than it was compiled for.
     whole: Network | None = None
+    #: The types of the rows that the frozen part was compiled for.
+    reads: Mapping[str, RowType] | None = None
+    #: The shapes that the present fit has announced, if its batches may have any number of them.
+    expected: list[BatchShape] = field(default_factory=list)
     #: What the sparse trainers that stand in for this one have found and compiled.
     shared: dict[Hashable, Any] = field(default_factory=dict)
     _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
 
     @cached_property
     def programs(self) -> Programs:
-        return Programs(partial(_recipe_for, self.recipe, self.frozen, self.whole), self.backend)
+        recipe_for = partial(_recipe_for, self.recipe, self.frozen, self.whole)
+        (programs := Programs(recipe_for, self.backend)).expect(self.expected)
+        return programs
+
+    def expect(self, shapes: Iterable[BatchShape]) -> None:
+        """Announce the first shapes of a loader or of `partial_fit`. Arrays announce none."""
+        self.expected[:] = shapes
+        self.programs.expect(list(self.expected))
 
     def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
         return replace(self, recipe=replace(self.recipe, optimizer=optimizer), shared={})
 
-    def load(self, data: Split[Batches]) -> Split[Batches]:
+    def load(self, data: Split[_Loaded]) -> Split[_Loaded]:
         """Put the rows through the frozen part, if there is one."""
         if (frozen := self.frozen) is None:
             return data
         computed: dict[int, Rows] = {}  # Held-out rows share their features with the others.
 
-        def through(batches: Batches) -> Batches:
-            if batches.dataset.features.types != data.train.dataset.features.types:
-                return batches
-            if id(rows := batches.dataset.features) not in computed:
-                computed[id(rows)] = frozen.of(rows)
-            return replace(batches, dataset=replace(batches.dataset, features=computed[id(rows)]))
+        def through(rows: Dataset, keep: bool = False) -> Dataset:
+            if rows.features.types != self.reads:
+                return rows
+            features = computed.get(id(rows.features)) or frozen.of(rows.features)
+            if keep:
+                computed[id(rows.features)] = features
+            return replace(rows, features=features)
 
-        return Split(through(data.train), data.validation and through(data.validation))
+        def loaded(batches: _Loaded) -> _Loaded:
+            if isinstance(batches, Stream):
+                return batches.mapped(through)
+            return replace(batches, dataset=through(batches.dataset, keep=True))
+
+        return Split(loaded(data.train), data.validation and loaded(data.validation))
 
     def start(
         self, state: TrainState, batches: Batches | Stream, progress: Progress | None = None

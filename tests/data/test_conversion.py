@@ -155,7 +155,7 @@ class Noisy(np.ndarray):
     "data", [Rows(0.5), Rows(0.1), Stored(0.5), X.view(Noisy), {"X": Rows(0.5)}]
 )
 def test_rows_that_change_are_not_read_once_for_all_epochs(data):
-    with pytest.raises(ValueError, match=r"gives other values each time.*partial_fit"):
+    with pytest.raises(ValueError, match=r"gives other values each time.*fit_batches"):
         OrtRegressor(**QUICK).fit(data, Y)
 
 

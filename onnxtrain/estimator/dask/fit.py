@@ -15,12 +15,10 @@ from distributed import Client, Future
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
-from onnxtrain.data.inputs import steps_to_fit
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target
-from onnxtrain.errors import listed
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import check_domain, resolve_penalty
@@ -28,13 +26,11 @@ from onnxtrain.estimator.outputs.output import FileLoss, is_paired
 from onnxtrain.estimator.outputs.reading import by_output
 from onnxtrain.estimator.prepare import batches_of, prepare
 from onnxtrain.estimator.settings import Settings
-from onnxtrain.estimator.sources import FitData
-from onnxtrain.estimator.tasks import guess_classifies, is_onnx
+from onnxtrain.estimator.sources import FitData, refuse_unfitted_steps
+from onnxtrain.estimator.tasks import guess_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
-from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, split_pipeline
-from onnxtrain.model.sklearn.searches import SEARCHES
-from onnxtrain.model.sklearn.source import is_fitted
+from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count
 from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
 from onnxtrain.training.trainer import LocalTrainer
@@ -76,18 +72,8 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
             "checkpoint does not work with Dask collections. Leave it at None: Dask repeats the "
             "work of a lost worker, and warm_start=True continues a pickled estimator."
         )
-    if previous is None and not is_onnx(settings.model):
-        steps, _, predictor = split_pipeline(settings.model)
-        if isinstance(predictor, SEARCHES) and not is_fitted(predictor):
-            raise ValueError(
-                f"{type(predictor).__name__} cannot choose its penalty on a cluster. Fit it first, "
-                "on a sample, or pass a model whose penalty is set."
-            )
-        if (names := steps_to_fit(steps)) and not is_fitted(predictor):
-            raise ValueError(
-                f"The pipeline's steps {listed(names)} cannot be fitted on a cluster. Fit them "
-                "first and wrap each in sklearn.frozen.FrozenEstimator, or transform X with Dask."
-            )
+    if previous is None:
+        refuse_unfitted_steps(settings, "on a cluster")
 
 
 def _start(

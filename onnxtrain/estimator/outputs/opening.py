@@ -10,7 +10,7 @@ import numpy as np
 from onnxtrain.data.targets import Coding, require_target
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.outputs.output import FileLoss, is_paired
-from onnxtrain.estimator.outputs.reading import Reader, about, by_output, check_names
+from onnxtrain.estimator.outputs.reading import Reader, about, by_output, check_names, classes_for
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import (
     FitData,
@@ -81,7 +81,8 @@ def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> P
             if _is_special(own.loss):
                 parts[name] = _open_without_target(own, loaded, ys[name])
             else:
-                parts[name] = open_output(own, loaded, replace(data, y=ys[name]), rng)
+                part = FitData(data.X, ys[name], classes=classes_for(name, data.classes))
+                parts[name] = open_output(own, loaded, part, rng)
     sources = [cast(OnnxSource, part.source) for part in parts.values()]
     notes = [note for source in sources for note in source.notes]
     for note in dict.fromkeys(

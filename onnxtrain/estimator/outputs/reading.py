@@ -118,6 +118,13 @@ def weighted(data: Dataset, sample_weight: Array | None, factors: Array | None) 
     return Dataset(data.features, data.targets, row_weights(data.targets, sample_weight, factors))
 
 
+def classes_for(name: str | None, classes: Any) -> Any:
+    """Give an output's part of the argument `classes`."""
+    if classes is not None and isinstance(classes, Mapping) != (name is not None):
+        raise ValueError("classes must be a dict by output if y is one, and else a list of labels.")
+    return classes.get(name) if isinstance(classes, Mapping) else classes
+
+
 def check_names(names: Collection[str | None], given: Collection[str], parameter: str) -> None:
     if unknown := [name for name in given if name not in names]:
         known = f"the outputs to train are {listed(names)}" if None not in names else "y is no dict"

@@ -115,7 +115,8 @@ class AutoRate(Schedule):
     ) -> tuple[LocalTrainer, TrainState]:
         if not self.needs_tuning(state):
             return trainer, state
-        layers = OuterLayers(trainer, batches := data.train)
+        batches = data.train
+        layers = OuterLayers(trainer, next(batches.parts()))
         whole = len(batches.dataset) >= (n_rows or 0)
         convex = bool(layers.only and self.minimizes and whole and not self.partial)
         plan = Plan(convex=convex, bias_gain=1.0 if self.drawn or convex else _BIAS_GAIN)

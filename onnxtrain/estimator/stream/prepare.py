@@ -1,0 +1,99 @@
+"""Open a model on a loader's first batches, and make the streams that it trains on."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnxtrain.data.loaders import Batch, count_rows
+from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.sparse import wide_matrices
+from onnxtrain.data.split import Split
+from onnxtrain.data.stream import Stream
+from onnxtrain.data.tables import Dataset
+from onnxtrain.errors import warn
+from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.objectives import check_domain, depends_on_rows, resolve_penalty
+from onnxtrain.estimator.outputs.opening import refuse_weights
+from onnxtrain.estimator.outputs.reading import dataset_of, read_all, weighted
+from onnxtrain.estimator.prepare import prepare
+from onnxtrain.estimator.settings import Settings
+from onnxtrain.estimator.sources import refuse_unfitted_steps
+from onnxtrain.estimator.stream.survey import Surveyed, Tally
+from onnxtrain.estimator.tasks import is_onnx
+from onnxtrain.graph import Array
+from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count
+
+
+def prepare_stream(
+    settings: Settings, given: Surveyed, previous: FittedModel | None, seed: int | None = None
+) -> tuple[FittedModel, Split[Stream]]:
+    """Do what `prepare` does, with the labels and the scale of all that the survey has seen."""
+    if previous is None:
+        refuse_unfitted_steps(settings, "on batches")
+    if settings.rule and getattr(settings.rule, "lazy", False):
+        raise ValueError("lazy=True does not work with fit_batches. Use fit or partial_fit.")
+    size = count_rows(given.first[0].X)
+    if settings.batch_size not in (None, size):
+        warn(f"batch_size={settings.batch_size} has no effect: the loader's batches have {size}.")
+    streamed = replace(settings, batch_size=size, streamed=True)
+    model, _ = prepare(streamed, given, previous, seed)
+    drawn = settings.head or (not is_onnx(settings.model) and model.schedule.fresh)
+    if drawn and not (previous or given.whole) and given.classes is None and model.coding.by_index:
+        raise ValueError("An iterator cannot be searched for its labels beforehand. Pass classes.")
+
+    factors, mean_weight = _weigh(settings, model, given.tally)
+    if previous is None:
+        check_mean(mean_weight)
+        scale = DataScale(given.tally.n_rows, size, mean_weight, model.scale.residual)
+        model = replace(model, scale=scale, penalty=resolve_penalty(settings, model.source, scale))
+        if not given.whole and depends_on_rows(settings, model.source, scale):
+            warn(
+                f"An iterator cannot be counted, so the penalty is set as if its first "
+                f"{scale.n_rows} rows were all the data, which makes it strong. Set "
+                "learning_penalty, or pass something that can be read again."
+            )
+    encode = partial(_encode, model, factors)
+    train = Stream.of(given.loader, encode, given.first)
+    train = train.mapped(lambda data: data.scaled(model.scale.mean_weight))
+    if given.held is None:
+        return model, Split(train)
+    return model, Split(train, _with_unit_weights(Stream.of(given.held, encode, given.first_held)))
+
+
+def _weigh(settings: Settings, model: FittedModel, tally: Tally) -> tuple[Array | None, float]:
+    """Find the factor of each class, and the mean of the rows' weights."""
+    counts, totals = np.transpose(list(tally.totals.values()))
+    if settings.class_weight is None:
+        return None, float(totals.sum() / tally.n_rows)
+    targets = model.coding.encode(np.array(list(tally.totals)), model.source.dtype)
+    counted = counts if balances_by_count(settings.predictor) else totals
+    factors = class_weights(settings.class_weight, model.coding, targets, counted)
+    by_label: Any = row_weights(targets, totals, factors)
+    return factors, float(by_label.sum() / tally.n_rows)
+
+
+def _encode(model: FittedModel, factors: Array | None, batch: Batch) -> Dataset:
+    rows, readers = model.read(batch.X), model.readers(model.schema)
+    if wide_matrices(rows):
+        raise ValueError(
+            "X is a wide sparse matrix, which fit_batches would have to make dense. Use fit, or "
+            "call partial_fit on each batch."
+        )
+    model.network.check_rows(len(rows), "the number of rows in a batch")
+    data = dataset_of(readers, rows, read_all(readers, rows, batch.y))
+    for output in model.outputs:
+        check_domain(output.term, data)
+    if (sample_weight := read_sample_weight(batch.sample_weight, len(rows))) is not None:
+        refuse_weights(model.source)
+    return weighted(data, sample_weight, factors)
+
+
+def _with_unit_weights(held: Stream) -> Stream:
+    """Scale any weights of the validation rows to a mean of 1, which takes a pass over them."""
+    if all(part.dataset.sample_weight is None for part in held.sample.parts()):
+        return held
+    means, sizes = zip(*((p.dataset.mean_weight, p.size) for p in held.parts()), strict=True)
+    mean = float(np.average(means, weights=sizes))
+    return held.mapped(lambda data: data.scaled(mean or 1))
