@@ -39,15 +39,10 @@ class Programs:
     _shared_losses: dict[Hashable, Sharing[BatchLosses]] = field(default_factory=dict, init=False)
 
     def expect(self, shapes: Sequence[BatchShape]) -> None:
-        """Begin a fit with the shapes of a loader's first batches, or with none for arrays.
-
-        Earlier shapes are forgotten, so that the fit has the programs and the bits of a first one.
-        """
-        self._expected, self._shared_steps, self._shared_losses = [*dict.fromkeys(shapes)], {}, {}
-
-    def expect_more(self, shape: BatchShape) -> None:
-        """Go on with batches of this shape, which others may follow."""
-        self._expected = self._expected or [shape]
+        """Take note of the first shapes of a fit whose shapes may vary, or of none for arrays."""
+        self._expected = [*dict.fromkeys(shapes)]
+        if not shapes:
+            self._shared_steps, self._shared_losses = {}, {}
 
     def step(self, shape: BatchShape) -> Program:
         """Give a program for batches of this shape, with the sizes of its feeds in `batch`."""
