@@ -20,6 +20,7 @@ from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.lookups import Lookups
 from onnxtrain.runtime import CPU, Backend
 from onnxtrain.runtime.cache import cached
+from onnxtrain.runtime.program import flush_denormals
 from onnxtrain.training.optimizer import COUNT
 from onnxtrain.training.pacing import Rates, step_controls
 from onnxtrain.training.sparse.compaction import IDLE, Compaction
@@ -44,7 +45,6 @@ _T = TypeVar("_T")
 _LOADED_STEPS, _LOADED_ENTRIES = 64, 2**19
 # About what a step costs outside its graphs: once, and for each weight of a row that it reads.
 _STEP_SECONDS, _WEIGHT_SECONDS = 1e-4, 5e-9
-_FLUSH_STEPS = 128
 # The gradient on all rows takes at most this many at a time.
 _LARGE_BATCH = 2**14
 
@@ -217,8 +217,8 @@ class SparseTrainer(LocalTrainer):
             standing += float(tensors.get("after", 0)) - float(tensors.get("before", 0))
             if not math.isfinite(total):
                 return total
-            if not tensors[COUNT] % _FLUSH_STEPS:
-                self._flush_denormals(buffers)
+            count = int(tensors[COUNT])
+            flush_denormals(self._decaying(buffers), range(count - 1, count))
             if report:
                 report()
         if decay:
@@ -254,15 +254,13 @@ class SparseTrainer(LocalTrainer):
                 feeds = {key: np.asarray(x)[step] for key, x in stacked.items()}
                 yield graph, feeds, {name: each[step] for name, each in parts.items()}
 
-    def _flush_denormals(self, buffers: SparseState) -> None:
-        """Zero what decays in every step, before it gets so small as to be slow."""
-        tiny = np.finfo(self.recipe.network.dtype).tiny * 1e12
-        whole = [table.state for table in buffers.tables.values() if self.skipping.whole]
-        for array in (array for state in whole for array in state.values()):
-            array *= np.abs(array) > tiny
+    def _decaying(self, buffers: SparseState) -> Iterator[Array]:
+        """Yield the arrays that may decay in every step, which skipped rows do not."""
+        for table in buffers.tables.values() if self.skipping.whole else ():
+            yield from table.state.values()
         for key, name in self._update.memory.items():
             if name not in buffers.tables:
-                buffers.tensors[key] = buffers.tensors[key] * (np.abs(buffers.tensors[key]) > tiny)
+                yield buffers.tensors[key]
 
     def seconds_per_step(self, batches: Batches) -> float:
         features = batches.dataset.features
