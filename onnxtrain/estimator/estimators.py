@@ -21,6 +21,8 @@ from onnxtrain.estimator.export.protocol import declare_outputs, register_later
 from onnxtrain.estimator.fit import fit_model
 from onnxtrain.estimator.fitted import blank
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.monitoring.monitor import Monitor
+from onnxtrain.estimator.monitoring.ragged import RaggedPredictions
 from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.outputs.predictions import Predictions
 from onnxtrain.estimator.settings import Settings
@@ -86,7 +88,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         None runs every epoch.
     n_iter_no_change : int, default=10
     early_stopping : bool, default=False
-        Whether the validation loss decides when to stop, and the best epoch's weights are kept.
+        Whether the validation loss, or `scoring`, decides when to stop, and the best epoch's
+        weights are kept.
     validation_fraction : float, default=0.1
         The share of rows held out for early stopping, unless `fit` is given `X_val`.
     class_weight : dict, "balanced" or None, default=None
@@ -133,7 +136,9 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
     accumulate_steps : int, default=1
         This many batches make one update, which equals that of one large batch.
     scoring : str, callable or None, default=None
-        A scikit-learn scorer for the validation rows. Early stopping then follows it.
+        The name of a scikit-learn scorer, or a function ``(estimator, X, y)`` whose result is
+        higher for a better model. It is computed on the validation rows after each epoch, and
+        early stopping then follows it.
 
     Attributes
     ----------
@@ -147,6 +152,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         Each epoch's mean objective, taken before each batch's update.
     validation_losses_ : ndarray
         Each epoch's mean validation loss, without the penalty. Empty without validation data.
+    validation_scores_ : ndarray
+        Each epoch's result of `scoring`. Empty without it.
     n_iter_ : int
         The number of epochs run, including those of the fits that were continued.
     classes_ : ndarray
@@ -248,7 +255,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
             named "loss" needs none.
         sample_weight : array-like of shape (n_samples,), optional
         X_val, y_val : optional
-            Data for `validation_losses_` and early stopping.
+            Data for `validation_losses_`, `scoring` and early stopping.
         """
         return self._fit(FitData(X, y, sample_weight, X_val, y_val), warm=self.warm_start)
 
@@ -292,7 +299,11 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
 
     def _fit(self, data: FitData, warm: bool, partial: bool = False) -> Self:
         settings = Settings.of(self, partial)
-        previous = vars(self).get("_fitted") if warm else None
+        Monitor.run(self, settings, data, lambda monitor: self._train(settings, monitor, warm))
+        return self
+
+    def _train(self, settings: Settings, monitor: Monitor, warm: bool) -> None:
+        data, previous = monitor.given, vars(self).get("_fitted") if warm else None
         previous = previous and replace(previous, schema=self._input_schema())
         if previous is None and (
             note := note_on_ignored(settings.predictor, settings.owner, vars(self))
@@ -301,12 +312,13 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         if has_dask(*vars(data).values()):
             from onnxtrain.estimator.dask.fit import fit_on_cluster  # It needs the extra.
 
+            if monitor.task:
+                raise ValueError("Callbacks do not work with Dask collections.")
             outcome = fit_on_cluster(settings, data, previous)
         else:
-            outcome = fit_model(settings, data, previous, vars(self).get("_trainer"))
+            outcome = fit_model(settings, data, previous, vars(self).get("_trainer"), monitor)
         self._keep(outcome.model, outcome.trainer)
         outcome.close()
-        return self
 
     # Using the trained model
 
@@ -371,7 +383,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
 
     def _predictions(self) -> Predictions:
         backend = Backend(Device.parse(self.device), self.n_threads)
-        return Predictions(self._fitted_model, self._predictors, self._input_schema(), backend)
+        model, schema = self._fitted_model, self._input_schema()
+        return RaggedPredictions(model, self._predictors, schema, backend)
 
     def get_trained_onnx(self) -> onnx.ModelProto:
         """Make a new ONNX model with the trained weights.

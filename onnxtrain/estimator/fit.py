@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnxtrain.backward import gradients
 from onnxtrain.backward.ort_training import ort_training_gradients
@@ -16,6 +16,8 @@ from onnxtrain.data.tables import RowType
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fingerprint import entry_name, older_entries
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.monitoring.monitor import Monitor, Watched
+from onnxtrain.estimator.monitoring.scoring import check_scorer, describe
 from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.prepare import prepare
 from onnxtrain.estimator.settings import Settings
@@ -31,6 +33,9 @@ from onnxtrain.training.sparse.choice import is_linear, sparse_trainer
 from onnxtrain.training.sparse.trainer import SparseTrainer
 from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
+
+#: Makes a whole model of one whose tables hold only the rows that the data reads.
+_Widen: TypeAlias = Callable[[FittedModel], FittedModel]
 
 
 @dataclass(frozen=True)
@@ -55,29 +60,31 @@ class Outcome:
 
 
 def fit_model(
-    settings: Settings, given: FitData, previous: FittedModel | None, trainer: LocalTrainer | None
+    settings: Settings,
+    given: FitData,
+    previous: FittedModel | None,
+    trainer: LocalTrainer | None,
+    monitor: Monitor | None = None,
 ) -> Outcome:
     """Train in this process. To continue a fit, give its model as `previous`, and its `trainer`."""
     if not settings.partial and settings.max_iter > 1:
         refuse_changing_rows("X", given.X)
         refuse_changing_rows("y", given.y)
     model, data, checkpoint = _prepare_with_checkpoint(settings, given, previous)
-    sample, kept = (
-        sample_of(data.train),
-        trainer if _may_reuse(settings, model, previous, trainer) else None,
-    )
-    trainer, features = (
-        trainer_for(model, settings, sample, kept),
-        next(sample.parts()).dataset.features,
-    )
+    if settings.scoring:
+        check_scorer(settings.scoring, model.outputs)
+    sample, reuses = sample_of(data.train), _may_reuse(settings, model, previous, trainer)
+    trainer = trainer_for(model, settings, sample, trainer if reuses else None)
+    features = next(sample.parts()).dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
     streamed = isinstance(data.train, Stream)
     trainer.expect(data.train.shapes if streamed else [data.train.shape] * settings.partial)
-    run = partial(_tune_and_train, settings, given, checkpoint)
-    if not streamed and (
-        sparse := sparse_trainer(trainer, model.schedule, model.state, data, saved)
-    ):
-        outcome = replace(_by_rows(run, settings, model, sparse, data), trainer=trainer)
+    run = partial(_tune_and_train, settings, given, checkpoint, monitor)
+    sparse = None if streamed else sparse_trainer(trainer, model.schedule, model.state, data, saved)
+    if sparse:
+        compact = replace(model, state=sparse.compaction.narrow_state())
+        data, widen = _for_tables(settings, model, sparse, data), partial(_widened, model, sparse)
+        outcome = replace(run(compact, sparse, data, widen), trainer=trainer)
     else:
         outcome = run(model, trainer, data)
     if not settings.partial:  # Its small steps may yet add up.
@@ -102,9 +109,11 @@ def _tune_and_train(
     settings: Settings,
     given: FitData,
     checkpoint: Checkpoint | None,
+    monitor: Monitor | None,
     model: FittedModel,
     trainer: LocalTrainer,
     data: Split[Any],
+    widen: _Widen | None = None,
 ) -> Outcome:
     # Rows that we held out are too few to plan by, and the user's may be meant only to be watched.
     judged = data if settings.early_stopping and given.X_val is not None else Split(data.train)
@@ -114,27 +123,26 @@ def _tune_and_train(
         judged, extent = Split(data.train.sample), data.train.extent
     trainer, start = model.schedule.tune(trainer, model.state, judged, saved, extent)
     model = replace(model, state=start, conditioning=trainer.recipe.optimizer.conditioning)
-    return replace(train_model(settings, model, trainer, data, checkpoint), trainer=trainer)
+    outcome = train_model(settings, model, trainer, data, checkpoint, monitor, widen)
+    return replace(outcome, trainer=trainer)
 
 
-def _by_rows(
-    run: Callable[[FittedModel, LocalTrainer, Split[Batches]], Outcome],
-    settings: Settings,
-    model: FittedModel,
-    trainer: SparseTrainer,
-    data: Split[Batches],
-) -> Outcome:
-    """Run a fit on the rows of its tables that the data reads, and put those back afterwards."""
-    compaction, batches = trainer.compaction, data.train
-    if settings.batch_size is None and is_linear(trainer.lookups):
-        size = model.schedule.sparse_batch_size(batches.size, len(batches.dataset))
-        data = replace(data, train=replace(batches, size=size))
-    outcome = run(replace(model, state=compaction.narrow_state()), trainer, data)
-    conditioning = model.conditioning
-    if (tuned := outcome.model.conditioning) is not trainer.recipe.optimizer.conditioning:
-        conditioning = compaction.widen_conditioning(tuned)
-    state = compaction.widen_state(outcome.model.state)
-    return replace(outcome, model=replace(outcome.model, state=state, conditioning=conditioning))
+def _for_tables(
+    settings: Settings, model: FittedModel, trainer: SparseTrainer, data: Split[Batches]
+) -> Split[Batches]:
+    """Adjust a batch size of "auto" to a linear model on a sparse matrix."""
+    if settings.batch_size is not None or not is_linear(trainer.lookups):
+        return data
+    size = model.schedule.sparse_batch_size(data.train.size, len(data.train.dataset))
+    return replace(data, train=replace(data.train, size=size))
+
+
+def _widened(start: FittedModel, trainer: SparseTrainer, compact: FittedModel) -> FittedModel:
+    """Put back the rows of the tables that a fit from `start` has trained."""
+    compaction, conditioning = trainer.compaction, start.conditioning
+    if compact.conditioning is not trainer.recipe.optimizer.conditioning:
+        conditioning = compaction.widen_conditioning(compact.conditioning)
+    return replace(compact, state=compaction.widen_state(compact.state), conditioning=conditioning)
 
 
 def train_model(
@@ -143,13 +151,23 @@ def train_model(
     trainer: Trainer[Any],
     data: Split[Any],
     checkpoint: Checkpoint | None,
+    monitor: Monitor | None = None,
+    widen: _Widen | None = None,
 ) -> Outcome:
     """Train with any trainer, and judge the result against the start that `model` holds."""
     start, schedule = model.state, model.schedule
-    callbacks = [ProgressBar(schedule.length(start)) if settings.verbose else None, checkpoint]
+
+    def ending(state: TrainState) -> FittedModel:
+        conditioning = model.conditioning.unwhitened()
+        ended = replace(model, state=schedule.settle(state), conditioning=conditioning)
+        return widen(ended) if widen else ended
+
+    data, hooks, score = monitor.watch(model, trainer, data, ending) if monitor else Watched(data)
+    bar = ProgressBar(schedule.length(start)) if settings.verbose else None
+    callbacks = [each for each in (bar, *hooks, checkpoint) if each]
     state = (checkpoint and checkpoint.saved) or start
-    end, interrupted = train(trainer, state, data, schedule, [each for each in callbacks if each])
-    if interrupted is None and not settings.partial:
+    end, interrupted = train(trainer, state, data, schedule, callbacks, score)
+    if interrupted is None and not (settings.partial or end.stopped):
         try:
             end = schedule.review(trainer, sample_of(data.train), start, end)
         except KeyboardInterrupt:  # It may search for long.
@@ -158,8 +176,7 @@ def train_model(
         if model.penalty.l1 and penalized and not any(weight.any() for weight in penalized):
             warn(f"The L1 penalty, l1={model.penalty.l1:g}, set every weight to zero. Lower it.")
     check_result(trainer, start, end, sample_of(data.train), schedule.step_size(end))
-    model = replace(model, state=schedule.settle(end), conditioning=model.conditioning.unwhitened())
-    return Outcome(model, interrupted, checkpoint)
+    return Outcome(ending(end), interrupted, checkpoint)
 
 
 def _prepare_with_checkpoint(
@@ -180,7 +197,8 @@ def _prepare_with_checkpoint(
     # An unseeded fit is fingerprinted with a fixed placeholder seed, and resumes with its own.
     unseeded = previous is None and settings.random_state is None
     model, data = prepared(settings, given, previous, 0 if unseeded else None)
-    name = named(Path(settings.checkpoint), model, data, [settings.autodiff, unseeded])
+    scorer = [describe(settings.scoring)] if settings.scoring else []
+    name = named(Path(settings.checkpoint), model, data, [settings.autodiff, unseeded, *scorer])
     checkpoint = Checkpoint(settings.checkpoint, name)
     if unseeded:
         seed = checkpoint.saved.seed if checkpoint.saved else None

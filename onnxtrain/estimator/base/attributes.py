@@ -88,6 +88,10 @@ class FittedAttributes:
         return np.array(self._fitted_model.state.validation_losses)
 
     @property
+    def validation_scores_(self) -> Array:
+        return np.array(self._fitted_model.state.validation_scores)
+
+    @property
     def n_iter_(self) -> int:
         return self._fitted_model.state.epoch
 

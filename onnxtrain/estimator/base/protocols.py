@@ -1,4 +1,4 @@
-"""scikit-learn's protocols: tags, cloning and nested parameters."""
+"""scikit-learn's protocols: tags, cloning, callbacks and nested parameters."""
 
 import copy
 from collections import defaultdict
@@ -11,12 +11,13 @@ from sklearn.utils import ClassifierTags, RegressorTags, Tags
 
 from onnxtrain.estimator import tasks
 from onnxtrain.estimator.base.attributes import FittedAttributes
+from onnxtrain.estimator.base.callbacks import CallbackSupportMixin
 from onnxtrain.estimator.warm_start import architecture
 from onnxtrain.model.sklearn.objectives import split_pipeline
 from onnxtrain.model.sklearn.source import is_fitted
 
 
-class Protocols(FittedAttributes, BaseEstimator):
+class Protocols(FittedAttributes, CallbackSupportMixin, BaseEstimator):
     """An estimator whose task follows from its parameters, and whose `model` may be fitted."""
 
     #: Fixed by OrtClassifier and OrtRegressor.
