@@ -312,9 +312,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         if has_dask(*vars(data).values()):
             from onnxtrain.estimator.dask.fit import fit_on_cluster  # It needs the extra.
 
-            if monitor.task:
-                raise ValueError("Callbacks do not work with Dask collections.")
-            outcome = fit_on_cluster(settings, data, previous)
+            outcome = fit_on_cluster(settings, data, previous, monitor)
         else:
             outcome = fit_model(settings, data, previous, vars(self).get("_trainer"), monitor)
         self._keep(outcome.model, outcome.trainer)

@@ -221,3 +221,16 @@ OrtRegressor(max_iter=1).set_callbacks().fit([[0], [1]], [0, 1]).set_callbacks(o
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ImportError: Callbacks need scikit-learn 1.9" in result.stderr
+
+
+@needs_callbacks
+@pytest.mark.slow
+def test_callbacks_watch_and_stop_a_fit_on_a_cluster():
+    distributed, da = (pytest.importorskip(name) for name in ("distributed", "dask.array"))
+    monitor, rows = ScoringMonitor(scoring="accuracy"), da.from_array(X, chunks=(45, 4))
+    estimator = OrtClassifier(**EXACT).set_callbacks(monitor, Recorder(last=1))
+    options = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.Client(processes=False, n_workers=1, **options):
+        estimator.fit(rows, da.from_array(CODES, chunks=45))
+    assert estimator.n_iter_ == 2
+    assert scores_by_epoch(monitor, "accuracy")[1] == estimator.score(X, CODES)

@@ -21,6 +21,7 @@ from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.monitoring.monitor import Monitor
 from onnxtrain.estimator.objectives import check_domain, resolve_penalty
 from onnxtrain.estimator.outputs.output import FileLoss, is_paired
 from onnxtrain.estimator.outputs.reading import by_output
@@ -42,7 +43,9 @@ Parts: TypeAlias = Sequence[Any]
 _SAMPLE_BATCHES, _SAMPLE_ROWS, _SAMPLE_BYTES = 52, 2000, 2**28
 
 
-def fit_on_cluster(settings: Settings, given: FitData, previous: FittedModel | None) -> Outcome:
+def fit_on_cluster(
+    settings: Settings, given: FitData, previous: FittedModel | None, monitor: Monitor
+) -> Outcome:
     """Do what `fit_model` does, where the rows are."""
     _check(settings, given, previous)
     with current_client() as client:
@@ -50,7 +53,7 @@ def fit_on_cluster(settings: Settings, given: FitData, previous: FittedModel | N
         rows = ShardedBatches(job.batch_size, settings.shuffle, settings.accumulate_steps)
         validates = given.X_val is not None or settings.early_stopping
         data = Split(rows, replace(rows, held_out=True) if validates else None)
-        return train_model(settings, job.model, trainer, data, checkpoint=None)
+        return train_model(settings, job.model, trainer, data, checkpoint=None, monitor=monitor)
 
 
 def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> None:
