@@ -13,10 +13,12 @@ from onnxtrain.data.targets import Coding
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
 from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer as Estimator
+from onnxtrain.estimator.outputs.frames import frame_coding
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.values import look_past
+from onnxtrain.learning import CTCLearningLoss
 from onnxtrain.model.metadata import revise_entry
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -111,6 +113,8 @@ class SavedModel:
     def coding(self, source: OnnxSource) -> Coding:
         """Work out how scores turn into predictions, when there are no targets to tell."""
         record, shape = self.record, source.batching.row_shape
+        if isinstance(record.loss, CTCLearningLoss):
+            return frame_coding(source, record.loss.blank)
         by_position = sum(size > 1 for size in shape) > 1
         if record.link is not None:
             coding = Coding(None, record.rank, record.indicators, record.class_axis)
@@ -140,6 +144,8 @@ class SavedModel:
 
     def settings(self, **parameters: Any) -> Settings:
         """Check the estimator's `parameters` for this model, and fill in the defaults."""
+        if isinstance(parameters.get("learning_loss", self.record.loss), CTCLearningLoss):
+            raise ValueError("With CTC, the command line only predicts. Use OrtClassifier.")
         kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
         parameters |= {"output": self.record.output, "constant_inputs": self.record.constant_inputs}
         return Settings.of(kind(self.prepared.original, **parameters))

@@ -38,8 +38,11 @@ def class_weights(
     if coding.labels is None or coding.rank > 1:
         raise ValueError("class_weight needs a classifier with one label for each row.")
     if isinstance(class_weight, str):
-        codes = target.take(slice(None))[TARGET].ravel()
-        totals = np.bincount(codes, sample_weight, len(coding.labels))
+        codes = target.take(slice(None))[TARGET]
+        if codes.dtype.kind == "f":  # A soft label counts in part for each class.
+            totals = codes.sum(0, np.float64) if sample_weight is None else sample_weight @ codes
+        else:
+            totals = np.bincount(codes.ravel(), sample_weight, len(coding.labels))
         # Unlike scikit-learn's, this copes with classes of the model that y does not have.
         mean = totals.sum() / np.count_nonzero(totals)
         return np.asarray(mean / np.where(totals, totals, np.inf))
@@ -57,7 +60,8 @@ def class_weights(
 def row_weights(target: Rows, sample_weight: Array | None, factors: Array | None) -> Array | None:
     if factors is None:
         return sample_weight
-    by_class: Array = factors[target.take(slice(None))[TARGET].ravel()]
+    codes = target.take(slice(None))[TARGET]
+    by_class: Array = codes @ factors if codes.dtype.kind == "f" else factors[codes.ravel()]
     return by_class if sample_weight is None else by_class * sample_weight
 
 

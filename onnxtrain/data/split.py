@@ -35,7 +35,8 @@ def hold_out(
     n_held = count_held(fraction, len(data), group)
     codes = None
     if coding and coding.labels is not None and coding.rank == 1:
-        codes = data.targets.take(slice(None))[TARGET].ravel()
+        codes = data.targets.take(slice(None))[TARGET]
+        codes = codes.argmax(1) if codes.dtype.kind == "f" else codes.ravel()
         counts = np.unique(codes, return_counts=True)[1]
         if counts.min() < 2 or len(counts) > min(n_held, len(data) - n_held):
             codes = None

@@ -23,6 +23,8 @@ class Stream:
     sample: Batches
     #: The shapes of those batches.
     shapes: list[BatchShape]
+    #: Hands on an epoch's batches, and may judge them as a whole.
+    audit: Callable[[Iterator[Batches]], Iterator[Batches]] = iter
 
     @classmethod
     def of(cls, loader: Loader, encode: Callable[[Batch], Dataset], first: Iterable[Batch]) -> Self:
@@ -42,7 +44,7 @@ class Stream:
 
     def parts(self, epoch: int = 0) -> Iterator[Batches]:
         """Read the loader for an epoch, and yield each batch as a dataset of its own."""
-        return _encoded(self.loader, self.encode, self.loader.read(epoch))
+        return self.audit(_encoded(self.loader, self.encode, self.loader.read(epoch)))
 
     def mapped(self, change: Callable[[Dataset], Dataset]) -> Self:
         """Put each batch through `change`."""
@@ -52,7 +54,9 @@ class Stream:
         else:
             shapes = [sample[0].dataset.shape(shape.rows) for shape in self.shapes]
         encode = self.encode
-        return type(self)(self.loader, lambda b: change(encode(b)), _together(sample), shapes)
+        return replace(
+            self, encode=lambda b: change(encode(b)), sample=_together(sample), shapes=shapes
+        )
 
 
 def sample_of(batches: Any) -> Any:

@@ -13,11 +13,18 @@ from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array
 
-from onnxtrain.data.conversion import plain_integers, refuse_masked
+from onnxtrain.data.conversion import column_names, plain_integers, refuse_masked
 from onnxtrain.data.inputs import check_values, pieces
+from onnxtrain.data.soft_labels import (
+    Distributions,
+    check_probabilities,
+    class_axis_of,
+    classes_of,
+    has_fractions,
+)
 from onnxtrain.data.tables import Index, RowType, Table
 from onnxtrain.errors import listed, shortened, warn
-from onnxtrain.graph import Array, Builder, DType, Value
+from onnxtrain.graph import Array, Builder, DType, Shape, Value
 
 #: The name of the column that holds the encoded y.
 TARGET = "target"
@@ -90,6 +97,16 @@ def looks_like_labels(y: Array, n_scores: int) -> bool:
     return y.dtype.kind != "f" and np.unique(y).tolist() in ([0, 1], [-1, 1])
 
 
+def sizes_match(a: Shape, b: Shape) -> bool:
+    """Tell whether rows of two shapes are alike, but for axes of size 1 or for being flattened."""
+    a, b = (tuple(size for size in shape if size != 1) for shape in (a, b))
+    if a == b or min(len(a), len(b)) > 1:
+        return a == b
+    # Of sizes that vary from batch to batch, the product is not known.
+    fixed = [tuple(size for size in shape if isinstance(size, int)) for shape in (a, b)]
+    return fixed == [a, b] and math.prod(fixed[0]) == math.prod(fixed[1])
+
+
 def _is_indicator(y: Array) -> bool:
     if y.ndim == 1 or y.dtype.kind not in "biuf":
         return False
@@ -134,6 +151,14 @@ def outputs_for(y: Array, classifies: bool, classes: Any, per_position: bool = F
     return Outputs(len(labels), labels, rank=y.ndim)
 
 
+def outputs_for_soft(y: Array, classes: Any, separate: bool) -> Outputs:
+    """Describe a new last layer for probabilities, of `separate` labels or of rival classes."""
+    if separate and y.ndim == 2:
+        return Outputs(y.shape[1], np.arange(y.shape[1]), multilabel=True, rank=2)
+    labels = classes_of(y, classes)
+    return Outputs(len(labels), labels, rank=y.ndim - 1)
+
+
 @dataclass(frozen=True)
 class _Coded(Table):
     """Labels that turn into their codes as they are read."""
@@ -163,6 +188,8 @@ class Coding:
     clips: bool = False
     #: Whether the model's own probabilities are made to sum to 1. None if it has none.
     normalizes: bool | None = None
+    #: Whether a regressor's y has a shape of its own, which only a user's loss makes sense of.
+    own_shape: bool = False
 
     @classmethod
     def for_classifier(
@@ -189,10 +216,45 @@ class Coding:
             raise ValueError(f"The model has {len(labels)} labels but {width} scores for each row.")
         return cls(labels, y.ndim, class_axis=axis or -1)
 
+    @classmethod
+    def for_soft(
+        cls, y: Array, shape: tuple[int, ...], known: Array | None, classes: Any, axis: int | None
+    ) -> Self:
+        """Do as `for_classifier` does, for a `y` that has a probability for each class."""
+        summed = class_axis_of(y)
+        labels = classes_of(y, classes) if known is None else known
+        axis = axis or (summed if y.shape[1:] == shape else None)
+        if y.ndim == 2 and len(labels) != max(math.prod(shape), 2):
+            raise ValueError(
+                f"y has probabilities for {y.shape[1]} classes, but the model's scores for a row "
+                f"have shape {list(shape)}."
+            )
+        return cls.for_classifier(y[:1].argmax(summed), shape, labels, None, axis)
+
     def read(self, y: Any, name: str = "y") -> Array:
         """Convert `y` to an array, for a model whose coding is known."""
         classifies = self.labels is not None
-        return read_target(y, None if classifies and self.rank > 1 else classifies, name)
+        array = read_target(y, None if classifies and self.rank > 1 else classifies, name)
+        if self.labels is None or not self.is_soft(array):
+            return array
+        # A frame that names the classes may have them in any order.
+        names, classes = column_names(y) or [], np.sort(self.labels).tolist()
+        return array[:, [*map(names.index, classes)]] if set(names) == set(classes) else array
+
+    def is_soft(self, y: Array) -> bool:
+        """Tell whether `y` has a probability for each class, in the place of each label."""
+        return self.by_index and y.ndim == self.rank + 1
+
+    def hardened(self, y: Array) -> Array:
+        """Replace any probabilities by the most likely labels."""
+        if self.labels is None or not self.is_soft(y):
+            return y > 0.5 if self.indicators and has_fractions(y) else y
+        return np.asarray(np.sort(self.labels)[y.argmax(class_axis_of(y, len(self.labels)))])
+
+    def labelled(self, y: Array) -> Array:
+        """Tell which positions have a label, hard or soft."""
+        soft = self.is_soft(y)
+        return np.asarray(y.any(class_axis_of(y, len(self.order))) if soft else y != IGNORED)
 
     @property
     def by_index(self) -> bool:
@@ -222,12 +284,20 @@ class Coding:
     def encode(self, y: Array, dtype: DType) -> Table:
         """Make the column `TARGET`: floats, or int32 class indices with a last axis of size 1."""
         if self.labels is None or self.indicators:
-            if self.indicators and not _is_indicator(y):
+            if self.indicators and y.ndim == 1:
                 raise ValueError(
                     "The model takes multilabel targets, so y must be a matrix of 0 and 1."
                 )
+            if self.indicators:
+                check_probabilities(y)
+            if self.own_shape and y.ndim != self.rank:
+                raise ValueError(f"y has shape {list(y.shape)}, but had rank {self.rank} at first.")
             check_values("y", y, dtype)
             return Table({TARGET: y}, {TARGET: RowType(dtype, y.shape[1:] or (1,))})
+        if self.is_soft(y):
+            axis = class_axis_of(y, len(self.labels))
+            row = RowType(dtype, np.moveaxis(y, axis, -1).shape[1:])
+            return Distributions({TARGET: y}, {TARGET: row}, axis, np.argsort(self.order))
         if y.ndim != self.rank:
             raise ValueError(
                 f"y has shape {list(y.shape)}, but the model takes labels of rank {self.rank}."
@@ -252,6 +322,8 @@ class Coding:
         if self.labels is None:
             values = scores.astype(np.float64)
             values = np.exp(values) if link == "exp" else values
+            if self.own_shape:
+                return values.ravel() if values.size == len(values) else values
             if self.rank < 3:
                 values = values.reshape(len(values), -1)
             return values[:, 0] if self.rank == 1 and values.shape[1] == 1 else values
@@ -316,16 +388,20 @@ class Coding:
         return rivals if self.normalizes is None else self.normalizes
 
     def score(self, predicted: Array, y: Any, sample_weight: Any) -> float:
-        """Compute the accuracy of labels, over positions if there are any, or the R² of values."""
+        """Compute the accuracy of labels, over positions if there are any, or the R² of values.
+
+        Soft labels count as their most likely ones.
+        """
         y = self.read(y)
         refuse_masked("sample_weight", sample_weight)
         if self.labels is None:
             flat = (array.reshape(len(array), -1) for array in (y, predicted))
             return float(r2_score(*flat, sample_weight=sample_weight))
+        y, labelled = self.hardened(y), self.labelled(y)
         if y.ndim == 1 or (y.ndim == 2 and self.indicators):
             return float(accuracy_score(y, predicted, sample_weight=sample_weight))
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight)
-        counted = (y != IGNORED).reshape(len(y), -1) * weights[:, None]
+        counted = labelled.reshape(len(y), -1) * weights[:, None]
         right = (predicted.reshape(y.shape) == y).reshape(len(y), -1)
         return float(np.average(right, weights=counted))
 

@@ -17,7 +17,7 @@ from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
-from onnxtrain.learning import BaseLearningRate, LearningRateAdam
+from onnxtrain.learning import BaseLearningRate, LearningRateAdam, NegLogLearningLoss
 from onnxtrain.learning.groups import Groups
 from onnxtrain.training.auto.schedule import AutoRate
 from onnxtrain.training.step import Recipe
@@ -219,6 +219,8 @@ def _parts(item: Any) -> Any:
     if not hasattr(item, "__dict__"):
         return [type(item).__name__, code, repr(item)]
     newer = ["lazy"] if isinstance(item, LearningRateAdam) and item.lazy is False else []
+    if isinstance(item, NegLogLearningLoss) and not item.label_smoothing:
+        newer = ["label_smoothing"]
     return [type(item).__name__, code, {k: v for k, v in vars(item).items() if k not in newer}]
 
 

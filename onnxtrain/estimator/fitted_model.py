@@ -9,6 +9,7 @@ import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.inputs import InputSchema
+from onnxtrain.data.sequences import SequenceCoding, load_coding
 from onnxtrain.data.tables import BatchShape, Rows, RowType
 from onnxtrain.data.targets import Coding, Link, check_rows
 from onnxtrain.errors import UnsupportedModelError, listed, warn
@@ -186,6 +187,10 @@ class FittedModel:
                 "The step does not apply accumulate_steps: each run of it is one update. Set "
                 "accumulate_steps=1, and feed it all the rows of an update at once."
             )
+        if any(isinstance(output.coding, SequenceCoding) for output in self.outputs):
+            raise ValueError(
+                "The step cannot hold CTC: it could not tell of a row whose labels do not fit."
+            )
         if self.source.steps:
             raise ValueError(
                 "The step cannot hold the transformers of a pipeline. Put them ahead of this "
@@ -256,7 +261,7 @@ def _save_output(output: Output) -> dict[str, Any]:
 
 def _load_output(source: Source, saved: Mapping[str, Any]) -> Output:
     name, loss = saved.get("name"), _rebuild(saved["loss"]) or FileLoss()
-    coding, weight = Coding(**saved["coding"]), saved.get("weight", 1.0)
+    coding, weight = load_coding(saved["coding"]), saved.get("weight", 1.0)
     return Output(name, source.parts[name], coding, loss, saved["target_shape"], weight)
 
 

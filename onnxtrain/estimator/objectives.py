@@ -4,7 +4,9 @@ import copy
 from dataclasses import replace
 
 from onnxtrain import learning
-from onnxtrain.data.tables import Dataset
+from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.soft_labels import class_axis_of, has_fractions
+from onnxtrain.data.tables import Dataset, slices
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
@@ -16,12 +18,16 @@ from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
 from onnxtrain.training.objective import Term
 
+_ROWS_AT_ONCE = 256
+
 
 def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learning.BaseLearningLoss:
     link, coding = opened.source.link, opened.coding
     loss = copy.copy(settings.loss)
     if loss is None and settings.predictor is not None:
         loss = loss_of(settings.predictor, scale)
+    if loss is None and opened.loss is None and isinstance(coding, SequenceCoding):
+        loss = learning.CTCLearningLoss(coding.blank)  # That of the fit which is continued.
     loss = _completed(loss or followed(opened.loss, link), link, coding)
     _check_loss(loss, link, coding)
     return loss
@@ -50,6 +56,12 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
     name = type(loss).__name__
     if loss.task == "classification" and coding.labels is None:
         raise ValueError(f"{name} is for classifiers, but this is a regressor.")
+    blank = loss.blank if isinstance(loss, learning.CTCLearningLoss) else None
+    if blank != (coding.blank if isinstance(coding, SequenceCoding) else None):
+        raise ValueError(
+            f"{loss!r} reads y in another way than the last fit did, which therefore cannot be "
+            "continued. Call fit with warm_start=False to start again."
+        )
     if reads_logarithm(loss) and link != "exp":
         raise ValueError(f"{name} needs a model that ends in Exp, such as PoissonRegressor.")
     if not reads_logarithm(loss) and link == "exp":
@@ -57,7 +69,7 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
             f"{name} would fit the logarithm of this model's prediction to y. Use the Poisson or "
             "the gamma loss, Tweedie's with link='log', or a subclass of one of them."
         )
-    if coding.labels is None or link == "identity" or loss.task is None:
+    if coding.labels is None or link == "identity" or loss.task is None or blank is not None:
         return
     if isinstance(loss, learning.NegLogLearningLoss):
         one_column = len(coding.labels) == 2 and link == "logistic"
@@ -73,6 +85,8 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
 
 def check_domain(term: Term, *parts: Dataset | None) -> None:
     """Raise ValueError if the loss is not defined for the targets, as Poisson's is not below 0."""
+    for part in filter(None, parts) if term.classifies else ():
+        _check_soft_labels(term, part)
     poisson = isinstance(loss := term.loss, learning.PoissonLearningLoss)
     power = loss.power if isinstance(loss, learning.TweedieLearningLoss) else int(poisson)
     for part in filter(None, parts) if power > 0 else ():
@@ -80,6 +94,21 @@ def check_domain(term: Term, *parts: Dataset | None) -> None:
         if least < 0 or (least == 0 and power >= 2):
             name = {1.0: "The Poisson loss", 2.0: "The gamma loss"}.get(power, repr(loss))
             raise ValueError(f"{name} needs y {'>' if power >= 2 else '≥'} 0, but y holds {least}.")
+
+
+def _check_soft_labels(term: Term, data: Dataset) -> None:
+    """Refuse fractions under a hinge loss, and under a softmax any that do not sum to 1."""
+    hinge = isinstance(term.loss, learning.HingeLearningLoss)
+    # The coding has checked the sums, unless it takes y for indicators.
+    unchecked = getattr(term.loss, "multi_class", "") == "softmax" and not term.rivals
+    if data.targets.types[term.target].dtype.kind != "f" or not (hinge or unchecked):
+        return
+    for part in slices(len(data.targets), _ROWS_AT_ONCE):
+        if not has_fractions(y := data.targets.take(part)[term.target]):
+            continue
+        if hinge:
+            raise ValueError(f"{term.loss!r} needs hard labels. For soft ones, use 'log_loss'.")
+        class_axis_of(y)
 
 
 def resolve_penalty(

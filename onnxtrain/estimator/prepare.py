@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight
+from onnxtrain.data.sequences import report_too_long
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset
 from onnxtrain.data.targets import TARGET, Coding, labels_in
@@ -81,7 +82,8 @@ def prepare(
     check_mean(rows.mean_weight)
     for part in parts.values():
         if part.coding.labels is not None and part.coding.rank == 1 and not settings.streamed:
-            schedule.check_classes(len(labels_in(part.y)), len(part.coding.labels))
+            seen = labels_in(part.coding.hardened(part.y))
+            schedule.check_classes(len(seen), len(part.coding.labels))
     size = settings.batch_size_for(len(rows))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
@@ -105,6 +107,8 @@ def prepare(
     )
     for output in model.outputs:
         check_domain(output.term, rows, datasets.validation)
+        for held in () if settings.streamed else filter(None, (rows, datasets.validation)):
+            report_too_long(output.count_too_long(held), len(held))
         if size == 1 and type(output.loss) is ContrastiveLearningLoss:
             raise ValueError("The contrastive loss needs two pairs or more in a batch.")
     if previous is None and settings.accumulate_steps > 1:

@@ -3,6 +3,8 @@
 import copy
 import math
 from dataclasses import dataclass, replace
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,19 +16,35 @@ from onnxtrain.data import inputs
 from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.sample_weights import read_sample_weight
+from onnxtrain.data.sequences import SequenceCoding, read_sequences
+from onnxtrain.data.soft_labels import class_axis_of, classes_of, has_fractions, is_soft
 from onnxtrain.data.sparse import is_wide
 from onnxtrain.data.tables import Rows
-from onnxtrain.data.targets import Coding, check_rows, looks_like_labels, outputs_for, read_target
+from onnxtrain.data.targets import (
+    Coding,
+    check_rows,
+    looks_like_labels,
+    read_target,
+)
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.errors import listed, warn
+from onnxtrain.estimator.outputs.codings import (
+    class_coding,
+    coding_of,
+    has_separate_labels,
+    is_ovr,
+    new_outputs,
+    value_coding,
+)
+from onnxtrain.estimator.outputs.frames import all_classes, frame_coding, frame_outputs
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
-from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
+from onnxtrain.learning import BaseLearningLoss, CTCLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
-from onnxtrain.model.extension import Extension, column_numbers
+from onnxtrain.model.extension import Extension
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.edits.extend import extend
 from onnxtrain.model.onnx.edits.head import attach
@@ -34,7 +52,7 @@ from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
 from onnxtrain.model.onnx.readings import read_rows
-from onnxtrain.model.onnx.recorded import Recorded, followed, recorded_labels
+from onnxtrain.model.onnx.recorded import Recorded, followed
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -96,6 +114,8 @@ class Loaded:
 
 def open_sklearn(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of a scikit-learn model, or a linear one. `rng` draws any new weights."""
+    if isinstance(settings.loss, CTCLearningLoss):
+        raise ValueError("CTC needs an ONNX model that gives scores for each frame.")
     stated = stated_task(settings.model, settings.loss)
     classifies = stated if settings.classifies is None else settings.classifies
     if settings.model is not None:
@@ -123,19 +143,21 @@ def _open_sklearn(
         unknown = classifies and settings.partial and data.classes is None and y.ndim == 1
         if unknown and not settings.extends:
             raise ValueError("classes must be passed on the first call to partial_fit.")
-        outputs = outputs_for(y, classifies, data.classes)
+        by_label = is_ovr(settings.loss) and isinstance(predictor, (*objectives.MLPS, NoneType))
+        outputs = new_outputs(settings, y, classifies, data.classes, separate=by_label)
+        labels = coding_of(outputs).hardened(y)  # scikit-learn takes no soft ones.
         if classifies and outputs.width == 2 and not outputs.multilabel:
             outputs = replace(outputs, width=1)
         if predictor is None:
             predictor = objectives.linear_model_for(settings.loss, outputs)
         predictor = clone(predictor)
         if steps:
-            steps, matrix = _fit_steps(steps, name, X, y)
+            steps, matrix = _fit_steps(steps, name, X, labels)
         if isinstance(predictor, SEARCHES):
             matrix = inputs.transformed(steps, copy.deepcopy(X)) if matrix is None else matrix
             weights = read_sample_weight(data.sample_weight, len(y))
             shared = {"class_weight": settings.class_weight, "random_state": rng.integers(2**31)}
-            predictor = run_search(predictor, matrix, y, weights, **shared)
+            predictor = run_search(predictor, matrix, labels, weights, **shared)
     if steps:
         schema.note_columns(X, reset=True)
     width = (inputs.first_row_after(steps, X) if matrix is None else matrix).shape[1]
@@ -152,7 +174,8 @@ def _open_sklearn(
     else:
         rows = inputs.as_table({"X": matrix}, source.inputs, allows_nan=False)
     check_rows(rows, y)
-    coding = Coding(outputs.classes, outputs.rank if classifies else y.ndim, outputs.multilabel)
+    coding = coding_of(outputs) if classifies else value_coding(settings.loss, y, (outputs.width,))
+    y = coding.read(data.y) if coding.is_soft(y) else y
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
 
 
@@ -225,6 +248,8 @@ def open_output(
         if recorded.note:
             warn(recorded.note)
         classifies, loss = recorded.classifies, recorded.loss()
+    if isinstance(loss, CTCLearningLoss) and classifies:
+        return _open_frames(settings, loaded, data, loss, rng)
     undecided = False
     if classifies is None and settings.extends:
         classifies = True
@@ -239,29 +264,45 @@ def open_output(
         if undecided and (y.dtype.kind != "f" or (not (y % 1).any() and len(np.unique(y)) <= 2)):
             raise _undecided()
         site = Site.find(model, settings.head, output, sample)
-        per_position = bool(site.positions) and y.shape[1:] == site.positions
-        outputs = outputs_for(y, classifies, classes, per_position)
+        soft = classifies and is_soft(y)
+        per_position = bool(site.positions) and y.shape[1:] == site.positions and not soft
+        outputs = new_outputs(settings, y, classifies, classes, is_ovr(loss), per_position)
+        if classifies and outputs.rank > 1 and not outputs.multilabel:
+            per_position = bool(site.positions)
         model = model.edited(attach(site, outputs, per_position, log, rng))
         output = None
     ending = model.ending(output, classifies, log)
     if classifies:
         _check_not_continuous(y)
-
-        def code(source: OnnxSource) -> Coding:
-            shape, known = source.batching.row_shape, source.classes
-            if known is None:
-                known = recorded_labels(model, y, classes, shape, settings.extends)
-            if known is None and settings.extends and y.ndim == max(len(shape), 1):
-                known = column_numbers(shape[-1] if y.ndim > 1 else math.prod(shape), y, classes)
-            return Coding.for_classifier(y, shape, known, classes, source.class_axis)
-
+        code = partial(class_coding, settings, y, classes, has_separate_labels(ending, loss))
         source, coding = OnnxSource.open_classifier(model, ending, sample, code)
+        y = coding.read(data.y) if coding.is_soft(y) else y
     else:
-        source, coding = OnnxSource.open(model, ending, sample, False), Coding(None, y.ndim)
+        source = OnnxSource.open(model, ending, sample, False)
+        coding = value_coding(loss, y, source.batching.row_shape)
         if undecided and looks_like_labels(y, math.prod(source.batching.row_shape)):
             raise _undecided()
         y = read_target(y, False)
     return Opened(source, loaded.schema, coding, rows, y, digest=loaded.digest, loss=loss)
+
+
+def _open_frames(
+    settings: Settings,
+    loaded: Loaded,
+    data: FitData,
+    loss: CTCLearningLoss,
+    rng: np.random.Generator,
+) -> Opened:
+    """Open the output that CTC reads, or add a head for it."""
+    model, output = loaded.model, settings.output
+    check_rows(loaded.rows, y := read_sequences(data.y))
+    if settings.head is not None:
+        site = Site.find(model, settings.head, output, loaded.sample)
+        outputs = frame_outputs(site, all_classes(y, data.classes, loss.blank))
+        model, output = model.edited(attach(site, outputs, True, False, rng)), None
+    ending, code = model.ending(output, classifies=True), partial(frame_coding, blank=loss.blank)
+    source, coding = OnnxSource.open_classifier(model, ending, loaded.sample, code)
+    return Opened(source, loaded.schema, coding, loaded.rows, y, digest=loaded.digest, loss=loss)
 
 
 def with_new_labels(
@@ -271,6 +312,12 @@ def with_new_labels(
     source, coding, y = opened.source, opened.coding, opened.y
     if coding.labels is None:
         raise ValueError("head='extend' adds labels to a classifier, but this is a regressor.")
+    if isinstance(coding, SequenceCoding):
+        classes = all_classes(y, classes, coding.blank)
+    elif coding.is_soft(y):
+        wider = y.shape[summed := class_axis_of(y)] > len(coding.labels)
+        classes = classes_of(y, classes) if wider or classes is not None else coding.labels
+        y = np.sort(classes)[y[:1].argmax(summed)]
     if coding.indicators or not (extension := Extension.find(coding.labels, y, classes)):
         return opened
     source = source.with_params(trained) if trained else source
@@ -281,10 +328,12 @@ def with_new_labels(
         return replace(opened, source=source.extended(extension), coding=coding)
     assert isinstance(source, OnnxSource)
     loss = settings.loss or followed(opened.loss, source.link) or NegLogLearningLoss()
-    softmax = isinstance(loss, NegLogLearningLoss) and loss.multi_class != "ovr"
+    softmax = isinstance(loss, NegLogLearningLoss) and not is_ovr(loss)
     model = source.model.edited(extend(source.model, output, extension, softmax))
 
     def code(source: OnnxSource) -> Coding:
+        if isinstance(opened.coding, SequenceCoding):
+            return frame_coding(source, opened.coding.blank)
         shape = source.batching.row_shape
         return Coding.for_classifier(y, shape, extension.labels, None, source.class_axis)
 
@@ -307,10 +356,10 @@ def vocabularies_of(source: Source) -> Vocabularies:
 
 
 def _check_not_continuous(y: Array) -> None:
-    if y.dtype.kind == "f" and (y % 1).any():
+    if y.ndim == 1 and has_fractions(y):
         raise ValueError(
             "Unknown label type: y is continuous, but the model is being trained as a classifier. "
-            "To fit its output to y, use OrtRegressor."
+            "To fit its output to y, use OrtRegressor. Soft labels have a column for each class."
         )
 
 

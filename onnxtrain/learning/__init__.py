@@ -1,6 +1,7 @@
 """The pluggable losses, penalties and learning rates. Each writes a piece of the step's graph."""
 
 from onnxtrain.learning.contrastive import ContrastiveLearningLoss
+from onnxtrain.learning.ctc import CTCLearningLoss
 from onnxtrain.learning.losses import (
     AbsoluteLearningLoss,
     BaseLearningLoss,
@@ -33,6 +34,7 @@ __all__ = [
     "BaseLearningLoss",
     "BaseLearningPenalty",
     "BaseLearningRate",
+    "CTCLearningLoss",
     "ContrastiveLearningLoss",
     "ElasticLearningLoss",
     "ElasticLearningPenalty",

@@ -34,9 +34,12 @@ class BaseLearningLoss(LearningComponent, ABC):
     task : {"regression", "classification"} or None
         What the loss is for, if it is for one task only. A classifier that is given a regression
         loss fits targets of -1 and 1, as RidgeClassifier does.
+    n_outputs : int or None
+        How many outputs a new regressor or head gets, if not one for each column of `y`.
     """
 
     task: ClassVar[Task | None] = None
+    n_outputs: int | None = None
 
     @abstractmethod
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
@@ -49,7 +52,9 @@ class BaseLearningLoss(LearningComponent, ABC):
             The model's output, with the rows first. For a classifier, the scores ahead of any
             Softmax or Sigmoid, with the classes last; a binary one may have a single column.
         expected : Value
-            The targets, in the same shape. For a classifier, 1 at the true classes, else 0.
+            The targets as floats, in the same shape. For a classifier, 1 at the true classes and
+            else 0, or the soft labels. A regressor's `y` may also have any other shape. Axes of
+            size 1 are then added at the end of either, until both have the same rank.
         """
 
     def loss_gradient(
@@ -144,6 +149,12 @@ def weighted_losses(
     if weight is None:
         return losses
     return losses * g.reshape(weight, [g.dim(losses, 0), *[1] * (losses.rank - 1)])
+
+
+def stored_parameters(loss: BaseLearningLoss) -> dict[str, Any]:
+    """Give the parameters for a file to record, without any that release 0.1.0 need not meet."""
+    parameters = {key: np.asarray(x).tolist() for key, x in loss.get_params().items()}
+    return {key: x for key, x in parameters.items() if (key, x) != ("label_smoothing", 0)}
 
 
 def _check_one_hot(expected: Array) -> None:
@@ -339,10 +350,14 @@ def _half_deviance(g: Builder, log_mean: Value, y: Value, power: float) -> Value
     return g.Relu(y) ** b / (a * b) - y * g.Exp(a * log_mean) / a + g.Exp(b * log_mean) / b
 
 
+def is_ours(loss: BaseLearningLoss) -> bool:
+    """Tell whether a loss's formula is this package's, and not a user's."""
+    return type(loss).loss.__module__.startswith(f"{__package__}.")
+
+
 def may_rest_at_zero(loss: BaseLearningLoss) -> bool:
     """Tell whether a loss may be flat where all scores are 0, as the perceptron's or a user's."""
-    ours = type(loss).loss.__module__ == __name__
-    return not ours or getattr(loss, "kind", None) == "perceptron"
+    return not is_ours(loss) or getattr(loss, "kind", None) == "perceptron"
 
 
 def reads_logarithm(loss: BaseLearningLoss | None) -> bool:
@@ -361,19 +376,29 @@ class NegLogLearningLoss(BaseLearningLoss):
         ``"softmax"`` is ``log Σ exp(z) − Σ y·z``. ``"ovr"`` is ``log(1 + exp(z)) − y·z`` for each
         class against the rest, and is always used for a single column. ``"auto"`` is ``"ovr"``
         for multilabel targets and for models that end in Sigmoid, and else ``"softmax"``.
+    label_smoothing : float, default=0.0
+        The share of each target that is spread evenly over the classes, as in PyTorch. For
+        ``"ovr"`` it is spread over 0 and 1.
     """
 
     task = "classification"
+    label_smoothing = 0.0  # Older pickles have none.
 
-    def __init__(self, multi_class: str = "auto") -> None:
+    def __init__(self, multi_class: str = "auto", label_smoothing: float = 0.0) -> None:
         self.multi_class = multi_class
+        self.label_smoothing = label_smoothing
 
     def check(self) -> None:
         check_choice(self, "multi_class", ["auto", "softmax", "ovr"])
+        check_number(self, "label_smoothing", high=1)
 
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
+        separate = self.multi_class == "ovr" or predicted.dims[-1] == 1
+        if share := self.label_smoothing:
+            count = g.cast(g.sizes([2 if separate else g.dim(predicted, -1)]), expected.dtype)
+            expected = (1 - share) * expected + share / count
         picked = _times(g, expected, predicted, predicted)
-        if self.multi_class == "ovr" or predicted.dims[-1] == 1:
+        if separate:
             return g.Softplus(predicted) - picked
         return g.ReduceLogSumExp(predicted, [-1]) - g.sum(picked, [-1], keepdims=True)
 

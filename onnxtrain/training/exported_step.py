@@ -121,8 +121,11 @@ def _plain_batch(
     n_rows, made = g.dim(next(iter(batch.values())), 0), {}
     for key, coding in codings.items():
         wanted = step.batch[key]
-        target = batch[key] = g.input(key, wanted.dtype, wanted.dims[: coding.rank])
-        if coding.by_index:
+        soft = coding.by_index and wanted.dtype.kind == "f"
+        target = batch[key] = g.input(key, wanted.dtype, wanted.dims[: coding.rank + soft])
+        if soft:
+            target = g.Gather(target, np.argsort(coding.order), axis=-1)
+        elif coding.by_index:
             target = _columns_of(g, target, coding.order)
         made[key] = _for_rows(g, target, n_rows, [int(n) for n in wanted.dims[1:]])
     share = 1 / g.cast(g.sizes([n_rows]), dtype)

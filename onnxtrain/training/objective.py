@@ -1,17 +1,23 @@
 """The objective: ``mean(s·loss) + penalty``."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnxtrain.data.tables import BatchShape, RowType
-from onnxtrain.data.targets import UNLABELLED
-from onnxtrain.graph import Builder, DType, Tensors, Value
+from onnxtrain.data.targets import UNLABELLED, sizes_match
+from onnxtrain.graph import Builder, DType, Tensors, Value, ops_behind
 from onnxtrain.graph.rows import Mixing, Traced, track_rows
+from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.shapes import sizes_differ
-from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
-from onnxtrain.learning.losses import weighted_losses
+from onnxtrain.graph.values import values_after
+from onnxtrain.learning import (
+    BaseLearningLoss,
+    BaseLearningPenalty,
+    ContrastiveLearningLoss,
+    CTCLearningLoss,
+)
+from onnxtrain.learning.losses import is_ours, weighted_losses
 from onnxtrain.model.network import Network
 
 
@@ -24,20 +30,58 @@ class Term:
     loss: BaseLearningLoss
     classifies: bool
     weight: float = 1.0
+    #: Whether a target of floats holds a probability for each class, or zeros if it has no label.
+    rivals: bool = False
+    #: Whether the target has a shape of its own, which the loss makes sense of.
+    own_shape: bool = False
 
     def losses(self, g: Builder, outputs: Tensors, targets: Tensors) -> Value:
         """Build the loss of each row, or of each of its outputs."""
         scores, target = outputs[self.output], {**outputs, **targets}[self.target]
         if scores.op is None and scores.name:
             scores = g.distinct(scores)  # No mere stand-in: what is fed may hold a mask.
-        expected = _expected(g, scores, target) if self.target in targets else target
+        if self.target not in targets:
+            losses = weighted_losses(g, self.loss, scores, target, None)
+        elif isinstance(self.loss, CTCLearningLoss):
+            losses = weighted_losses(g, self.loss, scores, g.Squeeze(target, [2]), None)
+        elif self.own_shape:
+            losses = self._unmatched(g, scores, target)
+        else:
+            losses = self._matched(g, scores, target)
+        return losses if self.weight == 1 else losses * self.weight
+
+    def _matched(self, g: Builder, scores: Value, target: Value) -> Value:
+        """Give the loss a target for each score. Positions without a label count for nothing."""
+        soft = self.rivals and target.dtype.kind == "f"
+        single = soft and scores.dims[-1] == 1  # It is the score of the second class.
+        expected = _expected(g, scores, target @ np.array([[0], [1]]) if single else target)
         if self.classifies and self.loss.task == "regression":
             expected = 2 * expected - 1
         losses = weighted_losses(g, self.loss, scores, expected, None)
-        if target.dtype.kind == "i" and target.rank > 2:
-            labelled = g.cast(target > UNLABELLED, scores.dtype)
-            losses *= g.reshape(labelled, [0] * min(losses.rank, target.rank))
-        return losses if self.weight == 1 else losses * self.weight
+        if target.rank < 3 or not (soft or target.dtype.kind == "i"):
+            return losses
+        labelled = g.sum(target, [-1], keepdims=True) > 0 if soft else target > UNLABELLED
+        factor = g.cast(labelled, scores.dtype)
+        return losses * g.reshape(factor, [0] * min(losses.rank, target.rank))
+
+    def _unmatched(self, g: Builder, scores: Value, target: Value) -> Value:
+        """Give the loss both at one rank, so that broadcasting keeps each row to itself."""
+        rank = max(scores.rank, target.rank)
+        predicted, expected = (
+            g.Unsqueeze(x, [*range(x.rank, rank)]) if x.rank < rank else x for x in (scores, target)
+        )
+        losses = weighted_losses(g, self.loss, predicted, expected, None)
+        ops, rows = ops_behind([losses], stop={scores, target}), scores.dims[0]
+        by_row = values_after([scores, target], ops)
+        for op in (op for op in ops if op.kind in ELEMENTWISE and rows != 1):
+            shapes = [x.shape for x in op.inputs if x in by_row]
+            if (rows,) in shapes and (rows, 1) in shapes:
+                raise ValueError(
+                    f"In {type(self.loss).__name__}.loss, {op.kind} broadcasts [N] against [N, 1], "
+                    "which pairs every row with every other. Keep the last axis, as "
+                    "g.Gather(x, [0], axis=1) does."
+                )
+        return losses
 
 
 @dataclass(frozen=True)
@@ -52,10 +96,9 @@ class Objective:
 
     def mixing(self, network: Network, shape: BatchShape) -> Mixing | None:
         """Find where a row's loss can depend on other rows, in the network or in a user's loss."""
-        ours = (
-            type(term.loss).loss.__module__ == BaseLearningLoss.__module__ for term in self.terms
-        )
-        if network.mixing or all(ours):
+        losses = (term.loss for term in self.terms)
+        apart = (is_ours(x) and not isinstance(x, ContrastiveLearningLoss) for x in losses)
+        if network.mixing or all(apart):
             return network.mixing
         inputs, _ = replace(shape, rows=2).declare(g := Builder())
         outputs = network.forward(g, inputs, network.declare(g), None)
@@ -83,9 +126,8 @@ def _expected(g: Builder, scores: Value, target: Value) -> Value:
         if scores.rank != target.rank or sizes_differ(scores, target, -1):
             raise _mismatch(scores.dims[1:-1], target.dims[1:-1])
         return _one_hot(g, target, int(scores.dims[-1]), scores.dtype)
-    have, want = ([int(n) for n in x.dims[1:] if n != 1] for x in (target, scores))
     # Sizes must match exactly: broadcasting [N] against [N, 1] would give N × N losses.
-    if have != want and (math.prod(have) != math.prod(want) or min(len(have), len(want)) > 1):
+    if not sizes_match(scores.dims[1:], target.dims[1:]):
         raise _mismatch(scores.dims[1:], target.dims[1:])
     return g.reshape_like(target, scores)
 

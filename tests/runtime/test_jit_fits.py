@@ -53,8 +53,12 @@ def assert_compiles_to_the_same(trainer, y, atol=2e-5):
     np.testing.assert_allclose(a.train_losses_, b.train_losses_, rtol=atol)
 
 
+#: These take no label for each row. One runs a Scan over the frames, and the other mixes the rows.
+NOT_COMPILED = {"CTCLearningLoss", "ContrastiveLearningLoss"}
+
+
 def exported(base):
-    found = (getattr(onnxtrain, name) for name in onnxtrain.__all__)
+    found = (getattr(onnxtrain, name) for name in onnxtrain.__all__ if name not in NOT_COMPILED)
     classes = (x for x in found if isinstance(x, type) and issubclass(x, base) and x is not base)
     return [x() for x in classes]
 

@@ -25,6 +25,7 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+from onnxtrain.learning.losses import stored_parameters
 
 _SAME_NAME = (
     "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
@@ -228,6 +229,6 @@ def _record(job: _Job, fitted: FittedModel) -> Record:
         link=fitted.link,
         output=saved.record.output if saved and not saved.new_head else None,
         weights_to_train=chosen if isinstance(chosen, list) else None,
-        learning_loss=(type(fitted.loss).__name__, fitted.loss.get_params()),
+        learning_loss=(type(fitted.loss).__name__, stored_parameters(fitted.loss)),
         constant_inputs=saved.record.constant_inputs if saved else {},
     )

@@ -16,6 +16,8 @@ from distributed import Client, Future
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.soft_labels import is_soft
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target
@@ -141,8 +143,8 @@ def _survey(classifies: bool, batch_size: int, in_all: int, X: Any, y: Any, w: A
     sample = [None if part is None else take_rows(part, rows) for part in (X, y, w)]
     weights = read_sample_weight(w, n_rows)
     labels, codes = None, np.zeros(n_rows, int)
-    if classifies:
-        labels = labels_in(y := read_target(y, True))
+    if classifies and not is_soft(y := read_target(y, True)):
+        labels = labels_in(y)
         codes = np.searchsorted(labels, y) if y.ndim == 1 else codes
     return _Survey(n_rows, sample, labels, np.bincount(codes, weights), np.bincount(codes))
 
@@ -206,11 +208,17 @@ def _open(
     columns = zip(*(survey.sample for survey in surveys), strict=True)
     X, y, w = (None if parts[0] is None else stack_rows(parts) for parts in columns)
     found = [survey.labels for survey in surveys if survey.labels is not None]
+    if found and len(found) < len(surveys):  # Soft labels, of which some blocks are one-hot.
+        found = []
     if found and (settings.extends or (previous is None and not settings.partial)):
         classes = distinct(np.concatenate(found if classes is None else [*found, classes]))
     model, _ = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
     check_rows_apart(model.mixing)
+    if isinstance(model.coding, SequenceCoding):
+        raise ValueError("A cluster does not train with CTC. Give the blocks to fit_batches.")
+    if settings.class_weight is not None and model.coding.is_soft(model.coding.read(y)):
+        raise ValueError("On a cluster, class_weight needs hard labels. Use sample_weight.")
     n_rows = sum(survey.n_rows for survey in surveys)
     totals: Any = np.concatenate([survey.totals for survey in surveys])
     factors = None

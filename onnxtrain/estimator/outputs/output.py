@@ -1,12 +1,13 @@
 """One trained output of a model: its scores, and what a loss compares them with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from onnxtrain.data.tables import Dataset, RowType, Table, side_by_side
+from onnxtrain.data.sequences import SequenceCoding, count_too_long
+from onnxtrain.data.tables import BatchShape, Dataset, RowType, Table, side_by_side
 from onnxtrain.data.targets import TARGET, Coding, Link
 from onnxtrain.graph import Array, Builder, Shape, Tensors, Value
 from onnxtrain.learning import (
@@ -15,6 +16,7 @@ from onnxtrain.learning import (
     HingeLearningLoss,
     NoLearningPenalty,
 )
+from onnxtrain.learning.losses import is_ours
 from onnxtrain.model.network import SCORES, Network, TrainMode
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
@@ -55,6 +57,8 @@ class Output:
     #: The shape of a row's target in the last fit, if there is a target.
     target_shape: Shape | None
     weight: float = 1.0
+    #: For CTC, the number of frames that each shape of a row has given.
+    _frames: dict[BatchShape, int] = field(default_factory=dict, init=False)
 
     @property
     def link(self) -> Link:
@@ -70,7 +74,8 @@ class Output:
     def term(self) -> Term:
         kind = PAIR if is_paired(self.loss) else SCORES if self.is_loss else TARGET
         scores, classifies = key(SCORES, self.name), self.coding.labels is not None
-        return Term(scores, key(kind, self.name), self.loss, classifies, self.weight)
+        reading = self.coding.by_index, self.coding.own_shape and not is_ours(self.loss)
+        return Term(scores, key(kind, self.name), self.loss, classifies, self.weight, *reading)
 
     @property
     def is_loss(self) -> bool:
@@ -86,8 +91,21 @@ class Output:
     def targets(self) -> dict[str, RowType]:
         if self.target_shape is None:
             return {}
-        dtype = np.dtype(np.int32) if self.coding.by_index else self.source.dtype
+        indices = self.coding.by_index and self.target_shape[-1] == 1  # Or else soft labels.
+        dtype = np.dtype(np.int32) if indices else self.source.dtype
         return {key(TARGET, self.name): RowType(dtype, self.target_shape)}
+
+    def count_too_long(self, data: Dataset) -> int:
+        """Count the rows whose labels CTC cannot fit into their frames."""
+        if not isinstance(self.coding, SequenceCoding):
+            return 0
+        shape = BatchShape(2, {name: data.features.types[name] for name in self.source.inputs})
+        if shape not in self._frames:
+            inputs, _ = shape.declare(g := Builder())
+            scores = self.coding.arrange(g, self.source.forward(g, inputs, {}, None))
+            self._frames[shape] = int(scores.dims[1])
+        codes = data.targets.take(data.order())[self.term.target]
+        return count_too_long(codes, self._frames[shape])
 
     def losses(self, scores: Array, y: Any) -> Array:
         """Compute each row's loss, times the weight. `y` is as `read_y` gives it, or embeddings."""

@@ -1,7 +1,7 @@
 """Use a fitted model: predict, score and compute losses, output by output."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 from onnxtrain.data.dask import check_order, has_dask, in_step
 from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.sample_weights import read_sample_weight
+from onnxtrain.data.sequences import SequenceCoding, report_too_long
 from onnxtrain.data.tables import slices
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.outputs.output import Output, is_paired
-from onnxtrain.estimator.outputs.reading import Reader, about, split_y
+from onnxtrain.estimator.outputs.reading import Reader, about, dataset_of, split_y
 from onnxtrain.graph import Array
 from onnxtrain.runtime import Backend
 from onnxtrain.training.evaluation import Predictor
@@ -71,11 +72,11 @@ class Predictions:
         return found
 
     def _score(self, sample_weight: Any, output: Output, X: Any, y: Any) -> float:
-        if output.target_shape is None:
-            if output.is_loss:
-                by_row = -self._losses(output, X, y) / (output.weight or 1)
-            else:
+        if output.target_shape is None or output.coding.own_shape:
+            if is_paired(output.loss):
                 by_row = _finds_partner(*self._pairs(output, X, y))
+            else:
+                by_row = -np.asarray(self._losses(replace(output, weight=1), X, y))
             return float(np.average(by_row, weights=read_sample_weight(sample_weight, len(by_row))))
         X, y, sample_weight = in_step(X, y, sample_weight)
         arguments = self._predict(output, X), y, sample_weight
@@ -86,6 +87,8 @@ class Predictions:
 
     def _losses(self, output: Output, X: Any, y: Any) -> Array:
         if has_dask(X):
+            if isinstance(output.coding, SequenceCoding):
+                raise TypeError("For the losses of CTC, call compute() on X and y.")
             X, y = in_step(X, y)
             scores = self._apply(output, np.asarray, X)
             check_order({"X": X, "y": y})
@@ -94,6 +97,9 @@ class Predictions:
             return output.losses(*self._pairs(output, X, y))
         rows, predictor = output.source.read_features(self.schema, X), self.predictors[output.name]
         y = self._reader(output).read(rows, y)
+        if isinstance(output.coding, SequenceCoding):
+            data = dataset_of({output.name: self._reader(output)}, rows, {output.name: y})
+            report_too_long(output.count_too_long(data), len(rows), refuse=False)
         if output.is_loss or self.model.mixing:
             return output.losses(predictor(rows, self.backend), y)
         runs = predictor.runs(rows, self.backend)

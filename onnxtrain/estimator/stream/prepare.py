@@ -1,13 +1,16 @@
 """Open a model on a loader's first batches, and make the streams that it trains on."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from onnxtrain.data.batches import Batches
 from onnxtrain.data.loaders import Batch, count_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
+from onnxtrain.data.sequences import report_too_long
 from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.split import Split
 from onnxtrain.data.stream import Stream
@@ -54,12 +57,13 @@ def prepare_stream(
                 f"{scale.n_rows} rows were all the data, which makes it strong. Set "
                 "learning_penalty, or pass something that can be read again."
             )
-    encode = partial(_encode, model, factors)
-    train = Stream.of(given.loader, encode, given.first)
+    encode, audit = partial(_encode, model, factors), partial(_audit, model)
+    train = replace(Stream.of(given.loader, encode, given.first), audit=audit)
     train = train.mapped(lambda data: data.scaled(model.scale.mean_weight))
     if given.held is None:
         return model, Split(train)
-    return model, Split(train, _with_unit_weights(Stream.of(given.held, encode, given.first_held)))
+    held = _with_unit_weights(Stream.of(given.held, encode, given.first_held))
+    return model, Split(train, replace(held, audit=audit))
 
 
 def _weigh(settings: Settings, model: FittedModel, tally: Tally) -> tuple[Array | None, float]:
@@ -67,6 +71,8 @@ def _weigh(settings: Settings, model: FittedModel, tally: Tally) -> tuple[Array 
     counts, totals = np.transpose(list(tally.totals.values()))
     if settings.class_weight is None:
         return None, float(totals.sum() / tally.n_rows)
+    if None in tally.totals:
+        raise ValueError("With fit_batches, class_weight needs one hard label for each row.")
     targets = model.coding.encode(np.array(list(tally.totals)), model.source.dtype)
     counted = counts if balances_by_count(settings.predictor) else totals
     factors = class_weights(settings.class_weight, model.coding, targets, counted)
@@ -88,6 +94,18 @@ def _encode(model: FittedModel, factors: Array | None, batch: Batch) -> Dataset:
     if (sample_weight := read_sample_weight(batch.sample_weight, len(rows))) is not None:
         refuse_weights(model.source)
     return weighted(data, sample_weight, factors)
+
+
+def _audit(model: FittedModel, parts: Iterator[Batches]) -> Iterator[Batches]:
+    """At the end of an epoch, tell of the rows that CTC had to leave out."""
+    counts, n_rows = [0] * len(model.outputs), 0
+    for part in parts:
+        for place, output in enumerate(model.outputs):
+            counts[place] += output.count_too_long(part.dataset)
+        n_rows += part.size
+        yield part
+    for count in counts:
+        report_too_long(count, n_rows)
 
 
 def _with_unit_weights(held: Stream) -> Stream:

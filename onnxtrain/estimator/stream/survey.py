@@ -13,6 +13,8 @@ from onnxtrain.data.conversion import is_pandas
 from onnxtrain.data.dask import stack_rows
 from onnxtrain.data.loaders import Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import read_sample_weight
+from onnxtrain.data.sequences import read_sequences
+from onnxtrain.data.soft_labels import is_one_hot, is_soft
 from onnxtrain.data.targets import labels_in
 from onnxtrain.estimator.outputs.output import is_paired
 from onnxtrain.estimator.settings import Settings
@@ -37,13 +39,15 @@ class Tally:
         self.n_rows += (n_rows := count_rows(batch.X))
         weights = read_sample_weight(batch.sample_weight, n_rows)
         keys, codes = [None], np.zeros(n_rows, int)
-        if by_label and np.size(batch.y) == n_rows:
+        if by_label and np.asarray(batch.y, object).size == n_rows:
             found, codes = np.unique(np.ravel(batch.y), return_inverse=True)
             keys = found.tolist()
         for key, *sums in zip(keys, np.bincount(codes), np.bincount(codes, weights), strict=True):
             self.totals[key] += sums
         for name, y in _by_output(batch.y).items() if labelled else ():
             known, found = self.labels.get(name, ()), _labels(y)
+            if found is not None and not len(found):
+                continue
             unknown = known is None or found is None
             self.labels[name] = (
                 None if unknown else np.union1d(known, found) if len(known) else found
@@ -168,8 +172,12 @@ def _is_text(y: Any) -> bool:
 
 
 def _labels(y: Any) -> Any:
-    """List the labels in `y`, or give None if it holds anything else."""
+    """List the labels in `y`, of which probabilities have none. Give None for anything else."""
+    if isinstance(y, Mapping | None):
+        return None
     try:
-        return None if isinstance(y, Mapping | None) else labels_in(np.asarray(y))
+        if isinstance(y, list) and len({np.shape(row) for row in y}) > 1:
+            return labels_in(read_sequences(y))
+        return () if is_soft(y := np.asarray(y)) or is_one_hot(y) else labels_in(y)
     except (ValueError, TypeError):
         return None

@@ -11,6 +11,7 @@ from onnxtrain import learning
 from onnxtrain.data.targets import Link, labels_in
 from onnxtrain.errors import shortened
 from onnxtrain.graph import Array
+from onnxtrain.learning.losses import stored_parameters
 from onnxtrain.model.metadata import KEY, read_entry, write_entry
 from onnxtrain.model.onnx.prepared import PreparedModel
 
@@ -74,21 +75,26 @@ def followed(
     recorded: learning.BaseLearningLoss | None, link: Link
 ) -> learning.BaseLearningLoss | None:
     """Leave the kind of log loss to a model's link, if it has one: a third class may change it."""
-    shown = link != "identity" and isinstance(recorded, learning.NegLogLearningLoss)
-    return None if shown else recorded
+    if link != "identity" and isinstance(recorded, learning.NegLogLearningLoss):
+        share = recorded.label_smoothing
+        return learning.NegLogLearningLoss(label_smoothing=share) if share else None
+    return recorded
 
 
 def recorded_labels(
-    model: PreparedModel, y: Array, classes: Any, shape: tuple[int, ...], extends: bool
+    model: PreparedModel, y: Array | None, classes: Any, shape: tuple[int, ...], extends: bool
 ) -> Array | None:
     """Give the recorded label of each score, where a row's scores have this `shape`.
 
-    They do not apply if `y` has none of them, or if its labels can only be column numbers.
+    They do not apply if `y` has none of them, or if its labels can only be column numbers. Soft
+    labels name none, and `y` is then None.
     """
     labels = (read_entry(model.skeleton.proto) or {}).get("labels")
     if not labels or len(labels) not in (max(size, 2) for size in (*shape, math.prod(shape))):
         return None
-    known, given = set(labels), set(labels_in(y, classes).tolist())
+    if y is None and classes is None:
+        return np.array(labels)
+    known, given = set(labels), set(labels_in(classes if y is None else y, classes).tolist())
     by_number = not extends and not given <= known and given <= set(range(len(labels)))
     return np.array(labels) if given & known and not by_number else None
 
@@ -132,8 +138,7 @@ def record_fit(
     if loss is not None:
         name = loss if isinstance(loss, str) else type(loss).__name__
         if not isinstance(loss, str) and getattr(learning, name, None) is type(loss):
-            parameters = {key: np.asarray(x).tolist() for key, x in loss.get_params().items()}
-            news |= about | {"learning_loss": [name, parameters]}
+            news |= about | {"learning_loss": [name, stored_parameters(loss)]}
         else:
             news |= about | {"own_loss": name}
     if kept.keys() <= {"format", "graph", *news}:

@@ -42,7 +42,7 @@ class Site:
         replaced: list[Op] = []
         if kind == "append":
             features = model.ending(output, classifies=False).scores
-            channels_first = _has_channels_first(features)
+            channels_first = has_channels_first(features)
         else:
             ops = ops_behind([model.ending(output, classifies=True).scores])
             layer = _last_linear_layer(model, ops)
@@ -77,7 +77,7 @@ class Site:
         return self.shape[1:] if self.channels_first else self.shape[:-1]
 
 
-def _has_channels_first(features: Value) -> bool | None:
+def has_channels_first(features: Value) -> bool | None:
     """Tell whether axis 1 holds the features, if the layer that made them shows it."""
     axis, value = 1, features
     while (op := value.op) is not None and value.shape is not None:
