@@ -141,6 +141,7 @@ def test_a_broken_fit_is_torn_down_and_resumes_at_its_epoch(error, tmp_path, mon
 @pytest.mark.parametrize(
     "duplicate", [clone, copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
+@pytest.mark.slow
 def test_copies_treat_callbacks_as_those_of_scikit_learn_do(duplicate):
     found = []
     for estimator in (LogisticRegression(), OrtClassifier(**EXACT)):

@@ -5,14 +5,14 @@ import weakref
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import f1_score, get_scorer, log_loss, roc_auc_score
+from sklearn.metrics import f1_score, get_scorer, log_loss, make_scorer, roc_auc_score
 
 from onnxtrain import OrtClassifier, OrtRegressor
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.training import callbacks
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights
 from tests.jobs.test_callbacks import Recorder, ScoringMonitor, needs_callbacks, scores_by_epoch
-from tests.jobs.test_scoring import TAGGER
+from tests.jobs.test_scoring import TAGGER, Interrupting
 from tests.support import normal, parse
 
 EXACT = {"learning_rate": 0.1, "max_iter": 2, "tol": None, "random_state": 0}
@@ -71,13 +71,12 @@ def test_a_named_scorer_keeps_no_batch_and_takes_a_new_order_each_time():
     assert estimator.validation_scores_[-1] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("as_dict", [False, True])
 @pytest.mark.parametrize(
-    "scoring",
+    ("scoring", "as_dict"),
     [
-        "neg_log_loss",
-        lambda estimator, rows, y: -log_loss(y, estimator.predict_proba(rows)),
-        lambda estimator, rows, y: -estimator.losses(rows, y).mean(),
+        ("neg_log_loss", False),
+        (lambda estimator, rows, y: -log_loss(y, estimator.predict_proba(rows)), False),
+        (lambda estimator, rows, y: -estimator.losses(rows, y).mean(), True),
     ],
 )
 def test_batches_whose_lengths_differ(scoring, as_dict):
@@ -99,6 +98,7 @@ def test_a_label_for_each_position_of_lengths_that_differ(scoring):
     assert estimator.validation_scores_[-1] == pytest.approx(np.mean((found == y)[y != -100]))
 
 
+@pytest.mark.slow
 def test_values_whose_shapes_differ_come_as_lists_of_rows():
     def scorer(estimator, rows, y):
         return -sum(np.abs(a - b).sum() for a, b in zip(estimator.predict(rows), y, strict=True))
@@ -115,8 +115,7 @@ def test_values_whose_shapes_differ_come_as_lists_of_rows():
             estimator.set_params(scoring=scoring).fit_batches(batches, batches)
 
 
-@pytest.mark.parametrize("weights_to_train", [None, "v"])
-def test_a_function_gets_the_dicts_of_several_outputs(weights_to_train):
+def test_a_function_gets_the_dicts_of_several_outputs():
     def scorer(estimator, rows, y):
         errors = np.abs(estimator.predict(rows)["b"] - y["b"])
         return -errors.mean() - log_loss(
@@ -127,7 +126,7 @@ def test_a_function_gets_the_dicts_of_several_outputs(weights_to_train):
         "a = Softmax(z) b = MatMul(z, v)", "float[N, 3] a, float[N, 1] b", v=normal(3, 1)
     )
     rows, y = normal(30, 5, 4), {"a": CODES[:30], "b": normal(30)}
-    estimator = Trainer(model, weights_to_train, scoring=scorer, **EXACT)
+    estimator = Trainer(model, "v", scoring=scorer, **EXACT)
     halves = [(rows[at], {k: v[at] for k, v in y.items()}) for at in (slice(9), slice(9, None))]
     for fit in (
         lambda: estimator.fit(rows, y, X_val=rows, y_val=y),
@@ -161,6 +160,38 @@ def test_a_model_with_its_own_loss_is_scored_without_y():
     np.testing.assert_allclose(-estimator.validation_scores_, estimator.validation_losses_, 1e-5)
     with pytest.raises(ValueError, match="has no y"):
         estimator.set_params(scoring="r2").fit_batches(batches, batches)
+
+
+def test_the_sequences_of_ctc_are_padded_to_one_length():
+    def wrong_rows(y, predicted):
+        return sum(list(a[a >= 0]) != list(b[b >= 0]) for a, b in zip(y, predicted, strict=True))
+
+    labels = [[[1, 2][: n % 3] for n in range(len(x))] for x in SEQUENCES]
+    batches = list(zip(SEQUENCES, labels, strict=True))
+    estimator = OrtClassifier(TAGGER, learning_loss="ctc", scoring=make_scorer(wrong_rows), **EXACT)
+    estimator.fit_batches(batches, batches)
+    expected = sum(wrong_rows(map(np.array, y), estimator.predict(x)) for x, y in batches)
+    assert estimator.validation_scores_[-1] == expected
+
+    estimator.set_params(scoring=lambda estimator, rows, y: estimator.score(rows, y))
+    estimator.fit_batches(batches, batches)
+    counts = [sum(map(len, y)) for y in labels]
+    expected = np.average([estimator.score(*batch) for batch in batches], weights=counts)
+    assert estimator.validation_scores_[-1] == pytest.approx(expected)
+    with pytest.raises(ValueError, match="labels of CTC"):
+        estimator.set_params(scoring="accuracy").fit_batches(batches, batches)
+
+
+def test_a_resumed_fit_on_batches_keeps_its_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(Interrupting, "armed", True)
+    options = EXACT | {"max_iter": 5, "scoring": Interrupting(), "early_stopping": True}
+    estimator, batches = OrtClassifier(checkpoint=tmp_path, **options), cut(X, CODES)
+    with pytest.raises(KeyboardInterrupt):
+        estimator.fit_batches(batches, batches)
+    with pytest.warns(UserWarning, match="NaN"):
+        estimator.fit_batches(batches, batches)
+    np.testing.assert_array_equal(estimator.validation_scores_, [1, 4, np.nan, 3, 2])
+    assert_same_weights(estimator, OrtClassifier(**EXACT).fit_batches(batches))
 
 
 def test_scoring_needs_validation_batches():

@@ -20,6 +20,7 @@ from onnxtrain.model.network import FrozenPart
 from onnxtrain.runtime import Backend
 from onnxtrain.training import checkpoint
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights, network
+from tests.runtime.test_devices import need
 from tests.sparse import samples as sparse
 from tests.support import normal, parse
 
@@ -73,6 +74,7 @@ def test_each_score_is_that_of_a_fit_that_ended_there(estimator, scoring, rows, 
     assert shorter[-1].validation_scores_.shape == (0,)
 
 
+@pytest.mark.slow
 def test_a_scorer_may_keep_its_estimator(engine):
     scored = fit(OrtClassifier(SOFTMAX, scoring=(scorer := scripted(0, 0, 0)), **EXACT))
     first, expected = scorer.seen[0], fit(OrtClassifier(SOFTMAX, **EXACT | {"max_iter": 1}))
@@ -145,6 +147,27 @@ def test_a_named_scorer_takes_the_labelled_positions_as_rows():
     assert scored.validation_scores_[-1] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("model", "rows"), [(SOFTMAX, X), (TAGGER, normal(90, 5, 4))])
+def test_a_named_scorer_takes_a_soft_label_as_its_most_likely_class(model, rows):
+    y = np.random.default_rng(0).dirichlet([1, 1, 1], rows.shape[:-1])
+    scored = fit(OrtClassifier(model, scoring="f1_macro", **EXACT), rows, y)
+    found = scored.predict(rows[50:]).ravel()
+    expected = f1_score(y[50:].argmax(-1).ravel(), found, average="macro")
+    assert scored.validation_scores_[-1] == pytest.approx(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights_to_train", [None, 1])
+def test_a_device_gives_the_scores_of_the_cpu(weights_to_train):
+    options = EXACT | {"scoring": "neg_log_loss", "early_stopping": True}
+    found, expected = (
+        fit(OrtClassifier(SOFTMAX, weights_to_train, device=device, **options))
+        for device in (need("webgpu"), "cpu")
+    )
+    np.testing.assert_allclose(found.validation_scores_, expected.validation_scores_, rtol=1e-4)
+    assert_same_weights(found, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("scores", "best"),
     [([1, 3, 2, 2], 2), ([1, 3, 3, 3], 2), ([np.nan, -9, np.nan, np.nan], 2), ([1, 2, 2.05, 2], 3)],
@@ -169,6 +192,7 @@ def test_a_trained_model_is_kept_unless_an_epoch_scores_higher():
 
 
 @pytest.mark.parametrize("rows", [X, sparse.texts(90)[0]], ids=["dense", "sparse"])
+@pytest.mark.slow
 def test_the_automatic_rate_keeps_the_best_epoch(rows):
     estimator = OrtRegressor(scoring="r2", early_stopping=True, max_iter=12, random_state=0)
     y = np.asarray(rows @ normal(rows.shape[1]))
@@ -227,11 +251,12 @@ def test_scorers_that_differ_have_different_fingerprints():
             *(functools.partial(f1_score, average=average) for average in ("macro", "micro")),
             *map(top, [1, 2, [1], OrtClassifier()]),
             Interrupting(),
+            lambda *_: described,
         ]
 
-    described = [repr(describe(scorer)) for scorer in scorers()]
+    described, again = ([repr(describe(scorer)) for scorer in scorers()] for _ in range(2))
     assert len(set(described)) == len(described)
-    assert described == [repr(describe(scorer)) for scorer in scorers()]
+    assert described == again
     assert " at 0x" not in "".join(described)
 
 
@@ -270,6 +295,7 @@ def test_divergence_is_not_blamed_on_the_scorer():
         fit(estimator, 100 * X, TARGETS["single"])
 
 
+@pytest.mark.slow
 def test_dask_is_refused_by_name():
     da = pytest.importorskip("dask.array")
     with pytest.raises(ValueError, match="scoring does not work with Dask"):

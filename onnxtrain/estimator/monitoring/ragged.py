@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.loaders import count_rows
+from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.estimator.monitoring.rows import Ragged, batches_in, joined
 from onnxtrain.estimator.outputs.output import Output, is_paired
 from onnxtrain.estimator.outputs.predictions import Predictions
@@ -32,7 +33,7 @@ class RaggedPredictions(Predictions):
         return rows.reshape(len(rows), -1), partners.reshape(len(partners), -1)
 
     def _score(self, sample_weight: Any, output: Output, X: Any, y: Any) -> float:
-        if isinstance(y, Ragged) and not is_paired(output.loss):
+        if isinstance(y, Ragged) and not (is_paired(output.loss) or output.coding.own_shape):
             raise _refusal("score")
         return super()._score(sample_weight, output, X, y)
 
@@ -40,7 +41,8 @@ class RaggedPredictions(Predictions):
         losses = super()._losses
         if (batches := batches_in(X)) is None or is_paired(output.loss):
             return losses(output, X, y)
-        if output.coding.by_index and output.coding.rank > 1:
+        coding = output.coding
+        if coding.by_index and coding.rank > 1 and not isinstance(coding, SequenceCoding):
             raise _refusal("losses")  # The padded labels no longer fit their batches.
         edges = itertools.pairwise(itertools.accumulate(map(count_rows, batches), initial=0))
         ys = (None if y is None else y[start:stop] for start, stop in edges)

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxtrain.data.loaders import Batch
-from onnxtrain.data.targets import IGNORED
+from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.errors import shortened, warn
 from onnxtrain.estimator.monitoring.rows import Ragged, as_one_batch, joined, joined_weights
 from onnxtrain.estimator.monitoring.snapshots import Snapshots
@@ -36,7 +36,8 @@ class Scoring:
     def __call__(self, state: TrainState) -> float:
         estimator = self.snapshots(replace(state, memory={}, steps=0))
         try:
-            if methods := _response_methods(self.scorer):
+            if _is_metric(self.scorer):
+                methods = _response_methods(self.scorer)
                 estimator, rows = _replayed(estimator, methods, self.outputs[0], self.read())
             else:
                 rows = as_one_batch(list(self.read()), self.outputs)
@@ -59,20 +60,33 @@ class Scoring:
 
 
 def check_scorer(scorer: Scorer, outputs: Sequence[Output]) -> None:
-    """Refuse a scorer of scikit-learn's for a fit that has no array of targets for it."""
-    if not _response_methods(scorer):
+    """Refuse one of scikit-learn's metrics for a fit whose y it would not understand."""
+    if not _is_metric(scorer):
         return
+    example = "estimator.score(X, y)"
     if (output := outputs[0]).name is not None:
         cause, example = "y is a dict", "f1_score(y['a'], estimator.predict(X)['a'])"
     elif output.target_shape is None:
         cause = "y holds pairs" if is_paired(output.loss) else "the model has no y"
-        example = "estimator.score(X, y)"
+    elif isinstance(output.coding, SequenceCoding):
+        cause = "the labels of CTC are not aligned to the frames"
     else:
         return
     raise ValueError(
-        f"scikit-learn's scorers need one target for each prediction, but {cause}. As scoring, "
+        f"scikit-learn's metrics need one target for each prediction, but {cause}. As scoring, "
         f"pass a function such as lambda estimator, X, y: {example}."
     )
+
+
+def _is_metric(scorer: Scorer) -> bool:
+    """Tell whether a scorer computes one of scikit-learn's own metrics, and not a user's."""
+    return bool(_response_methods(scorer)) and _is_from_sklearn(
+        getattr(scorer, "_score_func", None)
+    )
+
+
+def _is_from_sklearn(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).partition(".")[0] == "sklearn"
 
 
 def _response_methods(scorer: Scorer) -> Sequence[str]:
@@ -90,23 +104,23 @@ def _replayed(
 ) -> tuple[Any, Batch]:
     """Predict batch by batch, so that X is never all in memory.
 
-    Returns an estimator that repeats those predictions, and their targets. Where there is a label
-    for each position, each labelled position becomes a row.
+    Returns an estimator that repeats those predictions, and their targets. As in `score`, a soft
+    label counts as its most likely class, and each labelled position as a row.
     """
     if (name := next((each for each in methods if hasattr(estimator, each)), None)) is None:
         raise ValueError(f"scoring needs {' or '.join(methods)}, which this model does not have.")
-    method, found = getattr(estimator, name), []
-    for X, y, weight in batches:
-        response, y = method(X), output.coding.read(y)
-        if output.coding.by_index and y.ndim > 1:
-            kept = np.nonzero(y != IGNORED)
+    method, coding, found = getattr(estimator, name), output.coding, []
+    for X, given, weight in batches:
+        response, y = method(X), coding.hardened(given := coding.read(given))
+        if coding.by_index and y.ndim > 1:
+            kept = np.nonzero(coding.labelled(given))
             weight = None if weight is None else np.full(len(y), weight, float)[kept[0]]
             response, y = response[kept], y[kept]
         found.append((response, y, weight))
     responses, ys, weights = zip(*found, strict=True)
     if isinstance(targets := joined(ys), Ragged):
         raise ValueError(
-            "scikit-learn's scorers need targets of one shape, but those of the validation batches "
+            "scikit-learn's metrics need targets of one shape, but those of the validation batches "
             "differ. As scoring, pass a function (estimator, X, y)."
         )
     twin = copy.copy(estimator)
@@ -126,7 +140,7 @@ def _checked(score: Any) -> float:
 def describe(item: Any, depth: int = 6) -> Any:
     """Describe a scorer in plain data that is the same in every process, for a fingerprint.
 
-    A function counts by its code and the values that it holds, but not by its globals.
+    A function counts by its code and the plain values that it holds, but not by its globals.
     """
     if isinstance(item, str | bytes | int | float | np.generic | np.ndarray | None):
         return item
@@ -150,12 +164,21 @@ def _parts(item: Any) -> Iterable[Any]:
     if _response_methods(item):
         return item._score_func, item._sign, item._kwargs, item._response_method
     if isinstance(item, types.FunctionType):
-        if (item.__module__ or "").partition(".")[0] == "sklearn":
+        if _is_from_sklearn(item):
             return ()
-        held = inspect.getclosurevars(item).nonlocals
-        return item.__code__, item.__defaults__, item.__kwdefaults__, *held.values()
+        # A variable that is assigned only after the fit has an empty cell.
+        held = (cell.cell_contents for cell in item.__closure__ or () if _is_filled(cell))
+        return item.__code__, item.__defaults__, item.__kwdefaults__, *held
     is_instance = callable(item) and not isinstance(item, type)
     return (type(item).__call__, _public(item)) if is_instance else ()
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def _public(owner: Any) -> dict[str, Any]:
