@@ -127,6 +127,12 @@ class Settings:
         classifies = None if loss and loss.task else self.classifies
         return replace(self, output=name, loss=loss, losses=None, classifies=classifies)
 
+    @property
+    def lazy(self) -> bool:
+        """Whether any rule has ``lazy=True``."""
+        rules = self.rule.values() if isinstance(self.rule, Mapping) else [self.rule]
+        return any(getattr(rule, "lazy", False) for rule in rules)
+
     def draw_seed(self) -> int:
         return int(check_random_state(self.random_state).randint(2**31))
 

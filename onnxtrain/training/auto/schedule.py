@@ -126,10 +126,8 @@ class AutoRate(Schedule):
             return trainer, replace(state, **found)
 
         proximal = convex and trainer.recipe.optimizer.is_proximal
-        steps, passes = (
-            math.ceil((n_rows or len(batches.dataset)) / trainer.rows_per_step(batches)),
-            1,
-        )
+        n_batches = math.ceil((n_rows or len(batches.dataset)) / batches.size)
+        steps, passes = math.ceil(n_batches / self.accumulate_steps), 1
         if not self.partial and n_rows is None:
             wanted = _STEPS_IF_PROXIMAL if proximal else _STEPS_IF_CONVEX if convex else _STEPS
             affordable = _EPOCH_SECONDS / trainer.seconds_per_step(batches)
