@@ -105,6 +105,7 @@ class Settings:
             "head": None if estimator.head == "extend" else estimator.head,
             "extends": estimator.head == "extend",
             "train_mode": bool(estimator.train_mode),
+            "accumulate_steps": int(estimator.accumulate_steps),
             "scoring": get_scorer(estimator.scoring),
             "checkpoint": None if partial else estimator.checkpoint,
         }

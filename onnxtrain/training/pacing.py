@@ -30,7 +30,7 @@ class Rates:
 
     def over(self, n_steps: int | None) -> Self:
         """Spread the epoch over so many steps, unless earlier epochs have shown their number."""
-        return replace(self, n_steps=self.n_steps or n_steps)
+        return replace(self, n_steps=n_steps) if self.falling and not self.n_steps else self
 
     def at(self, steps: Array) -> list[float | Array]:
         """Give each group's step size in the steps with these numbers, from 0."""

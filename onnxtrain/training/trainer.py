@@ -178,8 +178,8 @@ class LocalTrainer:
     def read(self, buffers: StepState) -> tuple[Resident, Resident]:
         """Give the weights and the memory that `buffers` now hold, without copying them."""
         params = {name: weight_key(name) for name in self.recipe.network.initial}
-        others = {*params.values(), *(memory_key(GATHERED, name) for name in params)}
-        memory = {key: key for key in buffers.keys if key not in others}
+        weights, passing = set(params.values()), memory_key(GATHERED, "")
+        memory = {k: k for k in buffers.keys if k not in weights and not k.startswith(passing)}
         return Resident(buffers.current, params), Resident(buffers.current, memory)
 
     def run(

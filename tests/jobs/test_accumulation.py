@@ -22,7 +22,7 @@ from tests.sparse import samples as sparse
 from tests.training.test_checkpoints import fit_until
 
 #: 90 rows make steps of 28, 28, 28 and 6, and 70 rows steps of 28, 28 and 14.
-SMALL = {"batch_size": 7, "accumulate_steps": 4}
+SMALL = {"batch_size": 7, "accumulate_steps": np.int64(4)}
 PLAIN = {"max_iter": 3, "tol": None, "random_state": 0, "dtype": "float64"}
 ADAM = LearningRateAdam(0.05, learning_rate="cosine", warmup_steps=5, clip_norm=0.2)
 PENALTY = ElasticLearningPenalty(0.01, 0.03)
