@@ -106,7 +106,7 @@ class Settings:
             "extends": estimator.head == "extend",
             "train_mode": bool(estimator.train_mode),
             "accumulate_steps": int(estimator.accumulate_steps),
-            "scoring": get_scorer(estimator.scoring),
+            "scoring": None if estimator.scoring is None else get_scorer(estimator.scoring),
             "checkpoint": None if partial else estimator.checkpoint,
         }
         plain = {f.name: getattr(estimator, f.name) for f in fields(cls) if f.name not in resolved}
