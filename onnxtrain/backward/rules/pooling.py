@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxtrain.backward.registry import Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.masks import equal, is_zero
-from onnxtrain.backward.windows import Windows, indices_below, spatial_sizes
+from onnxtrain.backward.windows import Windows, indices_below, pad_spatial, spatial_sizes
 from onnxtrain.graph import Builder, Op, Value
 
 
@@ -15,17 +15,25 @@ from onnxtrain.graph import Builder, Op, Value
 def _max_pool(g: Builder, op: Op, dy: Value) -> Gradients:
     """Elements that tie share the gradient in tiles. In other windows the first takes it."""
     x, windows = op.input, _windows(g, op)
-    if windows.are_tiles and windows.are_flush and x.dtype == np.float32:
+    if windows.are_tiles and _lie_within(op, windows) and x.dtype == np.float32:
         # Masks are quicker than onnxruntime's indices.
-        winners = equal(g, x, _repeat(g, op.output, windows.strides))
+        covered = pad_spatial(g, x, windows.before, windows.after)
+        winners = equal(g, covered, _repeat(g, op.output, windows.strides))
         ties = g.AveragePool(winners, kernel_shape=windows.strides, strides=windows.strides)
         share = dy / g.Max(ties * math.prod(windows.strides), 1)
-        return winners * _repeat(g, share, windows.strides)
+        return windows.fit(winners * _repeat(g, share, windows.strides))
     y, winners = g.multi("MaxPool", 2, x, **{**op.attributes, "storage_order": None})
     g.redirect(op.output, y)
     # MaxUnpool would overwrite, not add, where windows overlap.
     zeros, winners, dy = (g.reshape(v, [-1]) for v in (g.full_like(x, 0), winners, dy))
     return g.reshape_like(g.ScatterElements(zeros, winners, dy, reduction="add"), x)
+
+
+def _lie_within(op: Op, windows: Windows) -> bool:
+    """Tell whether the windows are flush with the image, or would be at some of its sizes."""
+    unpadded = op["auto_pad"] in ("NOTSET", "VALID") and not any(op.get("pads", ()))
+    varies = op.input.is_sized and windows.after.constant is None
+    return windows.are_flush or (varies and unpadded and not op["ceil_mode"])
 
 
 @rule("MaxUnpool")
