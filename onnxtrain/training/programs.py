@@ -50,13 +50,15 @@ class Programs:
         def own(limit: int = FEW_SHAPES) -> Program:
             return cached(self._steps, shape, lambda: self._compiler(shape)(shape), limit)
 
-        if not self._expected:
-            return own()
-        if self.backend.jit:
+        if self._expected and self.backend.jit:
             return own(_CACHED_WHOLE_STEPS)
+        if not self._expected or ((known := self._steps.get(shape)) and known.steps_per_call):
+            return own()
         if (family := self._family(shape)) not in self._shared_steps:
             compile, like = self._compiler(shape), self._like(shape)
-            self._shared_steps[family] = Sharing(compile, like, self._steps, "step")
+            self._shared_steps[family] = Sharing(
+                compile, like, partial(_drop_large, self._steps), "step"
+            )
         return self._shared_steps[family].get(shape, own)
 
     def losses(self, params: Arrays, data: Dataset, batch_size: int) -> tuple[Array, float]:
@@ -82,7 +84,9 @@ class Programs:
         if (family := self._family(shape)) not in self._shared_losses:
             compile = partial(BatchLosses.compile, *parts, self.backend)
             like = like if len(like := self._like(shape)) > FEW_SHAPES else []
-            self._shared_losses[family] = Sharing(compile, like, self._evaluators, "evaluation")
+            self._shared_losses[family] = Sharing(
+                compile, like, self._evaluators.clear, "evaluation"
+            )
         return self._shared_losses[family].get(shape, own).losses(params, data)
 
     def _compiler(self, shape: BatchShape) -> Callable[[BatchShape], Program]:
@@ -95,6 +99,12 @@ class Programs:
     def _like(self, shape: BatchShape) -> list[BatchShape]:
         """List the expected shapes that can share a graph with `shape`."""
         return [other for other in self._expected if self._family(other) == self._family(shape)]
+
+
+def _drop_large(steps: dict[BatchShape, Program]) -> None:
+    """Steps that run many to a call are small, and batches may have been stacked for them."""
+    for shape in [shape for shape, program in steps.items() if not program.steps_per_call]:
+        del steps[shape]
 
 
 def _compile_step(

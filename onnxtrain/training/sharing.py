@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from onnxtrain.data.tables import BatchShape, RowType
 from onnxtrain.errors import UnsupportedModelError, shortened, warn
@@ -37,8 +37,8 @@ class Sharing(Generic[_T]):
     ----------
     expected
         Shapes that count as seen already.
-    owned
-        The cache of the shapes' own graphs, which is emptied when they begin to share.
+    release
+        Drops the shapes' own graphs, each of which holds as much memory as the shared one will.
     what
         Names the graph in a warning.
     """
@@ -47,10 +47,10 @@ class Sharing(Generic[_T]):
         self,
         compile: Callable[[BatchShape], _T],
         expected: Iterable[BatchShape],
-        owned: dict[Any, Any],
+        release: Callable[[], None],
         what: str,
     ) -> None:
-        self._compile, self._owned, self._what = compile, owned, what
+        self._compile, self._release, self._what = compile, release, what
         self._examples = [*filter(_can_share, expected)][:_MOST_EXPECTED]
         #: Serves the examples, and all shapes that agree with what those have in common.
         self._graph: _T | None = None
@@ -80,7 +80,7 @@ class Sharing(Generic[_T]):
         else:
             self._examples = examples
             self._fitted.clear()
-            self._owned.clear()  # Each holds as much memory as the shared graph will.
+            self._release()
             return self._fitted_to(shape)
         own()  # This raises if the batch is at fault.
         if not self._has_failed:

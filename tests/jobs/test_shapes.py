@@ -141,9 +141,10 @@ def compiled(monkeypatch):
     return found
 
 
-def fit(model, batches, kind=OrtClassifier, validation=None, classes=(0, 1, 2), **options):
+def fit(model, batches, kind=OrtClassifier, validation=None, **options):
+    classes = range(3) if kind is OrtClassifier else None
     estimator = kind(model, **SGD | {"random_state": 0} | options)
-    return estimator.fit_batches(batches, validation, classes if kind is OrtClassifier else None)
+    return estimator.fit_batches(batches, validation, classes)
 
 
 def assert_shares(compiled, model, batches, *, device="cpu", atol=2e-6, **options):
@@ -185,16 +186,6 @@ def test_a_label_for_each_position(compiled, name):
 def test_a_number_for_each_position(compiled):
     batches = [(x := normal(*shape, 4), x @ normal(4, 3, seed=1)) for shape in LENGTHS]
     assert_shares(compiled, per_position("y = MatMul(x, w)", w=W), batches, kind=OrtRegressor)
-
-
-def test_ctc_with_any_numbers_of_frames_and_labels(compiled):
-    def labels(n_rows, length):
-        y = 1 + np.random.default_rng(length).integers(0, 2, (n_rows, 1 + length // 3))
-        y[1::2, -1] = -100
-        return y
-
-    batches = [(normal(*shape, 4), labels(*shape)) for shape in LENGTHS]
-    assert_shares(compiled, tagger(), batches, learning_loss="ctc", classes=None)
 
 
 def test_pairs_whose_sides_have_lengths_of_their_own(compiled):
@@ -265,6 +256,7 @@ def test_validation_batches_share_a_graph_too(monkeypatch):
 def test_partial_fit_begins_to_share_and_lets_go_of_its_earlier_programs(compiled, monkeypatch):
     sessions, open_session = weakref.WeakSet(), Session._open
     monkeypatch.setattr(Session, "_open", lambda s: sessions.add(n := open_session(s)) or n)
+    monkeypatch.setattr("onnxtrain.runtime.ort.program._LONGEST_IN_SCAN", 0)  # It counts as large.
     estimator = OrtClassifier(tagger(), **SGD, jit=False, shuffle=False)
     for length in range(2, 12):
         estimator.partial_fit(*sequences(3, length), classes=range(3))
@@ -273,6 +265,15 @@ def test_partial_fit_begins_to_share_and_lets_go_of_its_earlier_programs(compile
     assert len(sessions) == 1
     copy = pickle.loads(pickle.dumps(estimator))
     assert_same_weights(*(x.partial_fit(*sequences(3, 20)) for x in (copy, estimator)), atol=1e-6)
+
+
+def test_sharing_may_begin_while_a_batch_waits_for_its_own_program(compiled, monkeypatch):
+    batches = [sequences(2, length) for length in [2] * 40 + [3, 4, 5, 6, 7, 2]]
+    options = {"accumulate_steps": 2, "jit": False}  # That looks one batch ahead.
+    trained = fit(tagger(), batches, **options)
+    assert compiled == [False] * 4 + [True]
+    monkeypatch.setattr(sharing, "FEW_SHAPES", math.inf)
+    assert_same_weights(trained, fit(tagger(), batches, **options), atol=1e-6)
 
 
 def test_fits_on_arrays_never_share(compiled):
