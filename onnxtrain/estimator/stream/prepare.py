@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.loaders import Batch, count_rows
+from onnxtrain.data.loaders import Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.sequences import report_too_long
 from onnxtrain.data.sparse import wide_matrices
@@ -35,7 +35,7 @@ def prepare_stream(
     """Do what `prepare` does, with the labels and the scale of all that the survey has seen."""
     if previous is None:
         refuse_unfitted_steps(settings, "on batches")
-    if settings.rule and getattr(settings.rule, "lazy", False):
+    if settings.lazy:
         raise ValueError("lazy=True does not work with fit_batches. Use fit or partial_fit.")
     size = count_rows(given.first[0].X)
     if settings.batch_size not in (None, size):
@@ -49,7 +49,8 @@ def prepare_stream(
     factors, mean_weight = _weigh(settings, model, given.tally)
     if previous is None:
         check_mean(mean_weight)
-        scale = DataScale(given.tally.n_rows, size, mean_weight, model.scale.residual)
+        step_rows = settings.step_rows(size, n_rows := given.tally.n_rows)
+        scale = DataScale(n_rows, step_rows, mean_weight, model.scale.residual)
         model = replace(model, scale=scale, penalty=resolve_penalty(settings, model.source, scale))
         if not given.whole and depends_on_rows(settings, model.source, scale):
             warn(
@@ -57,6 +58,8 @@ def prepare_stream(
                 f"{scale.n_rows} rows were all the data, which makes it strong. Set "
                 "learning_penalty, or pass something that can be read again."
             )
+    if settings.rule and given.loader.length is None and model.schedule.falling(model.state):
+        _count(given.loader, model.state.epoch)
     encode, audit = partial(_encode, model, factors), partial(_audit, model)
     train = replace(Stream.of(given.loader, encode, given.first), audit=audit)
     train = train.mapped(lambda data: data.scaled(model.scale.mean_weight))
@@ -64,6 +67,18 @@ def prepare_stream(
         return model, Split(train)
     held = _with_unit_weights(Stream.of(given.held, encode, given.first_held))
     return model, Split(train, replace(held, audit=audit))
+
+
+def _count(loader: Loader, epoch: int) -> None:
+    """Let a loader learn its length, over which a short cosine falls."""
+    if loader.one_shot:
+        warn(
+            "An iterator cannot be counted, so the cosine schedule stays at its first step size. "
+            "Pass something that has a length, or that can be read again."
+        )
+    else:
+        for _ in loader.read(epoch):
+            pass
 
 
 def _weigh(settings: Settings, model: FittedModel, tally: Tally) -> tuple[Array | None, float]:
