@@ -16,6 +16,7 @@ nav:
   - Fine-tuning ONNX files: fine-tuning.md
   - What is trained and predicted: guarantees.md
   - Losses, penalties and rates: learning.md
+  - Training jobs: jobs.md
   - Checkpoints and pickles: saving.md
   - The command line: command-line.md
   - Gradients: gradients.md

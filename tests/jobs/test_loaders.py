@@ -1,6 +1,7 @@
 """fit_batches."""
 
 import pickle
+import warnings
 import weakref
 
 import numpy as np
@@ -215,3 +216,13 @@ def test_an_iterator_cannot_give_the_count_that_a_penalty_needs():
 def test_ragged_rows_in_fit_point_to_fit_batches(wrap):
     with pytest.raises(ValueError, match=r"different shapes, such as \[3.*fit_batches"):
         OrtClassifier(tagger()).fit(wrap([normal(3, 4), normal(5, 4)]), [[0] * 3, [1] * 5])
+
+
+def test_a_long_update_that_nothing_guards_warns():
+    trainer = OrtClassifier(network(), max_iter=6)
+    with pytest.warns(UserWarning, match="cannot rehearse"):
+        trainer.fit_batches(MANY)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cannot rehearse")
+        trainer.fit_batches(BATCHES)
+        trainer.set_params(early_stopping=True).fit_batches(MANY, BATCHES)

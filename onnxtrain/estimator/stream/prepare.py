@@ -28,6 +28,8 @@ from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count
 
+_FEW_EPOCHS = 5
+
 
 def prepare_stream(
     settings: Settings, given: Surveyed, previous: FittedModel | None, seed: int | None = None
@@ -63,6 +65,7 @@ def prepare_stream(
     encode, audit = partial(_encode, model, factors), partial(_audit, model)
     train = replace(Stream.of(given.loader, encode, given.first), audit=audit)
     train = train.mapped(lambda data: data.scaled(model.scale.mean_weight))
+    _warn_if_unguarded(settings, model, train)
     if given.held is None:
         return model, Split(train)
     held = _with_unit_weights(Stream.of(given.held, encode, given.first_held))
@@ -79,6 +82,16 @@ def _count(loader: Loader, epoch: int) -> None:
     else:
         for _ in loader.read(epoch):
             pass
+
+
+def _warn_if_unguarded(settings: Settings, model: FittedModel, train: Stream) -> None:
+    guarded = settings.early_stopping or train.extent <= len(train.sample.dataset)
+    if not (settings.rule or guarded or model.schedule.fresh) and settings.max_iter > _FEW_EPOCHS:
+        warn(
+            f"learning_rate='auto' cannot rehearse on so many batches, so max_iter="
+            f"{settings.max_iter} may overfit the model. Pass validation and early_stopping=True, "
+            f"or lower max_iter to {_FEW_EPOCHS}."
+        )
 
 
 def _weigh(settings: Settings, model: FittedModel, tally: Tally) -> tuple[Array | None, float]:
