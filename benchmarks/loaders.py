@@ -102,8 +102,10 @@ def fit_padded(data: Texts) -> Figures:
 
 def fit_with_torch(data: Iterable[Batch]) -> Figures:
     import torch._dynamo  # The first optimizer would import it, which takes seconds.
-    from transformers import BertModel
+    from transformers import BertModel, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     started, losses = time.perf_counter(), []
     torch.manual_seed(0)
     # No dropout, as in the ONNX file.
@@ -156,7 +158,7 @@ def memory_rows(data: Texts, n_batches: int) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=40, help="in a timed fit")
-    parser.add_argument("--rounds", type=int, default=3, help="of the timed fits, or 0 for none")
+    parser.add_argument("--rounds", type=int, default=2, help="of the timed fits, or 0 for none")
     parser.add_argument("--fewest", type=int, default=POOL, help="batches for the memory, or 0")
     arguments, data = parser.parse_args(), load_texts()
     for name in (MINILM, MINILM_ONNX):

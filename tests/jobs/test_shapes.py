@@ -19,6 +19,7 @@ from onnxtrain import (
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.training import sharing
+from tests.autodiff.oracles import TRAINING_BUILD
 from tests.estimator.samples import assert_same_weights
 from tests.jobs.models import encoder, sequences, tagger, texts
 from tests.runtime.test_devices import need
@@ -239,6 +240,11 @@ def test_on_a_device(compiled, device, name):
         compiled, model, batches[:7], device=need(device), atol=1e-4, **options
     )
     np.testing.assert_allclose(shared.validation_losses_, apart.validation_losses_, rtol=1e-3)
+
+
+@pytest.mark.skipif(not TRAINING_BUILD, reason="needs onnxruntime-training")
+def test_with_the_gradients_of_onnxruntime_training(compiled):
+    assert_shares(compiled, TRANSFORMER, labelled_texts(), autodiff="onnxruntime-training")
 
 
 def test_validation_batches_share_a_graph_too(monkeypatch):
