@@ -87,10 +87,14 @@ def edit_distance(a, b):
 def main(n_lines=6000, n_epochs=5):
     rng = np.random.default_rng(0)
     lines = distinct_lines(rng)
-    unseen, training = batches_of(lines[: n_lines // 12], rng), batches_of(lines[-n_lines:], rng)
+    training, unseen = (
+        batches_of(lines[:n_lines], rng),
+        batches_of(lines[n_lines:][: n_lines // 12], rng),
+    )
     rule = LearningRateAdam(0.003, learning_rate="cosine")
-    options = {"learning_loss": "ctc", "learning_rate": rule, "max_iter": n_epochs, "verbose": 1}
-    trainer = OrtClassifier(build_reader(rng), **options).fit_batches(training)
+    options = {"learning_rate": rule, "max_iter": n_epochs, "tol": None, "verbose": 1}
+    trainer = OrtClassifier(build_reader(rng), learning_loss="ctc", **options)
+    trainer.fit_batches(training)
     onnx.save(trainer.get_trained_onnx(), "line_recognizer.onnx")
 
     session = onnxruntime.InferenceSession("line_recognizer.onnx")
@@ -103,7 +107,7 @@ def main(n_lines=6000, n_epochs=5):
     for name, sequence in (("Written", labels), ("Read", read)):
         print(f"{name:8}{''.join(ALPHABET[label] for label in sequence)}")
     print(f"Character error rate on unseen lines, on plain onnxruntime: {errors / total:.2%}")
-    return errors / total
+    return trainer
 
 
 if __name__ == "__main__":

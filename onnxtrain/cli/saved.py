@@ -28,6 +28,11 @@ from onnxtrain.model.onnx.vocabulary import find_vocabularies
 CLASSIFICATION, REGRESSION = "classification", "regression"
 
 
+def refuse_ctc(loss: object) -> None:
+    if isinstance(loss, CTCLearningLoss):
+        raise ValueError("With CTC, the command line only predicts. Train and score in Python.")
+
+
 @dataclass(frozen=True)
 class SavedModel:
     prepared: PreparedModel
@@ -144,8 +149,7 @@ class SavedModel:
 
     def settings(self, **parameters: Any) -> Settings:
         """Check the estimator's `parameters` for this model, and fill in the defaults."""
-        if isinstance(parameters.get("learning_loss", self.record.loss), CTCLearningLoss):
-            raise ValueError("With CTC, the command line only predicts. Use OrtClassifier.")
+        refuse_ctc(parameters.get("learning_loss", self.record.loss))
         kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
         parameters |= {"output": self.record.output, "constant_inputs": self.record.constant_inputs}
         return Settings.of(kind(self.prepared.original, **parameters))

@@ -23,6 +23,12 @@ def is_soft(y: Array) -> bool:
     return y.ndim > 1 and has_fractions(y)
 
 
+def with_complement(y: Array) -> Array:
+    """Turn a vector of the second class's probabilities into two columns. Leave any other `y`."""
+    chances = y.ndim == 1 and has_fractions(y) and y.min() >= 0 and y.max() <= 1
+    return np.stack([1 - y, y], axis=1) if chances else y
+
+
 def is_one_hot(y: Array) -> bool:
     """Tell whether `y` gives each row, or each position, wholly to one class."""
     if y.ndim < 2 or y.dtype.kind not in "biuf" or not np.isin(y, (0, 1)).all():
@@ -47,8 +53,8 @@ def check_probabilities(y: Array) -> None:
         raise ValueError(f"y has shape {list(y.shape)}, so it must hold probabilities, not text.")
     if y.min() < 0 or y.max() > 1 + _ROUNDING:
         raise ValueError(
-            f"y is continuous, with values from {y.min():.4g} to {y.max():.4g}, but soft or "
-            "multilabel targets lie between 0 and 1. To fit other numbers, use OrtRegressor."
+            f"y has values from {y.min():.4g} to {y.max():.4g}, but soft or multilabel targets "
+            "lie between 0 and 1. To fit other numbers, use OrtRegressor."
         )
 
 

@@ -21,6 +21,7 @@ from onnxtrain.data.soft_labels import (
     class_axis_of,
     classes_of,
     has_fractions,
+    with_complement,
 )
 from onnxtrain.data.tables import Index, RowType, Table
 from onnxtrain.errors import listed, shortened, warn
@@ -235,6 +236,8 @@ class Coding:
         """Convert `y` to an array, for a model whose coding is known."""
         classifies = self.labels is not None
         array = read_target(y, None if classifies and self.rank > 1 else classifies, name)
+        if self.by_index and self.rank == 1 and len(self.order) == 2:
+            array = with_complement(array)
         if self.labels is None or not self.is_soft(array):
             return array
         # A frame that names the classes may have them in any order.

@@ -17,7 +17,13 @@ from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.sample_weights import read_sample_weight
 from onnxtrain.data.sequences import SequenceCoding, read_sequences
-from onnxtrain.data.soft_labels import class_axis_of, classes_of, has_fractions, is_soft
+from onnxtrain.data.soft_labels import (
+    class_axis_of,
+    classes_of,
+    has_fractions,
+    is_soft,
+    with_complement,
+)
 from onnxtrain.data.sparse import is_wide
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import (
@@ -175,7 +181,7 @@ def _open_sklearn(
         rows = inputs.as_table({"X": matrix}, source.inputs, allows_nan=False)
     check_rows(rows, y)
     coding = coding_of(outputs) if classifies else value_coding(settings.loss, y, (outputs.width,))
-    y = coding.read(data.y) if coding.is_soft(y) else y
+    y = coding.read(data.y) if classifies and has_fractions(y) else y
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
 
 
@@ -273,7 +279,7 @@ def open_output(
         output = None
     ending = model.ending(output, classifies, log)
     if classifies:
-        _check_not_continuous(y)
+        _check_not_continuous(y := with_complement(y))
         code = partial(class_coding, settings, y, classes, has_separate_labels(ending, loss))
         source, coding = OnnxSource.open_classifier(model, ending, sample, code)
         y = coding.read(data.y) if coding.is_soft(y) else y

@@ -83,6 +83,7 @@ def test_classes_masked_to_minus_infinity_take_no_part():
     assert_allclose(gradient, np.pad(expected[1], [(0, 0), (0, 0), (0, 1)]), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_float32_is_enough_for_hundreds_of_frames():
     z, y = 3 * normal(2, 600, 20), np.random.default_rng(0).integers(1, 20, (2, 120))
     single, double = loss_and_gradient(z, y), loss_and_gradient(np.float64(z), y)
@@ -155,6 +156,7 @@ def test_the_saved_file_records_the_loss():
     assert second.train_losses_[0] == pytest.approx(first.losses(X, y).mean())
 
 
+@pytest.mark.slow
 def test_a_fit_goes_on(fitted, tmp_path):
     trainer = clone(fitted).set_params(max_iter=1).fit(X, Y)
     trainer = pickle.loads(pickle.dumps(trainer)).set_params(learning_loss="auto", warm_start=True)
@@ -196,6 +198,7 @@ def test_it_learns(width, options):
     assert [*map(collapsed, scores.argmax(-1))] == labels
 
 
+@pytest.mark.slow
 def test_batches_of_changing_shapes_share_a_program_and_take_the_same_steps(recwarn):
     batches = [spoken(2 + n % 3, 3 + n, seed=n) for n in range(14)]
     batches[3] = batches[3][0], [[1] * 9, []]
@@ -270,6 +273,7 @@ def test_what_cannot_do_ctc_says_so(fitted, tmp_path):
         OrtRegressor(two_layers(), **QUICK).fit(X, Y)
 
 
+@pytest.mark.slow
 def test_the_command_line_decodes_and_does_not_train(fitted, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(fitted.get_trained_onnx(), "reader.onnx")

@@ -79,6 +79,20 @@ def test_separate_labels_follow_pytorch(ending, kind, share):
     assert_follows_torch(trainer, X, y, losses)
 
 
+def test_a_binary_model_takes_the_probability_of_its_second_class():
+    def losses(z, y):
+        entropy = import_torch().nn.functional.binary_cross_entropy_with_logits
+        return entropy(z[:, 0], y, reduction="none")
+
+    y = P[:, 0]
+    fitted = LogisticRegression().fit(X, np.where(y > 0.5, "yes", "no"))
+    a, b = (OrtClassifier(fitted, **QUICK).fit(X, each) for each in (y, np.c_[1 - y, y]))
+    assert_same_weights(a, b, atol=0)
+    trainer = OrtClassifier(dense("y = Sigmoid(z)", 1), **TWENTY_STEPS).fit(X, y)
+    assert trainer.score(X, y) == (trainer.predict(X) == (y > 0.5)).mean()
+    assert_follows_torch(trainer, X, y, losses)
+
+
 def test_it_stays_a_classifier_and_takes_hard_labels_too():
     trainer = OrtClassifier(named(), **QUICK).fit(X, P, X_val=X, y_val=WORDS[HARD])
     assert_array_equal(trainer.classes_, WORDS)
@@ -118,6 +132,7 @@ def test_positions_without_a_label_are_not_scored():
 
 
 @pytest.mark.parametrize("n_classes", [2, 4])
+@pytest.mark.slow
 def test_a_linear_model_reaches_the_minimum_for_rows_weighted_by_class(n_classes):
     y = P[:, :n_classes] / P[:, :n_classes].sum(1, keepdims=True)
     rows, labels = np.repeat(X, n_classes, 0), np.tile(range(n_classes), 28)
@@ -136,6 +151,7 @@ def test_a_linear_model_reaches_the_minimum_for_rows_weighted_by_class(n_classes
     ],
     ids=["pipeline", "replace", "extend"],
 )
+@pytest.mark.slow
 def test_a_new_last_layer_has_a_class_for_each_column(model, options):
     trainer = OrtClassifier(model, **QUICK, **options).fit(X, P)
     assert_array_equal(trainer.classes_, range(4))
@@ -174,6 +190,7 @@ def test_one_label_in_each_row_is_still_multilabel_under_a_sigmoid():
     assert trainer.predict(X).shape == (28, 4)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes(tmp_path):
     loss = NegLogLearningLoss(label_smoothing=0.1)
     trainer = OrtClassifier(dense(), learning_loss=loss, checkpoint=tmp_path, **QUICK)
@@ -223,7 +240,8 @@ def test_smoothing_is_recorded_only_if_it_is_set():
         (dense(), np.log(P), "between 0 and 1"),
         (dense("y = Sigmoid(z)"), 2 * P, "between 0 and 1"),
         (dense(width=3), P, "probabilities for 4 classes"),
-        (dense("y = Sigmoid(z)", 1), P[:, 0], "Soft labels have a column for each class"),
+        (None, P[:, 0], "continuous"),
+        (dense(), P[:, 0], "probabilities for 2 classes"),
         (SGDClassifier(), P, "needs hard labels"),
     ],
 )

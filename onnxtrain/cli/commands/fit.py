@@ -17,7 +17,7 @@ from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import counted, listed, say
 from onnxtrain.cli.new_model import NewModel
 from onnxtrain.cli.record import Record
-from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel
+from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel, refuse_ctc
 from onnxtrain.cli.tables import Table
 from onnxtrain.estimator.display import LossCurveDisplay
 from onnxtrain.estimator.fit import Outcome, fit_model
@@ -131,6 +131,7 @@ def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
             except (ValueError, TypeError) as error:
                 reason = str(error).replace(f" or a {base.__name__}", "")
                 raise ValueError(f"--{name.replace('_', '-')}: {reason}") from None
+    refuse_ctc(parameters.get("learning_loss"))
     return parameters
 
 
