@@ -41,6 +41,8 @@ Numbers: TypeAlias = dict[str, Any]
 #: For each output of an operator, its sizes or its elements. None stands for what is not known.
 _Facts: TypeAlias = Sequence[Sequence[Any] | None]
 
+# Among guessed facts, an item of which nothing is assumed.
+_OPEN = ""
 # Larger constants decide no size, and are not kept alive.
 _MOST_ELEMENTS = 256
 
@@ -71,9 +73,8 @@ class _Guess:
                 continue
             if found is None or len(found) != len(guessed):
                 return False
-            if not all(
-                _bind(a, b, numbers) for a, b in zip(guessed, found, strict=True) if a != ""
-            ):
+            pairs = zip(guessed, found, strict=True)
+            if not all(a == _OPEN or _bind(a, b, numbers) for a, b in pairs):
                 return False
         return True
 
@@ -135,7 +136,7 @@ class Varying:
         for y, dims in zip(op.outputs, self._guess(_shapes, op), strict=False):
             if dims is not None:
                 inferred = y.shape or [new_symbol() for _ in dims]
-                y.shape = tuple(a if b == "" else b for a, b in zip(inferred, dims, strict=True))
+                y.shape = tuple(a if b == _OPEN else b for a, b in zip(inferred, dims, strict=True))
 
     def settle_contents(self, op: Op, outputs: Sequence[Value]) -> list[Value]:
         """Replace the `outputs` of arithmetic on sizes by constants, or by inputs that are fed."""
@@ -145,7 +146,7 @@ class Varying:
         small = all(y.static_shape is not None for y in outputs)
         if is_arithmetic and unknown and small and self._affects(op):
             for y, content in zip(outputs, self._guess(_contents, op), strict=False):
-                if content is not None and "" not in content:
+                if content is not None and _OPEN not in content:
                     y.symbolic = np.array(content, object).reshape(y.static_shape or ())
         return [self._as_input(y) for y in outputs]
 
@@ -202,7 +203,7 @@ class Varying:
         return replace(x, builder=self._scratch, op=None, constant=x.constant if small else None)
 
     def _named(self, found: Sequence[Sequence[Any] | None], are_sizes: bool) -> list[Any] | None:
-        """Sum up what each example gave, item by item. An item that stays unknown is ``""``."""
+        """Sum up what each example gave, item by item."""
         known = [each for each in found if each is not None]
         if len(known) < len(found) or len({len(each) for each in known}) > 1:
             return None
@@ -210,13 +211,13 @@ class Varying:
 
     def _name(self, items: Sequence[Any], is_size: bool) -> Dim:
         if any(isinstance(item, str) or math.isnan(item) for item in items):
-            return ""
+            return _OPEN
         if len(set(items)) == 1:
             return items[0]  # type: ignore[no-any-return]
         if all(type(item) is int and item > 0 for item in items):
             symbol = str(varying_size(items))
         elif is_size:
-            return ""
+            return _OPEN
         else:  # Paddings and flags take so few values that they are often equal by chance.
             symbol = new_symbol()
         for numbers, item in zip(self._examples, items, strict=True):

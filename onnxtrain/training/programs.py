@@ -55,10 +55,8 @@ class Programs:
         if not self._expected or ((known := self._steps.get(shape)) and known.steps_per_call):
             return own()
         if (family := self._family(shape)) not in self._shared_steps:
-            compile, like = self._compiler(shape), self._like(shape)
-            self._shared_steps[family] = Sharing(
-                compile, like, partial(_drop_large, self._steps), "step"
-            )
+            compile, release = self._compiler(shape), partial(_drop_large, self._steps)
+            self._shared_steps[family] = Sharing(compile, self._like(shape), release, "step")
         return self._shared_steps[family].get(shape, own)
 
     def losses(self, params: Arrays, data: Dataset, batch_size: int) -> tuple[Array, float]:
@@ -70,23 +68,19 @@ class Programs:
             build = partial(Evaluator, *parts, shape, self.backend, batch_size)
             return cached(self._evaluators, key, build, FEW_SHAPES)
 
-        if not self._expected:
+        are_few = not self._shared_losses and len(self._evaluators) < FEW_SHAPES
+        if not self._expected or (len(data) > batch_size and (are_few or key in self._evaluators)):
             return own().losses(params, data)
         if len(data) > batch_size:
-            if key in self._evaluators or len(self._evaluators) < FEW_SHAPES:
-                return own().losses(params, data)
             order = data.order()
             batches = (data.only(order[part]) for part in slices(len(order), batch_size))
-            losses, penalties = zip(
-                *(self.losses(params, x, batch_size) for x in batches), strict=True
-            )
-            return np.concatenate(losses), penalties[0]
+            found = [self.losses(params, batch, batch_size) for batch in batches]
+            return np.concatenate([losses for losses, _ in found]), found[0][1]
         if (family := self._family(shape)) not in self._shared_losses:
-            compile = partial(BatchLosses.compile, *parts, self.backend)
-            like = like if len(like := self._like(shape)) > FEW_SHAPES else []
-            self._shared_losses[family] = Sharing(
-                compile, like, self._evaluators.clear, "evaluation"
-            )
+            compile, like = partial(BatchLosses.compile, *parts, self.backend), self._like(shape)
+            # A few training shapes tell nothing about those of the validation batches.
+            examples, release = like if len(like) > FEW_SHAPES else [], self._evaluators.clear
+            self._shared_losses[family] = Sharing(compile, examples, release, "evaluation")
         return self._shared_losses[family].get(shape, own).losses(params, data)
 
     def _compiler(self, shape: BatchShape) -> Callable[[BatchShape], Program]:

@@ -17,6 +17,7 @@ from onnxtrain import (
     OrtRegressor,
 )
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from onnxtrain.data.tables import Dataset, Table
 from onnxtrain.runtime import Backend, Session
 from onnxtrain.training import sharing
 from tests.autodiff.oracles import TRAINING_BUILD
@@ -257,6 +258,19 @@ def test_validation_batches_share_a_graph_too(monkeypatch):
     for x, y in held:
         losses += [*-np.log(np.take_along_axis(run(model, x)[0], y[..., None], 2)).sum((1, 2))]
     assert trained.validation_losses_[-1] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+def test_arrays_of_many_lengths_are_evaluated_batch_by_batch(monkeypatch):
+    estimator, graphs, compile = OrtClassifier(tagger(), **SGD), [], Backend.compile
+    trainer = estimator.partial_fit(*sequences(3, 2), classes=range(3))._trainer
+    params, model = estimator._fitted.state.params, estimator.get_trained_onnx()
+    monkeypatch.setattr(Backend, "compile", lambda *a: graphs.append(a[1]) or compile(*a))
+    for length in range(2, 14):
+        x, y = sequences(7, length)
+        data = Dataset(Table.of({"x": x}), Table.of({"target": np.int32(y[..., None])}))
+        expected = -np.log(np.take_along_axis(run(model, x)[0], y[..., None], 2)).sum((1, 2))
+        np.testing.assert_allclose(trainer.programs.losses(params, data, 3)[0], expected, 1e-5)
+    assert [bool(g.varying) for g in graphs] == [False] * 8 + [True]
 
 
 def test_partial_fit_begins_to_share_and_lets_go_of_its_earlier_programs(compiled, monkeypatch):
