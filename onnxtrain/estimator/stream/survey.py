@@ -39,7 +39,7 @@ class Tally:
         self.n_rows += (n_rows := count_rows(batch.X))
         weights = read_sample_weight(batch.sample_weight, n_rows)
         keys, codes = [None], np.zeros(n_rows, int)
-        if by_label and np.asarray(batch.y, object).size == n_rows:
+        if by_label and not _is_ragged(batch.y) and np.size(batch.y) == n_rows:
             found, codes = np.unique(np.ravel(batch.y), return_inverse=True)
             keys = found.tolist()
         for key, *sums in zip(keys, np.bincount(codes), np.bincount(codes, weights), strict=True):
@@ -171,12 +171,16 @@ def _is_text(y: Any) -> bool:
         return False  # Reading it will name the cause.
 
 
+def _is_ragged(y: Any) -> bool:
+    return isinstance(y, list) and len({np.shape(row) for row in y}) > 1
+
+
 def _labels(y: Any) -> Any:
     """List the labels in `y`, of which probabilities have none. Give None for anything else."""
     if isinstance(y, Mapping | None):
         return None
     try:
-        if isinstance(y, list) and len({np.shape(row) for row in y}) > 1:
+        if _is_ragged(y):
             return labels_in(read_sequences(y))
         return () if is_soft(y := np.asarray(y)) or is_one_hot(y) else labels_in(y)
     except (ValueError, TypeError):
