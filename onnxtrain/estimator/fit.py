@@ -12,7 +12,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.conversion import refuse_changing_rows
 from onnxtrain.data.split import Split
 from onnxtrain.data.stream import Assorted, Stream, sample_of
-from onnxtrain.data.tables import RowType
+from onnxtrain.data.tables import BatchShape, RowType
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fingerprint import entry_name, older_entries
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -36,6 +36,9 @@ from onnxtrain.training.trainer import LocalTrainer, Trainer
 
 #: Makes a whole model of one whose tables hold only the rows that the data reads.
 _Widen: TypeAlias = Callable[[FittedModel], FittedModel]
+
+# A step for one shape runs many batches to a call, and may be compiled whole.
+_BATCHES_FOR_OWN_STEP = 32
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def fit_model(
     features = next(sample.parts()).dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
     streamed = isinstance(data.train, Stream)
-    trainer.expect(data.train.shapes if streamed else [data.train.shape] * settings.partial)
+    trainer.expect(_varying_shapes(settings, data.train))
     run = partial(_tune_and_train, settings, given, checkpoint, monitor)
     sparse = None if streamed else sparse_trainer(trainer, model.schedule, model.state, data, saved)
     if sparse:
@@ -91,6 +94,14 @@ def fit_model(
         for note in model.source.review(outcome.model.state.params, features):
             warn(note)
     return outcome
+
+
+def _varying_shapes(settings: Settings, batches: Batches | Stream) -> list[BatchShape]:
+    """Give the first shapes of a fit that should share its step with other shapes, or else none."""
+    if isinstance(batches, Stream):
+        return batches.shapes
+    is_short = len(batches.dataset) < _BATCHES_FOR_OWN_STEP * batches.size
+    return [batches.shape] if settings.partial and is_short else []
 
 
 def _may_reuse(

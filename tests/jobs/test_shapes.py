@@ -296,6 +296,13 @@ def test_sharing_may_begin_while_a_batch_waits_for_its_own_program(compiled, mon
     assert_same_weights(trained, fit(tagger(), batches, **options), atol=1e-6)
 
 
+def test_partial_fit_on_many_batches_keeps_a_step_of_its_own(compiled):
+    estimator = OrtClassifier(tagger(), **SGD, batch_size=8, jit=False)
+    for n_rows in (2, 3, 4, 5, 6, 400):
+        estimator.partial_fit(*sequences(n_rows, 2), classes=range(3))
+    assert compiled == [False] * 4 + [True, False]
+
+
 def test_fits_on_arrays_never_share(compiled):
     estimator = OrtClassifier(tagger(), **SGD, warm_start=True, jit=False)
     for length in range(2, 8):
