@@ -11,7 +11,7 @@ import numpy as np
 from onnxtrain.data.tables import BatchShape, Dataset, Index, Table, row_bytes, slices, types_of
 from onnxtrain.graph import Array, Builder, DType
 from onnxtrain.runtime import CPU, Device, DeviceValue, Session
-from onnxtrain.runtime.state import Gathered
+from onnxtrain.runtime.feeds import Gathered
 
 # The most bytes of data that are kept on a device. WebGPU promises no larger buffer.
 _DEVICE_BUDGET = {"cuda": 2**31, "webgpu": 2**27}

@@ -12,7 +12,8 @@ import numpy as np
 from onnxtrain.graph import Array, Arrays, DType
 from onnxtrain.graph.varying import Assumptions, Sizes
 from onnxtrain.runtime.devices import Device
-from onnxtrain.runtime.state import Feeds, Stateful
+from onnxtrain.runtime.feeds import Feeds
+from onnxtrain.runtime.state import Stateful
 
 #: The entry of the state that adds up each step's loss, times its number of rows.
 TOTAL = "total"

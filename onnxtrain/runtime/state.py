@@ -2,29 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from onnxtrain.graph import Array, Arrays, DType
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.runtime.backup import Backup
 from onnxtrain.runtime.devices import Device, DeviceValue
+from onnxtrain.runtime.feeds import Feeds, Gathered
 from onnxtrain.runtime.ort.session import Session, bind_inputs
-
-
-@dataclass(frozen=True, eq=False)
-class Gathered:
-    """Stands for ``table[index]``. A compiled step reads those rows when it needs them."""
-
-    table: Array
-    index: Array
-
-    def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.table.take(self.index, axis=0), dtype)
-
-
-Feeds: TypeAlias = Mapping[str, Array | Gathered | DeviceValue]
 
 
 def next_name(name: str) -> str:

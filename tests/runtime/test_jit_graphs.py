@@ -11,13 +11,13 @@ from scipy import special
 from onnxtrain.graph import Builder, to_model
 from onnxtrain.runtime import Backend
 from onnxtrain.runtime.devices import CPU
+from onnxtrain.runtime.feeds import Gathered
 from onnxtrain.runtime.jit import arena, in_place, lowering
 from onnxtrain.runtime.jit import program as compiled
 from onnxtrain.runtime.jit.machine import this_machine
 from onnxtrain.runtime.jit.nodes import NotCompilableError
 from onnxtrain.runtime.ort.program import tune
 from onnxtrain.runtime.program import StepState
-from onnxtrain.runtime.state import Gathered
 from onnxtrain.runtime.step import StepGraph, Update
 from tests.support import normal, require_extra, run
 

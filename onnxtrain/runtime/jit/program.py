@@ -9,12 +9,13 @@ import numpy as np
 from onnxtrain.graph import Tensors, ops_behind
 from onnxtrain.runtime.cost import count_products, size_of
 from onnxtrain.runtime.devices import CPU
+from onnxtrain.runtime.feeds import Feeds
 from onnxtrain.runtime.jit.in_place import InPlaceUpdate
 from onnxtrain.runtime.jit.nodes import NotCompilableError
 from onnxtrain.runtime.jit.whole import WholeStep
 from onnxtrain.runtime.ort.program import Tuned, compile_part
 from onnxtrain.runtime.program import TOTAL, Program
-from onnxtrain.runtime.state import Feeds, Stateful
+from onnxtrain.runtime.state import Stateful
 from onnxtrain.runtime.step import StepGraph
 from onnxtrain.runtime.threads import choose_threads
 

@@ -3,11 +3,12 @@
 import numpy as np
 
 from onnxtrain.graph import Array
+from onnxtrain.runtime.feeds import Feeds, Gathered
 from onnxtrain.runtime.jit.arena import Arena
 from onnxtrain.runtime.jit.lowering import lower, matrix
 from onnxtrain.runtime.jit.machine import this_machine
 from onnxtrain.runtime.jit.nodes import Node, Shape
-from onnxtrain.runtime.state import Feeds, Gathered, Stateful
+from onnxtrain.runtime.state import Stateful
 from onnxtrain.runtime.step import StepGraph
 
 
