@@ -5,6 +5,7 @@ folders of that form will do. PyTorch only makes the .onnx file and loads the ba
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,16 +26,16 @@ MEAN, DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 class ImageFolder(Dataset):
     """Images with their folders' names. Flips and shifts follow the epoch, so a fit repeats."""
 
-    def __init__(self, folder, augment=False):
+    def __init__(self, folder: Path, augment: bool = False) -> None:
         self.paths, self.augment, self.epoch = sorted(folder.glob("*/*.png")), augment, 0
 
-    def set_epoch(self, epoch):
+    def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def __len__(self):
+    def __len__(self) -> int:
         return len(self.paths)
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: int) -> tuple[np.ndarray, str]:
         path = self.paths[index]
         image = Image.open(path).convert("RGB").resize((SIZE, SIZE))
         if self.augment:
@@ -45,13 +46,13 @@ class ImageFolder(Dataset):
         return pixels.transpose(2, 0, 1), path.parent.name
 
 
-def write_images(folder, images, labels):
+def write_images(folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
     for number, (image, name) in enumerate(zip(images, NAMES[labels], strict=True)):
         (folder / name).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / name / f"{number}.png")
 
 
-def export_resnet(path):
+def export_resnet(path: Path) -> None:
     from transformers import ResNetForImageClassification
 
     module = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
@@ -59,7 +60,7 @@ def export_resnet(path):
     torch.onnx.export(module, (torch.zeros(2, 3, SIZE, SIZE),), path, **options)
 
 
-def main(n_images, n_epochs):
+def main(n_images: int, n_epochs: int) -> None:
     root, model = Path(f"fashion{n_images}"), Path(f"resnet50_{SIZE}.onnx")
     if not root.exists():
         X_train, y_train, X_test, y_test = load()
@@ -87,7 +88,7 @@ def main(n_images, n_epochs):
     print(f"The saved file on plain onnxruntime: {share:.1%}")
 
 
-def accuracy(predict, batches):
+def accuracy(predict: Callable[[np.ndarray], np.ndarray], batches: DataLoader) -> float:
     return np.concatenate([predict(images.numpy()) == names for images, names in batches]).mean()
 
 

@@ -6,6 +6,7 @@ The lines come from Python's own manual, and Pillow renders them: ``pip install 
 import itertools
 import string
 import textwrap
+from collections.abc import Sequence
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -14,6 +15,8 @@ import onnxruntime
 from PIL import Image, ImageDraw, ImageFont
 
 from onnxtrain import LearningRateAdam, OrtClassifier
+
+Batch = tuple[np.ndarray, list[list[int]]]
 
 #: Class 0 is the blank.
 ALPHABET = "\0 " + string.ascii_letters + string.digits + ".,:;()-"
@@ -39,7 +42,7 @@ reader (float[N, 1, {HEIGHT}, W] images) => (float[N, T, {len(ALPHABET)}] probab
 KERNELS = [(16, 1, 5, 5), (32, 16, 3, 3), (96, 32, 6, 3), (96, 96, 1, 5), (len(ALPHABET), 96, 1, 1)]
 
 
-def build_reader(rng):
+def build_reader(rng: np.random.Generator) -> onnx.ModelProto:
     """The untrained model, which has a frame for every two columns of pixels."""
     model = onnx.parser.parse_model(GRAPH)
     for layer, shape in enumerate(KERNELS, 1):
@@ -49,12 +52,12 @@ def build_reader(rng):
     return model
 
 
-def distinct_lines(rng):
+def distinct_lines(rng: np.random.Generator) -> list[str]:
     words = [word for word in " ".join(topics.values()).split() if set(word) <= set(ALPHABET)]
     return rng.permutation(sorted(set(textwrap.wrap(" ".join(words), 28)))).tolist()
 
 
-def render(line, rng):
+def render(line: str, rng: np.random.Generator) -> np.ndarray:
     """A line in some size and at some height, as ink from 0 to 1."""
     font = ImageFont.load_default(int(rng.integers(13, 18)))
     image = Image.new("L", (int(font.getlength(line)) + 8, HEIGHT))
@@ -62,7 +65,7 @@ def render(line, rng):
     return np.float32(image) / 255
 
 
-def batches_of(lines, rng, size=16):
+def batches_of(lines: list[str], rng: np.random.Generator, size: int = 16) -> list[Batch]:
     """Noisy images of similar widths. Their padding is plain paper, which the model reads too."""
     pairs = sorted(((render(line, rng), line) for line in lines), key=lambda pair: pair[0].size)
     batches = []
@@ -75,7 +78,7 @@ def batches_of(lines, rng, size=16):
     return batches
 
 
-def edit_distance(a, b):
+def edit_distance(a: Sequence[object], b: Sequence[object]) -> int:
     costs = list(range(len(b) + 1))
     for i, x in enumerate(a, 1):
         above, costs = costs, [i]
@@ -84,7 +87,7 @@ def edit_distance(a, b):
     return costs[-1]
 
 
-def main(n_lines=6000, n_epochs=5):
+def main(n_lines: int = 6000, n_epochs: int = 5) -> OrtClassifier:
     rng = np.random.default_rng(0)
     lines = distinct_lines(rng)
     training, unseen = (
