@@ -138,6 +138,8 @@ def _add_training(group: Any) -> None:
     add("--tol", type=_literal, help="the least gain in loss that counts, or none (default: 1e-4)")
     add("--n-iter-no-change", metavar="N", type=int, help="epochs without gain (default: 10)")
     add("--early-stopping", action="store_true", help="keep the best epoch on the held-out rows")
+    add("--scoring", metavar="NAME", help="the scikit-learn scorer that early stopping follows")
+    add("--accumulate-steps", metavar="N", type=int, help="batches for one update (default: 1)")
     add("--class-weight", choices=["balanced"], help="let rare classes count as much as others")
     add("--random-state", metavar="SEED", type=_natural, default=0, help="(default: 0)")
     add("--checkpoint", metavar="FOLDER", help="save progress there, and resume from it")

@@ -11,6 +11,10 @@ from onnxtrain.data.conversion import column_names
 from onnxtrain.data.dask import is_dask
 from onnxtrain.errors import shortened
 
+BATCH_FORM = (
+    "A batch must be (X, y) or (X, y, sample_weight), with several inputs in a dict, as in "
+    "({'ids': ids, 'mask': mask}, labels)."
+)
 # The parts of a DataLoader that may shuffle or augment by the epoch.
 _PARTS = ("sampler", "batch_sampler", "dataset")
 
@@ -53,27 +57,45 @@ class Loader:
             yield batch
 
     def read(self, epoch: int) -> Iterator[Batch]:
-        ahead, self._ahead = self._ahead, None
+        ahead = self._ahead
+        self.rewind()
         if ahead is None or (ahead[0] != epoch and not self.one_shot):
             return self._open(epoch)
         _, seen, rest = ahead
         return itertools.chain((seen.pop(0) for _ in range(len(seen))), rest)
 
+    def rewind(self) -> None:
+        """Drop what has been read ahead."""
+        self._ahead = None
+
     def _open(self, epoch: int) -> Iterator[Batch]:
-        for part in (self._batches, *(getattr(self._batches, name, None) for name in _PARTS)):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
+        _set_epoch(self._batches, epoch, set())
         count, kinds = 0, set()
-        for count, item in enumerate(self._batches, 1):
+        for count, item in enumerate(_items(self._batches), 1):
             batch = _unpacked(item, label := f"Batch {count - 1} of {self.name}")
             kinds.add(batch.sample_weight is None)
             if len(kinds) > 1:
                 raise ValueError(f"{label} differs from the first in having sample weights or not.")
             yield batch
         if not count:
-            again = " again. It must start afresh each time that it is iterated" * bool(self.length)
-            raise ValueError(f"{self.name} gave no batch{again}.")
+            advice = " It must start afresh each time that it is iterated." if self.length else ""
+            raise ValueError(f"{self.name} gave no batch.{advice}")
         self.length = count
+
+
+def _set_epoch(owner: Any, epoch: int, told: set[int]) -> None:
+    if owner is not None and id(owner) not in told:
+        told.add(id(owner))
+        if callable(set_epoch := getattr(owner, "set_epoch", None)):
+            set_epoch(epoch)
+        for name in _PARTS:
+            _set_epoch(getattr(owner, name, None), epoch, told)
+
+
+def _items(batches: Any) -> Iterable[Any]:
+    """Something that is only indexed, as in Keras, may not raise IndexError at its end."""
+    indexed = isinstance(batches, Sized) and not isinstance(batches, Iterable)
+    return map(batches.__getitem__, range(len(batches))) if indexed else batches
 
 
 def _length(batches: Any) -> int | None:
@@ -85,18 +107,18 @@ def _length(batches: Any) -> int | None:
 
 def _unpacked(item: Any, label: str) -> Batch:
     parts = item if isinstance(item, tuple | list) else [item]
-    if not 1 <= len(parts) <= 3:
-        raise ValueError(
-            f"{label} must be (X, y) or (X, y, sample_weight), but it has {len(parts)} parts: "
-            f"{shortened(repr(item), 100)}. Several inputs go in a dict as X."
-        )
+    if not 1 <= len(parts) <= 3 or any(getattr(x, "ndim", 1) > 1 for x in parts[2:]):
+        shapes = [list(getattr(x, "shape", ())) or type(x).__name__ for x in parts]
+        raise ValueError(f"{label} has {len(parts)} parts, {shortened(shapes, 100)}. {BATCH_FORM}")
     if isinstance(X := parts[0], tuple | list) and any(hasattr(x, "detach") for x in X):
         # PyTorch collates rows that are lists into a list of columns, which would pass for rows.
         raise ValueError(
             f"{label} has a list of tensors as X. Make each row one array, or for several inputs "
             "a dict with the model's names for them."
         )
-    return Batch(*map(_on_host, parts))
+    if not count_rows((batch := Batch(*map(_on_host, parts))).X):
+        raise ValueError(f"{label} has no rows.")
+    return batch
 
 
 def count_rows(X: Any) -> int:

@@ -1,8 +1,9 @@
 """Batches that a loader makes, whose shapes may differ."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median_high
 from typing import Any, Self
 
 import numpy as np
@@ -19,16 +20,20 @@ class Stream:
 
     loader: Loader
     encode: Callable[[Batch], Dataset]
-    #: The first batches, which stand for all where rows must be read at will.
+    #: Some batches, which stand for all where rows must be read at will.
     sample: Batches
     #: The shapes of those batches.
     shapes: list[BatchShape]
+    #: Whether they were drawn from a whole epoch, and are not just its beginning.
+    typical: bool = False
     #: Hands on an epoch's batches, and may judge them as a whole.
     audit: Callable[[Iterator[Batches]], Iterator[Batches]] = iter
 
     @classmethod
-    def of(cls, loader: Loader, encode: Callable[[Batch], Dataset], first: Iterable[Batch]) -> Self:
-        parts = list(_encoded(loader, encode, first))
+    def of(
+        cls, loader: Loader, encode: Callable[[Batch], Dataset], some: Mapping[int, Batch]
+    ) -> Self:
+        parts = list(_encoded(loader, encode, some.items()))
         return cls(loader, encode, _together(parts), [part.shape for part in parts])
 
     @property
@@ -44,7 +49,7 @@ class Stream:
 
     def parts(self, epoch: int = 0) -> Iterator[Batches]:
         """Read the loader for an epoch, and yield each batch as a dataset of its own."""
-        return self.audit(_encoded(self.loader, self.encode, self.loader.read(epoch)))
+        return self.audit(_encoded(self.loader, self.encode, enumerate(self.loader.read(epoch))))
 
     def mapped(self, change: Callable[[Dataset], Dataset]) -> Self:
         """Put each batch through `change`."""
@@ -60,14 +65,14 @@ class Stream:
 
 
 def sample_of(batches: Any) -> Any:
-    """Give the rows that can be read at will: those of arrays, or the first of a loader."""
+    """Give the rows that can be read at will: those of arrays, or some of a loader."""
     return batches.sample if isinstance(batches, Stream) else batches
 
 
 def _encoded(
-    loader: Loader, encode: Callable[[Batch], Dataset], batches: Iterable[Batch]
+    loader: Loader, encode: Callable[[Batch], Dataset], batches: Iterable[tuple[int, Batch]]
 ) -> Iterator[Batches]:
-    for number, batch in enumerate(batches):
+    for number, batch in batches:
         try:
             data = encode(batch)
         except ValueError as error:
@@ -109,4 +114,4 @@ def _together(parts: Sequence[Batches]) -> Batches:
     targets = [data.targets for data in datasets if data.targets.types]
     features = Joined([data.features for data in datasets])
     joined = Dataset(features, Joined(targets) if targets else side_by_side([]), weights)
-    return Batches(joined, parts[0].size)
+    return Batches(joined, median_high(part.size for part in parts))

@@ -81,7 +81,7 @@ def fit_model(
     features = next(sample.parts()).dataset.features
     data, saved = trainer.load(data), checkpoint.saved if checkpoint else None
     streamed = isinstance(data.train, Stream)
-    trainer.expect(_varying_shapes(settings, data.train))
+    trainer.programs.expect(_varying_shapes(settings, data.train))
     run = partial(_tune_and_train, settings, given, checkpoint, monitor)
     sparse = None if streamed else sparse_trainer(trainer, model.schedule, model.state, data, saved)
     if sparse:
@@ -178,7 +178,9 @@ def train_model(
     callbacks = [each for each in (bar, *hooks, checkpoint) if each]
     state = (checkpoint and checkpoint.saved) or start
     end, interrupted = train(trainer, state, data, schedule, callbacks, score)
-    if interrupted is None and not (settings.partial or end.stopped):
+    # "auto" may go back to the start, for which a loader's first batches are no reason.
+    blind = isinstance(data.train, Stream) and not (data.train.typical or settings.rule)
+    if interrupted is None and not (settings.partial or end.stopped or blind):
         try:
             end = schedule.review(trainer, sample_of(data.train), start, end)
         except KeyboardInterrupt:  # It may search for long.

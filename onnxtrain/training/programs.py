@@ -32,7 +32,7 @@ class Programs:
     backend: Backend
     #: The nodes of the steps compiled so far that some weights can make infinite or NaN.
     fragile: list[str] = field(default_factory=list, init=False)
-    _expected: list[BatchShape] = field(default_factory=list, init=False)
+    expected: list[BatchShape] = field(default_factory=list, init=False)
     _steps: dict[BatchShape, Program] = field(default_factory=dict, init=False)
     _evaluators: dict[Hashable, Evaluator] = field(default_factory=dict, init=False)
     _shared_steps: dict[Hashable, Sharing[Program]] = field(default_factory=dict, init=False)
@@ -40,7 +40,7 @@ class Programs:
 
     def expect(self, shapes: Sequence[BatchShape]) -> None:
         """Take note of the first shapes of a fit whose shapes may vary, or of none for arrays."""
-        self._expected = [*dict.fromkeys(shapes)]
+        self.expected = [*dict.fromkeys(shapes)]
         if not shapes:
             self._shared_steps, self._shared_losses = {}, {}
 
@@ -50,9 +50,9 @@ class Programs:
         def own(limit: int = FEW_SHAPES) -> Program:
             return cached(self._steps, shape, lambda: self._compiler(shape)(shape), limit)
 
-        if self._expected and self.backend.jit:
+        if self.expected and self.backend.jit:
             return own(_CACHED_WHOLE_STEPS)
-        if not self._expected or ((known := self._steps.get(shape)) and known.steps_per_call):
+        if not self.expected or ((known := self._steps.get(shape)) and known.steps_per_call):
             return own()
         if (family := self._family(shape)) not in self._shared_steps:
             compile, release = self._compiler(shape), partial(_drop_large, self._steps)
@@ -69,7 +69,7 @@ class Programs:
             return cached(self._evaluators, key, build, FEW_SHAPES)
 
         are_few = not self._shared_losses and len(self._evaluators) < FEW_SHAPES
-        if not self._expected or (len(data) > batch_size and (are_few or key in self._evaluators)):
+        if not self.expected or (len(data) > batch_size and (are_few or key in self._evaluators)):
             return own().losses(params, data)
         if len(data) > batch_size:
             order = data.order()
@@ -92,7 +92,7 @@ class Programs:
 
     def _like(self, shape: BatchShape) -> list[BatchShape]:
         """List the expected shapes that can share a graph with `shape`."""
-        return [other for other in self._expected if self._family(other) == self._family(shape)]
+        return [other for other in self.expected if self._family(other) == self._family(shape)]
 
 
 def _drop_large(steps: dict[BatchShape, Program]) -> None:

@@ -18,7 +18,7 @@ from onnxtrain.training.state import TrainState
 from onnxtrain.training.trainer import LocalTrainer, Trainer
 
 # A cosine over at most this many epochs moves with each step, and a longer one with each epoch.
-_FEW_EPOCHS = 5
+FEW_EPOCHS = 5
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Schedule:
 
     def falling(self, state: TrainState) -> tuple[int, ...]:
         """List the groups whose step size falls within the next epoch."""
-        if not state.follows_steps or not self.cosine_epoch(state) < state.horizon <= _FEW_EPOCHS:
+        if not state.follows_steps or not self.cosine_epoch(state) < state.horizon <= FEW_EPOCHS:
             return ()
         return tuple(n for n, rule in enumerate(self.groups.rules) if schedule_of(rule) == "cosine")
 

@@ -62,26 +62,19 @@ class LocalTrainer:
     whole: Network | None = None
     #: The types of the rows that the frozen part was compiled for.
     reads: Mapping[str, RowType] | None = None
-    #: The shapes that the present fit has announced, if its batches may have any number of them.
-    expected: list[BatchShape] = field(default_factory=list)
     #: What the sparse trainers that stand in for this one have found and compiled.
     shared: dict[Hashable, Any] = field(default_factory=dict)
     _may_pad: dict[BatchShape, bool] = field(default_factory=dict, init=False)
 
     @cached_property
     def programs(self) -> Programs:
-        recipe_for = partial(_recipe_for, self.recipe, self.frozen, self.whole)
-        (programs := Programs(recipe_for, self.backend)).expect(self.expected)
-        return programs
-
-    def expect(self, shapes: Iterable[BatchShape]) -> None:
-        """Announce the first shapes of a loader or of `partial_fit`. Arrays announce none."""
-        self.expected[:] = shapes
-        self.programs.expect(list(self.expected))
+        return Programs(partial(_recipe_for, self.recipe, self.frozen, self.whole), self.backend)
 
     def with_optimizer(self, **changes: Any) -> Self:
         optimizer = replace(self.recipe.optimizer, **changes)
-        return replace(self, recipe=replace(self.recipe, optimizer=optimizer), shared={})
+        twin = replace(self, recipe=replace(self.recipe, optimizer=optimizer), shared={})
+        twin.programs.expect(self.programs.expected)
+        return twin
 
     def load(self, data: Split[_Loaded]) -> Split[_Loaded]:
         """Put the rows through the frozen part, if there is one."""

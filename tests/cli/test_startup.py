@@ -25,7 +25,8 @@ def test_the_parameters_of_the_estimator_have_flags(capsys):
     flags = capsys.readouterr().out.replace(",", " ").split()
     names = inspect.signature(OrtGradientForwardBackwardOptimizer).parameters
     missing = {name for name in names if f"--{name.replace('_', '-')}" not in flags}
-    assert missing == {"model", "warm_start", "autodiff"}
+    # The command line trains one output.
+    assert missing == {"model", "warm_start", "autodiff", "loss_weights"}
 
 
 @pytest.mark.parametrize(

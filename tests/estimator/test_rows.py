@@ -13,7 +13,7 @@ from onnxtrain import (
     inspect_model,
 )
 from onnxtrain.data.tables import BatchShape, RowType
-from onnxtrain.learning.losses import NAMES, is_ours
+from onnxtrain.learning.losses import NAMES
 from onnxtrain.model.network import SCORES, Network
 from onnxtrain.training.objective import Objective, Term
 from tests.support import normal, parse, require_extra, run
@@ -262,9 +262,9 @@ def test_a_loss_that_couples_rows_is_exact():
     np.testing.assert_allclose(trainer.losses(X, y), whole, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if is_ours(NAMES[name]())])
+@pytest.mark.parametrize("name", sorted(NAMES.keys() - {"contrastive", "ctc"}))
 def test_none_of_our_losses_couples_rows(name):
-    """Training takes that for granted of these, and traces any other loss."""
+    """Training takes that for granted. It traces a user's loss, and the contrastive one."""
     ours = BaseLearningLoss.select(name)
 
     class Copy(BaseLearningLoss):

@@ -3,6 +3,7 @@
 import pickle
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -187,11 +188,14 @@ WIDE = sparse.eye(4, 2**16, format="csr")
         ({}, iter(BATCHES), "only once, but max_iter=3 reads it again.*or set max_iter=1"),
         ({"max_iter": 1, "checkpoint": "unused"}, iter(BATCHES), "but checkpoint reads it again"),
         ({"max_iter": 1, "head": "replace"}, iter(MANY), "Pass classes"),
-        ({}, Once(), "gave no batch again"),
+        ({}, Once(), "gave no batch. It must start afresh"),
         ({}, [], "gave no batch"),
         ({}, X, "Whole arrays go to fit"),
         ({}, (X, SHAPES), "is one batch"),
         ({}, [(X, SHAPES, None, None)], "has 4 parts"),
+        ({}, [(X, X, X)], r"has 3 parts, \[\[100, 4\].*several inputs in a dict"),
+        ({}, [{"x": X, "labels": SHAPES}], "have no y. A batch must be"),
+        ({}, [*BATCHES, (X[:0], SHAPES[:0])], "Batch 4 of batches has no rows"),
         ({}, [*MANY, (X * np.nan, SHAPES)], "In batch 100 of batches: Input X contains NaN"),
         ({}, [*BATCHES, (X, SHAPES, np.ones(100))], "Batch 4 .* sample weights"),
         ({"early_stopping": True}, BATCHES, "needs validation"),
@@ -226,3 +230,51 @@ def test_a_long_update_that_nothing_guards_warns():
         warnings.filterwarnings("error", ".*cannot rehearse")
         trainer.fit_batches(BATCHES)
         trainer.set_params(early_stopping=True).fit_batches(MANY, BATCHES)
+
+
+def test_the_defaults_go_by_the_whole_of_a_loader_that_is_in_order():
+    """The model knows the first 60 batches already."""
+    rows, weights = normal(1200, 4), normal(4)
+    y = rows @ weights + np.where(np.arange(1200) < 300, 0, rows @ normal(4, seed=1))
+    deployed = Ridge(1e-6).fit(rows[:300], y[:300])
+    trainer = OrtRegressor(deployed, max_iter=5).fit_batches(cut(5, rows, y))
+    assert trainer.score(rows, y) > deployed.score(rows, y) + 0.2
+    with pytest.warns(UserWarning, match="cannot be sampled"):
+        OrtRegressor(deployed, max_iter=1, learning_penalty=None).fit_batches(iter(cut(5, rows, y)))
+
+
+def test_a_short_first_batch_does_not_set_the_penalty():
+    batches = [(X[:1], SHAPES[:1]), *BATCHES]
+    trainer = OrtClassifier(MLPClassifier(alpha=0.6), **EXACT).fit_batches(batches)
+    assert trainer._fitted.penalty.l2 == pytest.approx(0.6 / 30 / 2)
+
+
+def test_labels_that_go_together_only_in_a_late_batch_are_multilabel():
+    y = np.eye(3, dtype=int)[np.arange(100) % 3]
+    y[-1] = 1
+    assert OrtClassifier(**EXACT).fit_batches(cut(2, X, y)).predict(X).shape == (100, 3)
+
+
+def test_a_loader_may_be_indexed_shared_with_validation_and_nest_its_sampler():
+    class Indexed:
+        batch_sampler = SimpleNamespace(sampler=Epochs([]))
+
+        def __len__(self):
+            return 25
+
+        def __getitem__(self, number):
+            return X[4 * number :][:4], SHAPES[4 * number :][:4]
+
+    class Rewinding:
+        """Like a DataLoader with persistent workers, it has one position for all its readers."""
+
+        def __iter__(self):
+            self.done = 0
+            while self.done < 25:
+                self.done += 1
+                yield X[4 * self.done - 4 :][:4], np.arange(4) % 3
+
+    assert OrtClassifier(network(), **EXACT).fit_batches(Indexed())._fitted.state.steps == 75
+    assert Indexed.batch_sampler.sampler.epoch == 2
+    trainer = OrtClassifier(network(), **EXACT, early_stopping=True)
+    assert trainer.fit_batches(loader := Rewinding(), loader)._fitted.state.steps == 75

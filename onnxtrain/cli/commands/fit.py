@@ -30,7 +30,7 @@ from onnxtrain.learning.losses import stored_parameters
 _SAME_NAME = (
     "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
     "class_weight", "random_state", "verbose", "reinitialize", "head", "train_mode", "dtype",
-    "device", "n_threads", "jit", "checkpoint",
+    "device", "n_threads", "jit", "checkpoint", "scoring", "accumulate_steps",
 )  # fmt: skip
 _FOR_A_FILE = ("head", "output_tensor", "constant_inputs", "weights_to_train", "train_mode")
 _FOR_A_NEW_MODEL = ("architecture", "hidden_layer_sizes", "categorical")

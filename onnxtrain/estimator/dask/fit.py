@@ -20,7 +20,7 @@ from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.data.soft_labels import is_soft
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
-from onnxtrain.data.targets import distinct, labels_in, read_target
+from onnxtrain.data.targets import distinct, labels_in, read_target, require_target
 from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.monitoring.monitor import Monitor
@@ -67,11 +67,12 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
         )
     losses = [settings.loss, *(output.loss for output in (previous.outputs if previous else ()))]
     apart = any(is_paired(loss) or isinstance(loss, FileLoss) for loss in losses)
-    if apart or given.y is None or settings.losses or by_output(given.y, frames=False):
+    if apart or settings.losses or by_output(given.y, frames=False):
         raise ValueError(
             "A cluster trains one output against an array y: not several outputs, pairs or a "
             "model's own loss. Call compute() on the data, or give its blocks to fit_batches."
         )
+    require_target(given.y)
     if settings.checkpoint is not None:
         raise ValueError(
             "checkpoint does not work with Dask collections. Leave it at None: Dask repeats the "

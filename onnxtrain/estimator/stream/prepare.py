@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from statistics import median_high
 from typing import Any
 
 import numpy as np
 
 from onnxtrain.data.batches import Batches
-from onnxtrain.data.loaders import Batch, Loader, count_rows
+from onnxtrain.data.loaders import BATCH_FORM, Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.sequences import report_too_long
 from onnxtrain.data.sparse import wide_matrices
@@ -27,8 +28,7 @@ from onnxtrain.estimator.stream.survey import Surveyed, Tally
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph import Array
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count
-
-_FEW_EPOCHS = 5
+from onnxtrain.training.schedule import FEW_EPOCHS
 
 
 def prepare_stream(
@@ -39,11 +39,16 @@ def prepare_stream(
         refuse_unfitted_steps(settings, "on batches")
     if settings.lazy:
         raise ValueError("lazy=True does not work with fit_batches. Use fit or partial_fit.")
-    size = count_rows(given.first[0].X)
+    size = median_high(count_rows(batch.X) for batch in given.sample.values())
     if settings.batch_size not in (None, size):
         warn(f"batch_size={settings.batch_size} has no effect: the loader's batches have {size}.")
     streamed = replace(settings, batch_size=size, streamed=True)
-    model, _ = prepare(streamed, given, previous, seed)
+    try:
+        model, _ = prepare(streamed, given, previous, seed)
+    except ValueError as error:
+        if given.y is None and "requires y" in str(error):
+            error.args = (f"The batches have no y. {BATCH_FORM} {error}",)
+        raise
     drawn = settings.head or (not is_onnx(settings.model) and model.schedule.fresh)
     if drawn and not (previous or given.whole) and given.classes is None and model.coding.by_index:
         raise ValueError("An iterator cannot be searched for its labels beforehand. Pass classes.")
@@ -63,7 +68,7 @@ def prepare_stream(
     if settings.rule and given.loader.length is None and model.schedule.falling(model.state):
         _count(given.loader, model.state.epoch)
     encode, audit = partial(_encode, model, factors), partial(_audit, model)
-    train = replace(Stream.of(given.loader, encode, given.first), audit=audit)
+    train = replace(Stream.of(given.loader, encode, given.sample), typical=given.whole, audit=audit)
     train = train.mapped(lambda data: data.scaled(model.scale.mean_weight))
     _warn_if_unguarded(settings, model, train)
     if given.held is None:
@@ -85,12 +90,18 @@ def _count(loader: Loader, epoch: int) -> None:
 
 
 def _warn_if_unguarded(settings: Settings, model: FittedModel, train: Stream) -> None:
+    if not (settings.rule or train.typical):
+        warn(
+            "An iterator cannot be sampled, so learning_rate='auto' goes by its first batches, "
+            "which misleads it if the rows are in some order. Set learning_rate, or pass something "
+            "that can be read again."
+        )
     guarded = settings.early_stopping or train.extent <= len(train.sample.dataset)
-    if not (settings.rule or guarded or model.schedule.fresh) and settings.max_iter > _FEW_EPOCHS:
+    if not (settings.rule or guarded or model.schedule.fresh) and settings.max_iter > FEW_EPOCHS:
         warn(
             f"learning_rate='auto' cannot rehearse on so many batches, so max_iter="
             f"{settings.max_iter} may overfit the model. Pass validation and early_stopping=True, "
-            f"or lower max_iter to {_FEW_EPOCHS}."
+            f"or lower max_iter to {FEW_EPOCHS}."
         )
 
 

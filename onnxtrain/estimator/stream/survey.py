@@ -1,6 +1,5 @@
-"""Look at a loader before training: at its first batches, and if need be at all its labels."""
+"""Look at a loader before training: at its first batches, or if need be at all of an epoch."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,30 +20,33 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.tasks import is_onnx
 
-# The most batches that are read ahead, for the trial runs of "auto" and else, and the most bytes.
-_AHEAD_IF_AUTO, _AHEAD, _BYTES_AHEAD = 52, 16, 2**26
+# The most batches in a sample, for the trial runs of "auto" and else, and the most bytes.
+_SAMPLED_IF_AUTO, _SAMPLED, _SAMPLED_BYTES = 52, 16, 2**26
 
 
 @dataclass
 class Tally:
     """The rows and the labels of some batches."""
 
+    #: Whether to fill `totals` by label, and whether to fill `labels`.
+    by_label: bool
+    labelled: bool
     n_rows: int = 0
     #: The number of rows and the sum of their sample weights, by label if rows have one each.
     totals: dict[Any, Any] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
     #: The labels of each output, or None if its targets are no labels.
     labels: dict[str | None, Any] = field(default_factory=dict)
 
-    def add(self, batch: Batch, by_label: bool, labelled: bool) -> None:
+    def add(self, batch: Batch) -> None:
         self.n_rows += (n_rows := count_rows(batch.X))
         weights = read_sample_weight(batch.sample_weight, n_rows)
         keys, codes = [None], np.zeros(n_rows, int)
-        if by_label and not _is_ragged(batch.y) and np.size(batch.y) == n_rows:
+        if self.by_label and not _is_ragged(batch.y) and np.size(batch.y) == n_rows:
             found, codes = np.unique(np.ravel(batch.y), return_inverse=True)
             keys = found.tolist()
         for key, *sums in zip(keys, np.bincount(codes), np.bincount(codes, weights), strict=True):
             self.totals[key] += sums
-        for name, y in _by_output(batch.y).items() if labelled else ():
+        for name, y in _by_output(batch.y).items() if self.labelled else ():
             known, found = self.labels.get(name, ()), _labels(y)
             if found is not None and not len(found):
                 continue
@@ -59,13 +61,14 @@ class Surveyed(FitData):
     """The arguments of `fit_batches`. Those of `fit` hold some rows to open the model on."""
 
     loader: Loader
-    first: Sequence[Batch]
+    #: Some of its batches by their numbers, and the tally of those that were read.
+    sample: Mapping[int, Batch]
+    tally: Tally
+    #: Whether a whole epoch was read. If not, the sample is its beginning.
+    whole: bool
     #: The validation batches, and the first of those.
     held: Loader | None
-    first_held: Sequence[Batch]
-    #: Of a whole epoch if the fit needs that and the loader allows it, and else of `first`.
-    tally: Tally
-    whole: bool
+    first_held: Mapping[int, Batch]
 
 
 def survey(
@@ -75,33 +78,36 @@ def survey(
     loader = Loader(batches, "batches")
     held = None if validation is None else Loader(validation, "validation")
     _check(settings, loader, held)
-    first_held = _first(held.read(0), _AHEAD) if held else [Batch(None)]
-    first = _first(loader.peek(epoch), _AHEAD if settings.rule else _AHEAD_IF_AUTO)
+    first_held = _first(held.read(0), _SAMPLED) if held else {0: Batch(None)}
+    most = _SAMPLED if settings.rule else _SAMPLED_IF_AUTO
+    first = _first(loader.peek(epoch), most)
 
     ys = _by_output(first[0].y).values()
     own_labels = not is_onnx(settings.model) or settings.head or any(map(_is_text, ys))
     labelled = bool(settings.extends or (is_new and own_labels)) and not is_paired(settings.loss)
     labelled = labelled and classes is None and settings.classifies is not False
     by_label = settings.class_weight is not None
-    weighted = any(batch.sample_weight is not None for batch in first)
+    weighted = any(batch.sample_weight is not None for batch in first.values())
     counted = by_label or (is_new and (weighted or not is_onnx(settings.model)))
     whole = loader.length == len(first)
-    reads_all = (labelled or counted) and not whole and not loader.one_shot
-    tally = Tally()
-    for batch in loader.read(epoch) if reads_all else first:
-        tally.add(batch, by_label, labelled)
+    # The beginning of sorted rows would mislead "auto".
+    reads_all = bool(labelled or counted or not settings.rule) and not (whole or loader.one_shot)
+    tally = Tally(by_label, labelled)
+    sample = _sample(loader.read(epoch) if reads_all else first.values(), tally, most)
     if (whole := whole or reads_all) and labelled:
         classes = tally.labels.get(None, tally.labels or None)
+    if validation is batches:  # Reading the one may rewind the other.
+        loader.rewind()
 
-    X, y = _joined(first)
+    X, y = _joined([*sample.values()])
     return Surveyed(
         *(X, y, None, first_held[0].X, first_held[0].y, classes),
         loader=loader,
-        first=first,
-        held=held,
-        first_held=first_held,
+        sample=sample,
         tally=tally,
         whole=whole,
+        held=held,
+        first_held=first_held,
     )
 
 
@@ -118,19 +124,40 @@ def _check(settings: Settings, loader: Loader, held: Loader | None) -> None:
         otherwise = ", or set max_iter=1" * need.startswith("max_iter")
         raise ValueError(
             f"batches is an iterator, which can be read only once, but {need} reads it again. "
-            f"{again} does{otherwise}."
+            f"{again} does{otherwise}. In your own class, make __iter__ a generator."
         )
     if settings.early_stopping and held is None:
         raise ValueError("early_stopping needs validation batches: fit_batches holds no rows out.")
 
 
-def _first(batches: Iterable[Batch], most: int) -> list[Batch]:
-    first, size = [], 0
-    for batch in itertools.islice(batches, most):
-        first.append(batch)
-        if (size := size + sum(getattr(x, "nbytes", 0) for x in _leaves(batch))) > _BYTES_AHEAD:
+def _first(batches: Iterable[Batch], most: int) -> dict[int, Batch]:
+    first: dict[int, Batch] = {}
+    for number, batch in enumerate(batches):
+        first[number] = batch
+        if len(first) == most or _count_bytes(first.values()) > _SAMPLED_BYTES:
             break
     return first
+
+
+def _sample(batches: Iterable[Batch], tally: Tally, most: int) -> dict[int, Batch]:
+    """Tally the batches, and keep a random few, with the first and the first that has labels."""
+    rng, kept = np.random.default_rng(0), dict[int, Batch]()
+    lots: dict[int, float] = {}
+    for number, batch in enumerate(batches):
+        had_labels = bool(tally.labels)
+        tally.add(batch)
+        stays = not number or (tally.labels and not had_labels)
+        kept[number], lots[number] = batch, 0 if stays else rng.random()
+        # As in `_first`, one batch may go beyond the bytes.
+        while len(kept) > 2 and (
+            len(kept) > most or _count_bytes([*kept.values()][:-1]) > _SAMPLED_BYTES
+        ):
+            del kept[loser := max(lots, key=lots.__getitem__)], lots[loser]
+    return kept
+
+
+def _count_bytes(batches: Iterable[Batch]) -> int:
+    return sum(getattr(x, "nbytes", 0) for batch in batches for x in _leaves(batch))
 
 
 def _leaves(parts: Iterable[Any]) -> list[Any]:
