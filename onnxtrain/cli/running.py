@@ -60,4 +60,4 @@ def _describe(error: Exception) -> str:
         return f"{error.filename}: {error.strerror}."
     if isinstance(error, MemoryError):
         return "There is not enough memory. Try fewer rows, or a smaller --batch-size."
-    return with_flags(str(error))
+    return with_flags("\n".join([str(error), *getattr(error, "__notes__", ())]))

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from scipy.special import softmax
+from sklearn.base import clone
 from sklearn.metrics import log_loss, r2_score
 
 from onnxtrain import LearningRateAdam, OrtClassifier
@@ -80,6 +81,21 @@ def test_fit_gives_the_weights_of_the_estimator(succeed):
         assert read_entry(each)["labels"] == sorted(set(LABELS))
         each.ClearField("metadata_props")
     assert saved == from_python
+
+
+def test_scoring_and_accumulation_are_those_of_the_estimator(succeed):
+    model = samples.linear(ending="Softmax")
+    samples.table(y=LABELS)
+    flags = "--batch-size 8 --accumulate-steps 3 --random-state 3 --early-stopping"
+    succeed(f"{FIT} {flags} --validation-data data.csv --scoring f1_macro")
+    by_loss = OrtClassifier(model, learning_rate=LearningRateAdam(0.1), max_iter=40, tol=None)
+    by_loss.set_params(batch_size=8, accumulate_steps=3, random_state=3, early_stopping=True)
+    by_score = clone(by_loss).set_params(scoring="f1_macro")
+    for trainer in (by_score, by_loss):
+        trainer.fit(X, LABELS, X_val=X, y_val=LABELS)
+    expected, other = by_score.trained_coef_["W"], by_loss.trained_coef_["W"]
+    np.testing.assert_array_equal(weights_of("out.onnx")["W"], expected)
+    assert abs(expected - other).max() > 0.01
 
 
 def test_a_table_from_a_spreadsheet_gives_the_same_model(succeed):
@@ -226,6 +242,9 @@ def test_features_choose_and_order_the_columns(succeed, fail):
         ("--weights-to-train V", "--weights-to-train has 'V', which matches no weight"),
         ("--output-tensor logit", "The model has no tensor 'logit'"),
         ("--validation-fraction 0 --early-stopping", "--early-stopping needs held-out rows"),
+        ("--scoring r2", "--scoring needs --early-stopping"),
+        ("--early-stopping --scoring nearness", "nearness"),
+        ("--early-stopping --scoring accuracy", "This came from scoring"),
         ("--validation-data none.csv", "none.csv: No such file or directory."),
         ("--sample-weight a", "column 'a': the weight '-"),
         ("--learning-rate 1e9", "Training diverged"),

@@ -20,8 +20,10 @@ from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel, refuse_ctc
 from onnxtrain.cli.tables import Table
 from onnxtrain.estimator.display import LossCurveDisplay
+from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer
 from onnxtrain.estimator.fit import Outcome, fit_model
 from onnxtrain.estimator.fitted_model import FittedModel
+from onnxtrain.estimator.monitoring.monitor import Monitor
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
@@ -106,6 +108,8 @@ def _check_flags(arguments: Namespace) -> None:
             raise ValueError(f"--{name} {needs}.")
     if is_new and not arguments.target:
         raise ValueError("Name the column that the new model is to predict: --target COLUMN.")
+    if "scoring" in arguments and "early_stopping" not in arguments:
+        raise ValueError("--scoring needs --early-stopping, which follows it.")
     if arguments.architecture == "linear" and arguments.hidden_layer_sizes:
         raise ValueError("A linear model has no --hidden-layer-sizes.")
 
@@ -197,8 +201,12 @@ def _split(
 def _train(settings: Settings, training: Examples, held_out: Examples | None) -> Outcome:
     validation = (held_out.X, held_out.y) if held_out else ()
     given = FitData(training.X, training.y, training.sample_weight, *validation)
+    # A scorer is given copies of this estimator, with each epoch's weights.
+    scored = OrtGradientForwardBackwardOptimizer(
+        settings.model, learning_loss=settings.loss or "auto"
+    )
     try:
-        outcome = fit_model(settings, given, previous=None, trainer=None)
+        outcome = fit_model(settings, given, None, None, Monitor(scored, given, settings.scoring))
         if outcome.interrupted is not None:
             outcome.close()
     except KeyboardInterrupt:
