@@ -85,7 +85,7 @@ def test_an_older_checkpoint_goes_on_by_epochs(tmp_path):
     rule = LearningRateAdam(0.05, learning_rate="cosine")
     trainer = OrtClassifier(network(), learning_rate=rule, max_iter=3, **PLAIN)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("onnxtrain.training.schedule._FEW_EPOCHS", 0)
+        patch.setattr("onnxtrain.training.schedule.FEW_EPOCHS", 0)
         expected = clone(trainer).fit(X, CODES)
         fit_until(trainer.set_params(checkpoint=tmp_path), 1)
     (entry,) = tmp_path.iterdir()
