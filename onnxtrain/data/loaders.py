@@ -116,8 +116,11 @@ def _unpacked(item: Any, label: str) -> Batch:
             f"{label} has a list of tensors as X. Make each row one array, or for several inputs "
             "a dict with the model's names for them."
         )
-    if not count_rows((batch := Batch(*map(_on_host, parts))).X):
+    if not (n_rows := count_rows((batch := Batch(*map(_on_host, parts))).X)):
         raise ValueError(f"{label} has no rows.")
+    y = batch.y
+    if isinstance(y, list) and len(y) != n_rows and {*map(count_rows, y)} == {n_rows} != {1}:
+        raise ValueError(f"{label} has a list of targets as y. Give a dict by output name.")
     return batch
 
 

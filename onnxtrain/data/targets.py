@@ -242,7 +242,14 @@ class Coding:
             return array
         # A frame that names the classes may have them in any order.
         names, classes = column_names(y) or [], np.sort(self.labels).tolist()
-        return array[:, [*map(names.index, classes)]] if set(names) == set(classes) else array
+        if set(names) == set(classes):
+            return array[:, [*map(names.index, classes)]]
+        if names:
+            warn(
+                f"The columns of {name}, {listed(names)}, count by position as the classes "
+                f"{listed(classes)}. Name them by the classes, or pass an array."
+            )
+        return array
 
     def is_soft(self, y: Array) -> bool:
         """Tell whether `y` has a probability for each class, in the place of each label."""

@@ -24,6 +24,7 @@ from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.learning.groups import Groups
 from onnxtrain.model.network import Network
+from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.format_1 import review_format_1
 from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.recorded import record_columns_only, record_fit
@@ -152,10 +153,14 @@ class FittedModel:
         new_head, labels = self.identity["head"] is not None, self.coding.labels
         if self.source.classes is not None or self.coding.indicators:
             labels = None
+        source = self.source
+        pooled = isinstance(source, OnnxSource) and source.batching.scores == added_embedding(
+            source.model
+        )
         record_fit(
             model,
             classifies=self.coding.labels is not None,
-            output=None if new_head else self.identity["output"],
+            output=None if new_head or pooled else self.identity["output"],
             new_head=new_head,
             link=self.link,
             loss=None if is_implied(self.loss, self.source.link, self.coding) else self.loss,

@@ -109,8 +109,11 @@ def prepare(
         check_domain(output.term, rows, datasets.validation)
         for held in () if settings.streamed else filter(None, (rows, datasets.validation)):
             report_too_long(output.count_too_long(held), len(held))
-        if size == 1 and type(output.loss) is ContrastiveLearningLoss:
-            raise ValueError("The contrastive loss needs two pairs or more in a batch.")
+        alone = 1 in (size, len(datasets.validation or ()))
+        if alone and type(output.loss) is ContrastiveLearningLoss:
+            raise ValueError(
+                "The contrastive loss needs two pairs or more in a batch, for validation too."
+            )
     if previous is None and settings.accumulate_steps > 1:
         _warn_if_rows_mix(model)
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)

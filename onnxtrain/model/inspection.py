@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
+from onnxtrain.model.onnx.edits.embedding import added_embedding
+from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, weightless_nodes
 from onnxtrain.model.onnx.rehearsal import WHOLE_MODEL, rehearse
@@ -128,6 +130,9 @@ def inspect_model(
     ModelReport
     """
     prepared = PreparedModel.open(model, constants=constant_inputs)
+    if not isinstance(output, str | None):
+        raise TypeError("output must be one name. Inspect several outputs one at a time.")
+    output = output or added_embedding(prepared)
     report = _report(prepared, weights_to_train, output)
     # Where the file leaves its axis of rows in doubt, `fit` lets the data choose.
     for other in prepared.other_readings() if WHOLE_MODEL in report.blocking else ():
@@ -143,16 +148,20 @@ def _report(
     proto, names = prepared.original, {*prepared.inputs, *prepared.constants}
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in names}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
+    losses = loss_outputs(name for name in outputs if output in (None, name))
     try:
         ending = prepared.ending(output, classifies=True)
         if not (classifies := ending.classifies or ending.link != "identity"):
             ending = prepared.ending(output, classifies=False)
         roles = prepared.roles(prepared.name_of(ending.scores))
     except (UnsupportedModelError, ValueError):
+        if output is None and len(losses) == 1:
+            return _report(prepared, weights_to_train, losses[0])
         if output is not None or not (weightless := _weightless_nodes(prepared)):
             raise
         return ModelReport(inputs, outputs, None, False, None, {}, {}, weightless)
     trial = rehearse(prepared, ending, classifies, roles, weights_to_train)
+    own_loss = [f"Without y, fit minimizes the output {name!r} itself." for name in losses[:1]]
     frozen = {
         name: role.reason or "it is not selected"
         for name, role in trial.roles.items()
@@ -169,7 +178,7 @@ def _report(
         trial.blocking | (_weightless_nodes(prepared) if lacks_weights(prepared) else {}),
         shared_weights(roles),
         untied_weights(roles, prepared.arrays, prepared.copies),
-        trial.notes,
+        (*trial.notes, *own_loss),
     )
 
 

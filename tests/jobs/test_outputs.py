@@ -9,7 +9,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import accuracy_score, log_loss, r2_score
 from sklearn.model_selection import GridSearchCV, KFold
 
-from onnxtrain import LearningRateAdam, OrtClassifier
+from onnxtrain import LearningRateAdam, OrtClassifier, inspect_model
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from tests.estimator.samples import assert_same_weights, network
 from tests.jobs.models import (
@@ -143,6 +143,7 @@ def test_the_exported_step_has_a_target_for_each_output(tmp_path):
     ("options", "y", "message"),
     [
         ({}, {"colour": SHAPES}, r"no output 'colour'. Its outputs are \['shape', 'size'\]"),
+        ({}, {"shape": np.where(CODES, CODES, -100)}, "'shape': -100 leaves out a position"),
         ({}, {"x": X}, "an input of the model"),
         ({}, Y | {"size": SIZES[:9]}, "For the output 'size': X has 100 rows and y has 9"),
         ({"loss_weights": {"sizes": 1}}, Y, r"loss_weights has \['sizes'\]"),
@@ -232,5 +233,9 @@ def test_what_an_own_loss_cannot_use_is_refused():
         OrtClassifier(with_loss()).fit(data)
     with pytest.raises(ValueError, match="requires y"):
         Trainer(network(width=1)).fit(X)
+    for model in (with_loss(), with_loss("none")):
+        report = inspect_model(model)
+        assert report.notes == ("Without y, fit minimizes the output 'loss' itself.",)
+        assert not report.blocking
     with pytest.raises(TypeError, match="own loss"):
         Trainer(with_loss(), **EXACT, max_iter=1).fit(data).predict(data)

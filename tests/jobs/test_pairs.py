@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from sklearn.base import clone
 
-from onnxtrain import ContrastiveLearningLoss, LearningRateAdam
+from onnxtrain import ContrastiveLearningLoss, LearningRateAdam, inspect_model
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
+from onnxtrain.graph.io.editor import rename
 from tests.estimator.samples import assert_same_weights, network
 from tests.jobs.models import (
     SHAPES,
@@ -54,7 +55,8 @@ def test_pairs_with_a_short_last_batch_follow_pytorch(opset):
 def test_pairs_of_changing_lengths_follow_pytorch():
     batches = [(texts(8 - n % 3, 2 + n % 7, n), texts(8 - n % 3, 3 + n % 5)) for n in range(20)]
     _, expected = follow_in_pytorch(encoder(), loss_of, batches, 0.02)
-    assert_weights(Trainer(encoder(), **EXACT | {"max_iter": 1}).fit_batches(batches), expected)
+    trainer = Trainer(encoder(), **EXACT | {"max_iter": 1, "batch_size": "auto"})
+    assert_weights(trainer.fit_batches(batches), expected)
 
 
 def test_transform_is_an_output_of_the_saved_file_and_leaves_out_padding():
@@ -125,3 +127,20 @@ def test_only_a_model_of_pairs_is_a_transformer():
 def test_what_does_not_fit_is_named(options, y, message):
     with pytest.raises(ValueError, match=message):
         Trainer(encoder(), **EXACT | options).fit(QUERIES, y)
+
+
+@pytest.mark.parametrize("inner", ["e", "embedding"])
+def test_a_saved_file_keeps_one_embedding_under_that_name(inner):
+    rename((model := encoder()).graph, {"e": inner})
+    for options in ({"output": "hidden"}, {"output": "hidden"}, {"learning_loss": "auto"}):
+        trainer = Trainer(model, **EXACT | options).fit(QUERIES, PASSAGES)
+        model = trainer.get_trained_onnx()
+        assert [output.name for output in model.graph.output] == ["hidden", "embedding"]
+        np.testing.assert_allclose(trainer.transform(QUERIES), run(model, **QUERIES)[1], atol=1e-6)
+    assert inspect_model(model).scores == "embedding"
+
+
+def test_validation_of_one_pair_at_a_time_is_refused():
+    trainer = Trainer(encoder(), learning_loss="contrastive")
+    with pytest.raises(ValueError, match="two pairs or more"):
+        trainer.fit_batches([(QUERIES, PASSAGES)], cut(1, QUERIES, PASSAGES))

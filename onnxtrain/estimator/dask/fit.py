@@ -17,7 +17,7 @@ from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
 from onnxtrain.data.sequences import SequenceCoding
-from onnxtrain.data.soft_labels import is_soft
+from onnxtrain.data.soft_labels import is_soft, with_complement
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
 from onnxtrain.data.targets import distinct, labels_in, read_target, require_target
@@ -144,7 +144,7 @@ def _survey(classifies: bool, batch_size: int, in_all: int, X: Any, y: Any, w: A
     sample = [None if part is None else take_rows(part, rows) for part in (X, y, w)]
     weights = read_sample_weight(w, n_rows)
     labels, codes = None, np.zeros(n_rows, int)
-    if classifies and not is_soft(y := read_target(y, True)):
+    if classifies and not is_soft(y := with_complement(read_target(y, True))):
         labels = labels_in(y)
         codes = np.searchsorted(labels, y) if y.ndim == 1 else codes
     return _Survey(n_rows, sample, labels, np.bincount(codes, weights), np.bincount(codes))

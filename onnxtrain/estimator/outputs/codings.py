@@ -18,6 +18,7 @@ from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.base import check_number
 from onnxtrain.learning.losses import is_ours
 from onnxtrain.model.extension import column_numbers
+from onnxtrain.model.onnx.edits.site import has_channels_first
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.recorded import recorded_labels
 from onnxtrain.model.onnx.source import OnnxSource
@@ -38,6 +39,8 @@ def class_coding(
 ) -> Coding:
     """Match a classifier's hard or soft labels to the model's scores."""
     shape, known, axis = source.batching.row_shape, source.classes, source.class_axis
+    if axis is None and len(shape) > 1 and len(set(shape)) == 1:  # The shape of y cannot tell.
+        axis = likely_class_axis(source)
     if y[:1].size == math.prod(shape):
         soft = not separate and _holds_probabilities(settings, y)
     else:  # A single score has two classes, and head="extend" may be about to add some.
@@ -48,6 +51,19 @@ def class_coding(
         hard = classes_of(y, classes) if soft else y
         known = column_numbers(shape[-1] if hard.ndim > 1 else math.prod(shape), hard, classes)
     return (Coding.for_soft if soft else Coding.for_classifier)(y, shape, known, classes, axis)
+
+
+def likely_class_axis(source: OnnxSource) -> int | None:
+    """Tell whether plain scores have their classes ahead of the positions (1) or last (-1).
+
+    The number of classes is not free, and the last layer shows where it puts its results.
+    """
+    scores = source.model.tensor(source.batching.scores)
+    free = [isinstance(size, str) for size in scores.shape or ()][1:]
+    if source.batching.axis or len(free) < 2:
+        return None
+    first = free[-1] if free[0] != free[-1] else has_channels_first(scores)
+    return None if first is None else 1 if first else -1
 
 
 def new_outputs(

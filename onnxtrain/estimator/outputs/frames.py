@@ -6,8 +6,9 @@ import numpy as np
 
 from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.data.targets import Outputs
+from onnxtrain.estimator.outputs.codings import likely_class_axis
 from onnxtrain.graph import Array
-from onnxtrain.model.onnx.edits.site import Site, has_channels_first
+from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.source import OnnxSource
 
 
@@ -18,10 +19,7 @@ def frame_coding(source: OnnxSource, blank: int) -> SequenceCoding:
             "CTC needs a softmax over each frame's classes, or plain scores, but this model's are "
             f"{source.link}. Name the scores with output=."
         )
-    scores = source.model.tensor(source.batching.scores)
-    free = [isinstance(size, str) for size in scores.shape or ()]
-    first = not source.batching.axis and (has_channels_first(scores) or free[1:] == [False, True])
-    axis = source.class_axis or (1 if first else -1)
+    axis = source.class_axis or likely_class_axis(source) or -1
     return SequenceCoding.for_frames(source.batching.row_shape, axis, blank)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from onnxtrain.data.targets import Coding, require_target
+from onnxtrain.data.targets import IGNORED, Coding, require_target
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.outputs.output import FileLoss, is_paired
 from onnxtrain.estimator.outputs.reading import Reader, about, by_output, check_names, classes_for
@@ -25,9 +25,9 @@ from onnxtrain.estimator.sources import (
 from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.learning import BaseLearningLoss
-from onnxtrain.model.onnx.batch_search import find_shared
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.embedding import with_embedding
+from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
@@ -83,6 +83,11 @@ def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> P
             else:
                 part = FitData(data.X, ys[name], classes=classes_for(name, data.classes))
                 parts[name] = open_output(own, loaded, part, rng)
+            labels = parts[name].coding.labels
+            if name is not None and labels is not None and IGNORED in labels.tolist():
+                raise ValueError(
+                    f"{IGNORED} leaves out a position, but not a row. Every row needs a label."
+                )
     sources = [cast(OnnxSource, part.source) for part in parts.values()]
     notes = [note for source in sources for note in source.notes]
     for note in dict.fromkeys(
@@ -105,7 +110,7 @@ def _implied_loss(
         return None
     if data.y is None:
         names = [settings.output] if settings.output else model.outputs
-        return FileLoss() if any("loss" in name.lower() for name in names) else None
+        return FileLoss() if loss_outputs(names) else None
     recorded = record_for(settings, model, settings.classifies)
     return loss if recorded and is_paired(loss := recorded.loss()) else None
 
@@ -156,21 +161,19 @@ def check_suits(settings: Settings, names: Collection[str | None]) -> None:
 def _open_without_target(settings: Settings, loaded: Loaded, y: Any) -> Opened:
     """Open an output that is an embedding or a loss."""
     model, name = loaded.model, settings.output or _loss_output(loaded.model)
-    if not is_paired(settings.loss) and (shared := find_shared(model, name, loaded.sample)):
-        source = OnnxSource(shared, "identity", None, None)
-    else:
+    if is_paired(settings.loss):
         source = OnnxSource.open(model, model.ending(name, False), loaded.sample, False)
+    else:
+        source = OnnxSource.open_loss(model, name, loaded.sample)
     y = Reader(source, loaded.schema, coding := Coding(None, 2), settings.loss).read(loaded.rows, y)
     opened = Opened(source, loaded.schema, coding, loaded.rows, y)
     return replace(opened, digest=loaded.digest, loss=settings.loss)
 
 
 def _loss_output(model: PreparedModel) -> str:
-    names = list(model.outputs)
-    likely = [name for name in names if "loss" in name.lower()] or names
-    if "loss" not in likely and len(likely) > 1:
+    if len(likely := loss_outputs(model.outputs) or list(model.outputs)) > 1:
         raise ValueError(f"Any of {listed(likely)} may be the loss. Choose one with output=.")
-    return "loss" if "loss" in likely else likely[0]
+    return likely[0]
 
 
 def joined(parts: Parts) -> Source:

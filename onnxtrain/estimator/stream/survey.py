@@ -100,8 +100,9 @@ def survey(
         loader.rewind()
 
     X, y = _joined([*sample.values()])
+    X_val, y_val, _ = max(first_held.values(), key=lambda batch: count_rows(batch.X))
     return Surveyed(
-        *(X, y, None, first_held[0].X, first_held[0].y, classes),
+        *(X, y, None, X_val, y_val, classes),
         loader=loader,
         sample=sample,
         tally=tally,

@@ -11,6 +11,7 @@ from onnxtrain.graph import Arrays, Builder, Tensors, Value
 from onnxtrain.model.network import SCORES
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.original import count_rows, made_up_samples
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
@@ -68,9 +69,11 @@ def _open(
     model: PreparedModel, ending: Ending, classifies: bool
 ) -> tuple[OnnxSource, Arrays] | None:
     """Open the model on the first sample that suits it. A wrong length can run, and still not."""
-    errors = []
+    errors, name = [], model.name_of(ending.scores)
     for sample in made_up_samples(model):
         try:
+            if name in loss_outputs(model.outputs):
+                return OnnxSource.open_loss(model, name, sample), sample
             return OnnxSource.open(model, ending, sample, classifies), sample
         except (UnsupportedModelError, ValueError) as error:
             errors.append(error)
@@ -85,7 +88,7 @@ def _describe_rows(source: OnnxSource) -> Iterator[str]:
             yield f"The file has the rows of {name!r} on axis {axis}. X has them first."
     if (group := source.group) > 1:
         yield f"Rows should come in multiples of {group}: {source.mixing}."
-    elif source.mixing:
+    elif source.mixing and source.batching.scores not in loss_outputs(source.model.outputs):
         yield f"predict runs its rows as one batch: {source.mixing}."
 
 

@@ -16,7 +16,7 @@ from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
-from onnxtrain.model.onnx.batch_search import find_batching
+from onnxtrain.model.onnx.batch_search import find_batching, find_shared
 from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.dense import Dense
 from onnxtrain.model.onnx.doubts import review_model, review_result
@@ -69,6 +69,13 @@ class OnnxSource(Source):
         )
         vars(source)["roles"] = source._without_the_ending(roles)
         return source
+
+    @classmethod
+    def open_loss(cls, model: PreparedModel, name: str, sample: Arrays) -> Self:
+        """Open a loss that the file computes, for each row or for the whole batch."""
+        if shared := find_shared(model, name, sample):
+            return cls(shared, "identity", None, None)
+        return cls.open(model, model.ending(name, False), sample, False)
 
     @classmethod
     def open_classifier(

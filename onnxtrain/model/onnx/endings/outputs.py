@@ -1,5 +1,6 @@
 """Choose, among a model's outputs, the tensor that the loss reads."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from onnxtrain.errors import UnsupportedModelError, listed
@@ -131,3 +132,9 @@ def _only(candidates: Tensors) -> Value:
 def unzipped(output: Value) -> Value:
     """Give the probabilities behind a ZipMap, and any other tensor as it is."""
     return look_past(output, "ai.onnx.ml::ZipMap")
+
+
+def loss_outputs(names: Iterable[str]) -> list[str]:
+    """Pick the outputs whose names say that they are a loss."""
+    likely = [name for name in names if "loss" in name.lower()]
+    return ["loss"] if "loss" in likely else likely
