@@ -237,8 +237,9 @@ def test_it_may_be_one_of_several_losses(fitted):
     assert_array_equal(trainer.predict(X)["y"], fitted.predict(X))
 
 
-def test_a_gpu_takes_the_same_steps(fitted):
-    trainer = clone(fitted).set_params(device=need("webgpu")).fit(X, Y)
+@pytest.mark.parametrize("device", ["webgpu", "cuda"])
+def test_a_gpu_takes_the_same_steps(fitted, device):
+    trainer = clone(fitted).set_params(device=need(device)).fit(X, Y)
     assert_same_weights(trainer, fitted, atol=1e-4)
 
 

@@ -69,7 +69,8 @@ def test_the_results_are_those_of_the_saved_file(rows):
 def test_heads_share_one_dropout_and_one_update_of_the_statistics():
     trunk = "n = BatchNormalization(s, gain, shift, mean, spread) t = Tanh(n) h = Dropout(t)"
     tensors = dict(zip(["gain", "shift", "mean", "spread"], 1 + normal(4, 6) / 9, strict=True))
-    options = EXACT | {"train_mode": True, "max_iter": 2, "random_state": 0}
+    # The bias ahead of the normalization has a gradient of zero, whose rounding Adam would amplify.
+    options = EXACT | {"learning_rate": 0.1, "train_mode": True, "max_iter": 2, "random_state": 0}
     both = Trainer(two_heads(trunk, **tensors), loss_weights={"size": 0}, **options).fit(X, Y)
     alone = Trainer(two_heads(trunk, **tensors), output="shape", **options).fit(X, SHAPES)
     np.testing.assert_allclose(both.predict_proba(X)["shape"], alone.predict_proba(X), atol=1e-5)

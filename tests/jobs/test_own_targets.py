@@ -108,10 +108,11 @@ def test_a_new_model_gets_the_outputs_that_the_loss_asks_for(options):
     )
 
 
-def test_a_gpu_takes_the_same_steps():
+@pytest.mark.parametrize("gpu", ["webgpu", "cuda"])
+def test_a_gpu_takes_the_same_steps(gpu):
     a, b = (
         OrtRegressor(learning_loss=Censored(), device=device, **QUICK).fit(X, TIMES)
-        for device in (need("webgpu"), "cpu")
+        for device in (need(gpu), "cpu")
     )
     assert_same_weights(a, b, atol=1e-5)
 

@@ -208,11 +208,12 @@ def test_the_exported_step_takes_probabilities(tmp_path):
     assert loss == pytest.approx(trainer.losses(X, P).mean())
 
 
-def test_a_gpu_takes_the_same_steps():
+@pytest.mark.parametrize("gpu", ["webgpu", "cuda"])
+def test_a_gpu_takes_the_same_steps(gpu):
     loss = NegLogLearningLoss(label_smoothing=0.1)
     a, b = (
         OrtClassifier(two_layers(), learning_loss=loss, device=device, **QUICK)
-        for device in (need("webgpu"), "cpu")
+        for device in (need(gpu), "cpu")
     )
     assert_same_weights(a.fit(SEQUENCES, BY_POSITION), b.fit(SEQUENCES, BY_POSITION), atol=1e-5)
 
