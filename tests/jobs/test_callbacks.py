@@ -9,9 +9,10 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import get_scorer
+from sklearn.metrics import get_scorer, log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -22,15 +23,19 @@ from tests.estimator.samples import CODES, X, assert_same_weights, network
 from tests.sparse import samples as sparse
 
 try:
-    from sklearn.callback import ProgressBar, ScoringMonitor
+    from sklearn import callback
+    from sklearn.callback import FitCallback, ProgressBar, ScoringMonitor
 except ImportError:
-    ProgressBar = ScoringMonitor = None
+    callback = ProgressBar = ScoringMonitor = None
+    FitCallback = object
 
 needs_callbacks = pytest.mark.skipif(ScoringMonitor is None, reason="needs scikit-learn 1.9")
+#: From scikit-learn 1.10, callbacks take part in metadata routing, and have other arguments.
+ROUTED = hasattr(callback, "AutoPropagatedCallbackMixin")
 EXACT = {"learning_rate": 0.1, "batch_size": 16, "max_iter": 3, "tol": None, "random_state": 0}
 
 
-class Recorder:
+class Recorder(FitCallback):
     """Lists the hooks that are called. It stops the fit, or raises `error`, after epoch `last`."""
 
     def __init__(self, last=None, error=None):
@@ -45,21 +50,28 @@ class Recorder:
     def on_fit_task_begin(self, estimator, context):
         self.calls.append(f"{context.task_name} {context.task_id}")
 
-    def on_fit_task_end(self, estimator, context, *, X, y, metadata, fitted_estimator):
+    def _accept_sample_weight(self, hook_name):
+        return hook_name == "on_fit_task_end"
+
+    def on_fit_task_end(self, estimator, context, *, X, y, fitted_estimator, metadata=None, **more):
         self.calls.append("end")
-        self.seen.append((fitted_estimator, X, y, metadata))
+        self.seen.append((fitted_estimator, X, y, metadata or more or None))
         stops = (context.task_name, context.task_id) == ("epoch", self.last)
         if stops and self.error:
             raise self.error
         return stops
 
 
-class Propagated(Recorder):
+class Propagated(Recorder, *([callback.AutoPropagatedCallbackMixin] if ROUTED else [])):
     max_propagation_depth = None
 
 
-def scores_by_epoch(monitor, name):
-    return [row[name] for row in monitor.get_logs().data if row["task_name"] == "epoch"]
+def monitor_of(scoring):
+    return ScoringMonitor(**{"scoring_train" if ROUTED else "scoring": scoring})
+
+
+def scores_by_epoch(monitor, name, log="train_scores" if ROUTED else "data"):
+    return [row[name] for row in getattr(monitor.get_logs(), log) if row["task_name"] == "epoch"]
 
 
 @needs_callbacks
@@ -78,11 +90,31 @@ def test_a_fit_is_a_task_whose_subtasks_are_its_epochs():
 @needs_callbacks
 @pytest.mark.parametrize(("rows", "y"), [(X, CODES), (sparse.X, sparse.CODES)])
 def test_a_scoring_monitor_logs_what_shorter_fits_score(rows, y):
-    monitor, weights = ScoringMonitor(scoring="neg_log_loss"), np.arange(len(y))
+    monitor, weights = monitor_of("neg_log_loss"), np.arange(len(y))
     OrtClassifier(**EXACT).set_callbacks(monitor).fit(rows, y, weights)
     shorter = (OrtClassifier(**EXACT | {"max_iter": n}).fit(rows, y, weights) for n in (1, 2, 3))
     expected = [get_scorer("neg_log_loss")(x, rows, y, sample_weight=weights) for x in shorter]
     np.testing.assert_allclose(scores_by_epoch(monitor, "neg_log_loss"), expected, rtol=1e-5)
+
+
+@pytest.mark.skipif(not ROUTED, reason="needs scikit-learn 1.10")
+@pytest.mark.parametrize("rows", ["held out", "given", "batches"])
+def test_a_scoring_monitor_is_routed_weights_and_validation_rows(rows):
+    name, weights = "neg_log_loss", np.arange(len(X))
+    estimator = OrtClassifier(scoring=name, early_stopping=True, **EXACT | {"batch_size": "auto"})
+    with config_context(enable_metadata_routing=True):
+        scorer = get_scorer(name).set_score_request(sample_weight=True)
+        monitor = ScoringMonitor(scoring_train=scorer, scoring_val=name)
+        estimator.set_callbacks(monitor)
+        if rows == "batches":
+            estimator.fit_batches([(X, CODES, weights)], [(X[:5], CODES[:5]), (X[50:], CODES[50:])])
+        else:
+            given = {"X_val": X[50:], "y_val": CODES[50:]} if rows == "given" else {}
+            estimator.fit(X, CODES, weights, **given)
+    found = scores_by_epoch(monitor, name, "val_scores")
+    np.testing.assert_allclose(found, estimator.validation_scores_, rtol=1e-5)
+    expected = -log_loss(CODES, estimator.predict_proba(X), sample_weight=weights)
+    assert monitor.get_logs().train_scores[0]["score"] == pytest.approx(expected, rel=1e-5)
 
 
 @needs_callbacks
@@ -154,7 +186,7 @@ def test_copies_treat_callbacks_as_those_of_scikit_learn_do(duplicate):
 
 @needs_callbacks
 def test_a_search_passes_its_callbacks_through_a_pipeline():
-    monitor, recorder = ScoringMonitor(scoring="accuracy"), Propagated(last=1)
+    monitor, recorder = monitor_of("accuracy"), Propagated(last=1)
     pipeline = make_pipeline(StandardScaler(), OrtClassifier(**EXACT).set_callbacks(monitor))
     search = GridSearchCV(pipeline, {"ortclassifier__batch_size": [8]}, cv=2)
     search.set_callbacks(recorder).fit(X, CODES)
@@ -168,7 +200,7 @@ def test_a_search_passes_its_callbacks_through_a_pipeline():
 @pytest.mark.slow
 def test_callbacks_hear_from_other_processes(capsys):
     pytest.importorskip("rich")
-    estimator = OrtClassifier(**EXACT).set_callbacks(monitor := ScoringMonitor(scoring="accuracy"))
+    estimator = OrtClassifier(**EXACT).set_callbacks(monitor := monitor_of("accuracy"))
     search = GridSearchCV(estimator, {"batch_size": [8, 16]}, cv=2, n_jobs=2, error_score="raise")
     search.set_callbacks(ProgressBar()).fit(X, CODES)
     assert len(scores_by_epoch(monitor, "accuracy")) == 5 * 3
@@ -215,7 +247,7 @@ def test_the_verbose_bar_moves_within_a_long_epoch(monkeypatch):
 @pytest.mark.slow
 def test_before_scikit_learn_1_9_callbacks_are_an_error():
     code = """
-import sys, sklearn.base, sklearn.linear_model, sklearn.pipeline, sklearn.model_selection, skl2onnx
+import sys, onnxtrain, sklearn.linear_model, sklearn.pipeline, sklearn.model_selection, skl2onnx
 sys.modules["sklearn.callback"] = None
 from onnxtrain import OrtRegressor
 OrtRegressor(max_iter=1).set_callbacks().fit([[0], [1]], [0, 1]).set_callbacks(object())
@@ -228,7 +260,7 @@ OrtRegressor(max_iter=1).set_callbacks().fit([[0], [1]], [0, 1]).set_callbacks(o
 @pytest.mark.slow
 def test_callbacks_watch_and_stop_a_fit_on_a_cluster():
     distributed, da = (pytest.importorskip(name) for name in ("distributed", "dask.array"))
-    monitor, rows = ScoringMonitor(scoring="accuracy"), da.from_array(X, chunks=(45, 4))
+    monitor, rows = monitor_of("accuracy"), da.from_array(X, chunks=(45, 4))
     estimator = OrtClassifier(**EXACT).set_callbacks(monitor, Recorder(last=1))
     options = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.Client(processes=False, n_workers=1, **options):

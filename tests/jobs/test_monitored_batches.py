@@ -11,7 +11,7 @@ from onnxtrain import OrtClassifier, OrtRegressor
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.training import callbacks
 from tests.estimator.samples import CODES, TARGETS, X, assert_same_weights
-from tests.jobs.test_callbacks import Recorder, ScoringMonitor, needs_callbacks, scores_by_epoch
+from tests.jobs.test_callbacks import Recorder, monitor_of, needs_callbacks, scores_by_epoch
 from tests.jobs.test_scoring import TAGGER, Interrupting
 from tests.support import normal, parse
 
@@ -217,7 +217,7 @@ def test_a_scoring_monitor_sees_the_batches_that_the_epoch_trained_on():
             self.rows = X + self.rng.normal(size=X.shape)
             return iter(cut(self.rows, CODES))
 
-    monitor = ScoringMonitor(scoring="neg_log_loss")
+    monitor = monitor_of("neg_log_loss")
     estimator = OrtClassifier(**EXACT).set_callbacks(monitor).fit_batches(loader := Noisy())
     expected = get_scorer("neg_log_loss")(estimator, loader.rows, CODES)
     assert scores_by_epoch(monitor, "neg_log_loss")[1] == pytest.approx(expected, rel=1e-5)

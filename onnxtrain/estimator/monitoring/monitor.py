@@ -1,7 +1,7 @@
 """Connect one fit to its scorer and its callbacks, if it has any."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
@@ -18,7 +18,7 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.monitoring.rows import as_one_batch, rows_at
 from onnxtrain.estimator.monitoring.scoring import Scorer, Scoring
 from onnxtrain.estimator.monitoring.snapshots import Ending, Snapshots, detached
-from onnxtrain.estimator.monitoring.tasks import EpochTasks, Task
+from onnxtrain.estimator.monitoring.tasks import TRAINING, VALIDATION, EpochTasks, Shown, Task
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.stream.survey import Surveyed
@@ -44,7 +44,8 @@ class Monitor:
     scorer: Scorer | None = None
     #: The fit among scikit-learn's tasks, if there are callbacks.
     task: Task | None = None
-    _recording: "_Recording | None" = None
+    #: What the callbacks are shown of the whole fit.
+    _shown: Shown = field(default_factory=dict)
 
     @classmethod
     def run(
@@ -65,11 +66,10 @@ class Monitor:
         self, estimator: Any, name: str, n_epochs: int, fit: Callable[[Self], None]
     ) -> None:
         context = estimator._init_callback_context(task_name=name, max_subtasks=n_epochs)
-        self.task = Task(estimator, context)
-        self.task.begin(self._rows)
+        self.task, self._shown = Task(estimator, context), _named(TRAINING, self._rows)
+        self.task.begin(self._shown)
         fit(self)
-        rows = self._recording.rows if self._recording else self._rows
-        self.task.end(rows, partial(detached, estimator))
+        self.task.end(self._shown, partial(detached, estimator))
 
     def watch(
         self, model: FittedModel, trainer: Trainer[Any], data: Split[Any], ending: Ending
@@ -81,31 +81,47 @@ class Monitor:
             score = Scoring(self.scorer, model.outputs, snapshots, self._validation(data))
         if not self.task:
             return Watched(data, score=score)
+        held: Shown = {}
+        if isinstance(data.validation, Batches | Stream):
+            read = self._validation(data)
+            held = _named(VALIDATION, cache(lambda: as_one_batch([*read()], model.outputs)))
         if isinstance(data.train, Stream) and self.task.callbacks("ScoringMonitor"):
-            recording = self._recording = _Recording(model, data.train)
-            tasks = EpochTasks(self.task, snapshots, recording.rows)
+            recording = _Recording(model, data.train)
+            self._shown = {**_named(TRAINING, recording.rows), **held}
+            tasks = EpochTasks(self.task, snapshots, self._shown)
             return Watched(replace(data, train=recording.stream), (recording, tasks), score)
-        rows = cache(partial(self._rows, data.train))
-        return Watched(data, (EpochTasks(self.task, snapshots, rows),), score)
+        self._shown = {**self._shown, **held}
+        shown = {name: cache(partial(self._of, data.train, name)) for name in TRAINING}
+        return Watched(data, (EpochTasks(self.task, snapshots, {**shown, **held}),), score)
 
-    def _rows(self, part: Any = None) -> Batch:
-        """Give the arguments of `fit`, or those of their rows that are in a `part` of its split."""
+    def _of(self, part: Any, name: str) -> Any:
+        """Pick the rows of one argument alone, so that asking for weights does not copy X."""
+        return _rows_in(part, Batch(getattr(self._rows(), name))).X
+
+    def _rows(self) -> Batch:
+        """Give the arguments of `fit`."""
         given = self.given
         if isinstance(given, Surveyed):
             return Batch(None)
         weight = None if np.isscalar(given.sample_weight) else given.sample_weight
-        rows = Batch(given.X, given.y, weight)
-        subset = part.dataset.subset if isinstance(part, Batches) else None
-        return rows if subset is None else rows_at(rows, subset)
+        return Batch(given.X, given.y, weight)
 
     def _validation(self, data: Split[Any]) -> Callable[[], Iterable[Batch]]:
         if isinstance(data.validation, Stream):
             return partial(data.validation.loader.read, 0)
-        held_out = self.given.X_val is None
-        rows = (
-            self._rows(data.validation) if held_out else Batch(self.given.X_val, self.given.y_val)
-        )
-        return lambda: [rows]
+        if self.given.X_val is not None:
+            return lambda: [Batch(self.given.X_val, self.given.y_val)]
+        return cache(lambda: [_rows_in(data.validation, self._rows())])
+
+
+def _rows_in(part: Any, rows: Batch) -> Batch:
+    """Pick the rows that are in a `part` of a fit's split."""
+    subset = part.dataset.subset if isinstance(part, Batches) else None
+    return rows if subset is None else rows_at(rows, subset)
+
+
+def _named(names: Sequence[str], rows: Callable[[], Batch]) -> Shown:
+    return {name: partial(lambda n: rows()[n], n) for n, name in enumerate(names)}
 
 
 def _require_validation(settings: Settings, given: FitData) -> None:

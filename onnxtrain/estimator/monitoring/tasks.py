@@ -1,15 +1,21 @@
 """Present a fit to scikit-learn's callbacks, as a task whose subtasks are its epochs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
-from onnxtrain.data.loaders import Batch
+from sklearn import get_config
+from sklearn.utils.metadata_routing import process_routing
+
 from onnxtrain.estimator.monitoring.snapshots import Snapshots
 from onnxtrain.training import callbacks as training
 from onnxtrain.training.state import TrainState
+
+#: What computes each argument that a hook may ask for, by scikit-learn's name for it.
+Shown: TypeAlias = Mapping[str, Callable[[], Any]]
+TRAINING = ("X", "y", "sample_weight")
+VALIDATION = ("X_val", "y_val", "sample_weight_val")
 
 # A long epoch's bar moves in this many steps.
 _TICKS = 100
@@ -25,12 +31,13 @@ class Task:
     def subtask(self, name: str) -> "Task":
         return replace(self, context=self.context.subcontext(task_name=name))
 
-    def begin(self, rows: Callable[[], Batch], fitted: Callable[[], Any] | None = None) -> None:
-        self.context.call_on_fit_task_begin(**self._arguments(rows, fitted))
+    def begin(self, shown: Shown, fitted: Callable[[], Any] | None = None) -> None:
+        self.context.call_on_fit_task_begin(**self._arguments("on_fit_task_begin", shown, fitted))
 
-    def end(self, rows: Callable[[], Batch], fitted: Callable[[], Any]) -> bool:
+    def end(self, shown: Shown, fitted: Callable[[], Any]) -> bool:
         """Tell whether a callback asks for the fit to stop."""
-        return bool(self.context.call_on_fit_task_end(**self._arguments(rows, fitted)))
+        arguments = self._arguments("on_fit_task_end", shown, fitted)
+        return bool(self.context.call_on_fit_task_end(**arguments))
 
     def callbacks(self, kind: str) -> list[Any]:
         """List the callbacks that are of one of scikit-learn's own classes."""
@@ -39,28 +46,37 @@ class Task:
         return [x for x in self.estimator._skl_callbacks if isinstance(x, getattr(callback, kind))]
 
     def _arguments(
-        self, rows: Callable[[], Batch], fitted: Callable[[], Any] | None
+        self, hook: str, shown: Shown, fitted: Callable[[], Any] | None
     ) -> dict[str, Any]:
-        rows = cache(rows)
-
-        def metadata() -> dict[str, Any] | None:
-            return None if (weight := rows().sample_weight) is None else {"sample_weight": weight}
-
         return {
             "estimator": self.estimator,
-            "X": lambda: rows().X,
-            "y": lambda: rows().y,
-            "metadata": metadata,
+            "X": shown["X"],
+            "y": shown["y"],
+            "metadata": self._metadata(hook, shown),
             # They are set on a copy of the estimator, of which no earlier fit must remain.
             "reconstruction_attributes": fitted and (lambda: {"__dict__": vars(fitted())}),
         }
+
+    def _metadata(self, hook: str, shown: Shown) -> dict[str, Any] | None:
+        """Give the sample weights, and the validation rows if a callback has requested them."""
+
+        def present(names: Iterable[str]) -> dict[str, Any]:
+            return {name: value for name in names if (value := shown[name]()) is not None}
+
+        weights = present(["sample_weight"])
+        # Callbacks take part in routing from scikit-learn 1.10.
+        router = getattr(self.estimator._skl_callbacks, "get_metadata_routing", None)
+        if not (router and get_config()["enable_metadata_routing"]):
+            return weights or None
+        routed: dict[str, Any] = process_routing(self.estimator, "fit", **weights).callback[hook]
+        return routed | present(router().consumes(hook, shown.keys() & set(VALIDATION)))
 
 
 class EpochTasks(training.Callback):
     """Calls the hooks around each epoch, and stops the fit if one of them returns True."""
 
-    def __init__(self, fit: Task, snapshots: Snapshots, rows: Callable[[], Batch]) -> None:
-        self._fit, self._snapshots, self._rows = fit, snapshots, rows
+    def __init__(self, fit: Task, snapshots: Snapshots, shown: Shown) -> None:
+        self._fit, self._snapshots, self._shown = fit, snapshots, shown
         self._bars = fit.callbacks("ProgressBar")
 
     def on_train_begin(self, state: TrainState) -> TrainState:
@@ -70,7 +86,7 @@ class EpochTasks(training.Callback):
 
     def on_epoch_begin(self, state: TrainState) -> None:
         self._epoch = self._fit.subtask("epoch")
-        self._epoch.begin(self._rows, lambda: self._snapshots(state))
+        self._epoch.begin(self._shown, lambda: self._snapshots(state))
         self._ticks, self._long_from = 0, time.monotonic() + training.LONG_EPOCH
 
     def on_progress(self, done: int, total: int | None) -> None:
@@ -89,5 +105,5 @@ class EpochTasks(training.Callback):
                 bar.on_fit_task_end(estimator, tick)
 
     def on_epoch_end(self, state: TrainState) -> TrainState:
-        stops = self._epoch.end(self._rows, lambda: self._snapshots(state))
+        stops = self._epoch.end(self._shown, lambda: self._snapshots(state))
         return replace(state, stopped=True) if stops else state
