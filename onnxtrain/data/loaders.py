@@ -71,8 +71,10 @@ class Loader:
     def _open(self, epoch: int) -> Iterator[Batch]:
         _set_epoch(self._batches, epoch, set())
         count, kinds = 0, set()
+        collate = getattr(self._batches, "collate_fn", None)
+        by_default = getattr(collate, "__name__", "") == "default_collate"
         for count, item in enumerate(_items(self._batches), 1):
-            batch = _unpacked(item, label := f"Batch {count - 1} of {self.name}")
+            batch = _unpacked(item, label := f"Batch {count - 1} of {self.name}", by_default)
             kinds.add(batch.sample_weight is None)
             if len(kinds) > 1:
                 raise ValueError(f"{label} differs from the first in having sample weights or not.")
@@ -105,23 +107,30 @@ def _length(batches: Any) -> int | None:
         return None
 
 
-def _unpacked(item: Any, label: str) -> Batch:
+def _unpacked(item: Any, label: str, collated: bool) -> Batch:
+    """Check a batch. `collated` tells that PyTorch's default has made it of single rows."""
     parts = item if isinstance(item, tuple | list) else [item]
     if not 1 <= len(parts) <= 3 or any(getattr(x, "ndim", 1) > 1 for x in parts[2:]):
         shapes = [list(getattr(x, "shape", ())) or type(x).__name__ for x in parts]
         raise ValueError(f"{label} has {len(parts)} parts, {shortened(shapes, 100)}. {BATCH_FORM}")
-    if isinstance(X := parts[0], tuple | list) and any(hasattr(x, "detach") for x in X):
-        # PyTorch collates rows that are lists into a list of columns, which would pass for rows.
+    if _lists_tensors(parts[0]):
         raise ValueError(
             f"{label} has a list of tensors as X. Make each row one array, or for several inputs "
             "a dict with the model's names for them."
         )
     if not (n_rows := count_rows((batch := Batch(*map(_on_host, parts))).X)):
         raise ValueError(f"{label} has no rows.")
-    y = batch.y
-    if isinstance(y, list) and len(y) != n_rows and {*map(count_rows, y)} == {n_rows} != {1}:
-        raise ValueError(f"{label} has a list of targets as y. Give a dict by output name.")
+    if len(parts) > 1 and _lists_tensors(parts[1]) and (collated or len(batch.y) != n_rows):
+        raise ValueError(
+            f"{label} has a list of tensors as y. Make each row's target one array, or for several "
+            "outputs a dict with the model's names for them."
+        )
     return batch
+
+
+def _lists_tensors(part: Any) -> bool:
+    """PyTorch collates rows that are lists into a list of columns, which could pass for rows."""
+    return isinstance(part, tuple | list) and any(hasattr(x, "detach") for x in part)
 
 
 def count_rows(X: Any) -> int:

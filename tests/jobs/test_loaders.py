@@ -278,3 +278,11 @@ def test_a_loader_may_be_indexed_shared_with_validation_and_nest_its_sampler():
     assert Indexed.batch_sampler.sampler.epoch == 2
     trainer = OrtClassifier(network(), **EXACT, early_stopping=True)
     assert trainer.fit_batches(loader := Rewinding(), loader)._fitted.state.steps == 75
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_targets_that_pytorch_collates_into_columns_are_refused(size):
+    torch = pytest.importorskip("torch")
+    loader = torch.utils.data.DataLoader([(row, [row[0], row[1]]) for row in X], size)
+    with pytest.raises(ValueError, match="list of tensors as y"):
+        OrtRegressor().fit_batches(loader)
