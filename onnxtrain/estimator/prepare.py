@@ -109,11 +109,8 @@ def prepare(
         check_domain(output.term, rows, datasets.validation)
         for held in () if settings.streamed else filter(None, (rows, datasets.validation)):
             report_too_long(output.count_too_long(held), len(held))
-        alone = 1 in (size, len(datasets.validation or ()))
-        if alone and type(output.loss) is ContrastiveLearningLoss:
-            raise ValueError(
-                "The contrastive loss needs two pairs or more in a batch, for validation too."
-            )
+        if type(output.loss) is ContrastiveLearningLoss:  # A subclass may need no negatives.
+            _require_negatives(size, datasets.validation)
     if previous is None and settings.accumulate_steps > 1:
         _warn_if_rows_mix(model)
     data = batches_of(replace(datasets, train=rows.scaled(scale.mean_weight)), size, settings)
@@ -140,6 +137,14 @@ def _rules_for(settings: Settings, source: Source, network: Network) -> Rules | 
     groups = group_weights(source.roles, list(network.params), given)
     places = {name: place for place, names in enumerate(groups.values()) for name in names}
     return Groups(tuple(given[pattern] for pattern in groups), tuple(groups), places)
+
+
+def _require_negatives(batch_size: int, validation: Dataset | None) -> None:
+    need = "The contrastive loss needs two pairs or more in a batch"
+    if batch_size == 1:
+        raise ValueError(f"{need}.")
+    if validation is not None and len(validation) == 1:
+        raise ValueError(f"{need}, for validation too. Give more, or raise validation_fraction.")
 
 
 def _warn_if_rows_mix(model: FittedModel) -> None:

@@ -35,6 +35,7 @@ from onnxtrain.data.targets import (
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.outputs.codings import (
+    check_indicator_names,
     class_coding,
     coding_of,
     has_separate_labels,
@@ -181,7 +182,7 @@ def _open_sklearn(
         rows = inputs.as_table({"X": matrix}, source.inputs, allows_nan=False)
     check_rows(rows, y)
     coding = coding_of(outputs) if classifies else value_coding(settings.loss, y, (outputs.width,))
-    y = coding.read(data.y) if classifies and has_fractions(y) else y
+    y = coding.read(data.y) if coding.is_soft(y) or (classifies and has_fractions(y)) else y
     return Opened(source, schema, coding, rows, y, fresh=not fitted)
 
 
@@ -283,6 +284,8 @@ def open_output(
         code = partial(class_coding, settings, y, classes, has_separate_labels(ending, loss))
         source, coding = OnnxSource.open_classifier(model, ending, sample, code)
         y = coding.read(data.y) if coding.is_soft(y) else y
+        if coding.indicators:
+            check_indicator_names(source, inputs.column_names(data.y))
     else:
         source = OnnxSource.open(model, ending, sample, False)
         coding = value_coding(loss, y, source.batching.row_shape)
@@ -340,8 +343,8 @@ def with_new_labels(
     def code(source: OnnxSource) -> Coding:
         if isinstance(opened.coding, SequenceCoding):
             return frame_coding(source, opened.coding.blank)
-        shape = source.batching.row_shape
-        return Coding.for_classifier(y, shape, extension.labels, None, source.class_axis)
+        shape, axis = source.batching.row_shape, source.class_axis or opened.coding.class_axis
+        return Coding.for_classifier(y, shape, extension.labels, None, axis)
 
     ending, sample = model.ending(output, classifies=True), sample_for(model, opened.features)
     source, coding = OnnxSource.open_classifier(model, ending, sample, code)

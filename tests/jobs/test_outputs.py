@@ -234,6 +234,10 @@ def test_what_an_own_loss_cannot_use_is_refused():
         OrtClassifier(with_loss()).fit(data)
     with pytest.raises(ValueError, match="requires y"):
         Trainer(network(width=1)).fit(X)
+    with pytest.raises(ValueError, match="requires y"):
+        Trainer(
+            parse("g (float[N, 4] x) => (float[N, 4] gloss) { gloss = Mul(x, w) }", w=X[0])
+        ).fit(X)
     for model in (with_loss(), with_loss("none")):
         report = inspect_model(model)
         assert report.notes == ("Without y, fit minimizes the output 'loss' itself.",)

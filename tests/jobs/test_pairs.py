@@ -132,7 +132,8 @@ def test_what_does_not_fit_is_named(options, y, message):
 @pytest.mark.parametrize("inner", ["e", "embedding"])
 def test_a_saved_file_keeps_one_embedding_under_that_name(inner):
     rename((model := encoder()).graph, {"e": inner})
-    for options in ({"output": "hidden"}, {"output": "hidden"}, {"learning_loss": "auto"}):
+    named, recorded = {"output": "hidden"}, {"learning_loss": "auto"}
+    for options in (named, named, recorded, recorded | {"output": "embedding"}):
         trainer = Trainer(model, **EXACT | options).fit(QUERIES, PASSAGES)
         model = trainer.get_trained_onnx()
         assert [output.name for output in model.graph.output] == ["hidden", "embedding"]

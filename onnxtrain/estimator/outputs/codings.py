@@ -12,13 +12,14 @@ from onnxtrain.data.targets import (
     outputs_for_soft,
     sizes_match,
 )
+from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.base import check_number
 from onnxtrain.learning.losses import is_ours
 from onnxtrain.model.extension import column_numbers
-from onnxtrain.model.onnx.edits.site import has_channels_first
+from onnxtrain.model.onnx.endings.channels import likely_class_axis
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.recorded import recorded_labels
 from onnxtrain.model.onnx.source import OnnxSource
@@ -39,8 +40,9 @@ def class_coding(
 ) -> Coding:
     """Match a classifier's hard or soft labels to the model's scores."""
     shape, known, axis = source.batching.row_shape, source.classes, source.class_axis
-    if axis is None and len(shape) > 1 and len(set(shape)) == 1:  # The shape of y cannot tell.
-        axis = likely_class_axis(source)
+    # Then the shape of y cannot tell the classes from the positions.
+    if square := len(shape) > 1 and len(set(shape)) == 1:
+        axis = shown_class_axis(source)
     if y[:1].size == math.prod(shape):
         soft = not separate and _holds_probabilities(settings, y)
     else:  # A single score has two classes, and head="extend" may be about to add some.
@@ -50,20 +52,37 @@ def class_coding(
     if known is None and settings.extends and y.ndim - soft == max(len(shape), 1):
         hard = classes_of(y, classes) if soft else y
         known = column_numbers(shape[-1] if hard.ndim > 1 else math.prod(shape), hard, classes)
-    return (Coding.for_soft if soft else Coding.for_classifier)(y, shape, known, classes, axis)
+    coding = (Coding.for_soft if soft else Coding.for_classifier)(y, shape, known, classes, axis)
+    if square and axis is None and coding.by_index and coding.rank > 1:
+        warn_of_guess(coding, source)
+    return coding
 
 
-def likely_class_axis(source: OnnxSource) -> int | None:
-    """Tell whether plain scores have their classes ahead of the positions (1) or last (-1).
+def shown_class_axis(source: OnnxSource) -> int | None:
+    """Give the axis of the classes: a Softmax's, or else the one that the layers show."""
+    if source.class_axis is not None or source.batching.axis:
+        return source.class_axis or -1
+    return likely_class_axis(source.model.tensor(source.batching.scores))
 
-    The number of classes is not free, and the last layer shows where it puts its results.
-    """
-    scores = source.model.tensor(source.batching.scores)
-    free = [isinstance(size, str) for size in scores.shape or ()][1:]
-    if source.batching.axis or len(free) < 2:
-        return None
-    first = free[-1] if free[0] != free[-1] else has_channels_first(scores)
-    return None if first is None else 1 if first else -1
+
+def warn_of_guess(coding: Coding, source: OnnxSource) -> None:
+    warn(
+        f"A row's scores have shape {list(source.batching.row_shape)}, and the file does not show "
+        f"which axis holds the classes. The {'last' if coding.class_axis == -1 else 'first'} is "
+        "taken. To choose, end the model in a Softmax or LogSoftmax over its classes."
+    )
+
+
+def check_indicator_names(source: OnnxSource, names: list[str] | None) -> None:
+    """Refuse columns of 0 and 1 that name the model's classes in another order than its own."""
+    known = source.classes
+    if known is None:
+        known = recorded_labels(source.model, None, None, source.batching.row_shape, False)
+    if names and known is not None and set(names) == set(known) and names != known.tolist():
+        raise ValueError(
+            f"The columns of y are {listed(names)}, but the model's are {listed(known)}. Put them "
+            "in that order, or pass a label for each row."
+        )
 
 
 def new_outputs(

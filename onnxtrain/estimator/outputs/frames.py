@@ -6,21 +6,24 @@ import numpy as np
 
 from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.data.targets import Outputs
-from onnxtrain.estimator.outputs.codings import likely_class_axis
+from onnxtrain.estimator.outputs.codings import shown_class_axis, warn_of_guess
 from onnxtrain.graph import Array
 from onnxtrain.model.onnx.edits.site import Site
 from onnxtrain.model.onnx.source import OnnxSource
 
 
 def frame_coding(source: OnnxSource, blank: int) -> SequenceCoding:
-    """Find which axis holds the classes: a Softmax's, else as the layers show, else the last."""
+    """Find which axis holds the classes. If the graph does not show it, take the last."""
     if source.link not in ("identity", "softmax"):
         raise ValueError(
             "CTC needs a softmax over each frame's classes, or plain scores, but this model's are "
             f"{source.link}. Name the scores with output=."
         )
-    axis = source.class_axis or likely_class_axis(source) or -1
-    return SequenceCoding.for_frames(source.batching.row_shape, axis, blank)
+    axis = shown_class_axis(source)
+    coding = SequenceCoding.for_frames(source.batching.row_shape, axis or -1, blank)
+    if axis is None:
+        warn_of_guess(coding, source)
+    return coding
 
 
 def all_classes(y: Array, classes: Any, blank: int) -> Array:

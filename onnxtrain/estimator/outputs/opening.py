@@ -26,7 +26,7 @@ from onnxtrain.estimator.tasks import is_onnx
 from onnxtrain.graph.garbage import collected_afterwards
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.onnx.doubts import mode_notes
-from onnxtrain.model.onnx.edits.embedding import with_embedding
+from onnxtrain.model.onnx.edits.embedding import added_embedding, with_embedding
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -111,6 +111,8 @@ def _implied_loss(
     if data.y is None:
         names = [settings.output] if settings.output else model.outputs
         return FileLoss() if loss_outputs(names) else None
+    if settings.output == added_embedding(model):  # The record does not name that output.
+        settings = replace(settings, output=None)
     recorded = record_for(settings, model, settings.classifies)
     return loss if recorded and is_paired(loss := recorded.loss()) else None
 

@@ -78,7 +78,7 @@ def survey(
     loader = Loader(batches, "batches")
     held = None if validation is None else Loader(validation, "validation")
     _check(settings, loader, held)
-    first_held = _first(held.read(0), _SAMPLED) if held else {0: Batch(None)}
+    first_held = _first(held.read(0), _SAMPLED) if held else {}
     most = _SAMPLED if settings.rule else _SAMPLED_IF_AUTO
     first = _first(loader.peek(epoch), most)
 
@@ -100,9 +100,13 @@ def survey(
         loader.rewind()
 
     X, y = _joined([*sample.values()])
-    X_val, y_val, _ = max(first_held.values(), key=lambda batch: count_rows(batch.X))
+    largest = max(first_held.values(), key=lambda batch: count_rows(batch.X), default=Batch(None))
     return Surveyed(
-        *(X, y, None, X_val, y_val, classes),
+        X,
+        y,
+        X_val=largest.X,
+        y_val=largest.y,
+        classes=classes,
         loader=loader,
         sample=sample,
         tally=tally,

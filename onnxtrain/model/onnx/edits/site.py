@@ -8,16 +8,13 @@ import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, DType, Op, Value, ops_behind
-from onnxtrain.graph.schemas import ELEMENTWISE
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.onnx.batch_search import measure
+from onnxtrain.model.onnx.endings.channels import channel_axis
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _LINEAR = ("Gemm", "MatMul", "MatMulInteger", *_CONVOLUTIONS)
-_CHANNELS_FIRST = (
-    *_CONVOLUTIONS, "AveragePool", "MaxPool", "BatchNormalization", "InstanceNormalization",
-)  # fmt: skip
 _REQUANTIZE = ("DynamicQuantizeLinear", "Cast")
 
 
@@ -42,7 +39,7 @@ class Site:
         replaced: list[Op] = []
         if kind == "append":
             features = model.ending(output, classifies=False).scores
-            channels_first = has_channels_first(features)
+            channels_first = None if (axis := channel_axis(features)) is None else axis == 1
         else:
             ops = ops_behind([model.ending(output, classifies=True).scores])
             layer = _last_linear_layer(model, ops)
@@ -75,25 +72,6 @@ class Site:
     @property
     def positions(self) -> tuple[int, ...]:
         return self.shape[1:] if self.channels_first else self.shape[:-1]
-
-
-def has_channels_first(features: Value) -> bool | None:
-    """Tell whether axis 1 holds the features, if the layer that made them shows it."""
-    axis, value = 1, features
-    while (op := value.op) is not None and value.shape is not None:
-        if op.kind in _CHANNELS_FIRST:
-            return axis == 1
-        if op.kind in ("MatMul", "LayerNormalization"):
-            return axis == value.rank - 1
-        if op.kind == "Transpose":
-            axis = op.get("perm", range(value.rank)[::-1])[axis]
-        elif op.kind not in ELEMENTWISE:
-            break
-        computed = [x for x in op.inputs if x.op and len(x.shape or ()) == value.rank]
-        if not computed:
-            break
-        value = computed[0]
-    return None
 
 
 def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:

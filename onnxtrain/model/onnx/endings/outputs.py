@@ -1,5 +1,6 @@
 """Choose, among a model's outputs, the tensor that the loss reads."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -136,5 +137,5 @@ def unzipped(output: Value) -> Value:
 
 def loss_outputs(names: Iterable[str]) -> list[str]:
     """Pick the outputs whose names say that they are a loss."""
-    likely = [name for name in names if "loss" in name.lower()]
+    likely = [name for name in names if re.search(r"(?<![a-z])loss|Loss|LOSS", name)]
     return ["loss"] if "loss" in likely else likely
