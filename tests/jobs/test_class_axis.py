@@ -54,7 +54,8 @@ def test_a_guess_warns_and_a_softmax_settles_it(y, loss):
 
 
 def test_new_labels_may_make_the_classes_as_many_as_the_positions():
-    model = parse("net (float[N, 5, 5, 3] x) => (z) { z = MatMul(x, w) }", w=normal(3, 4))
+    text = "net (float[N, 5, 5, 3] x) => (float[N, 5, 5, 4] z) { z = MatMul(x, w) }"
+    model = parse(text, w=normal(3, 4))
     x, y = normal(4, 5, 5, 3), LABELS.reshape(4, 5, 5) + 2
     trainer = OrtClassifier(model, head="extend", **STILL).fit(x, y)
     (scores,) = run(trainer.get_trained_onnx(), x)
