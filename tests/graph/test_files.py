@@ -35,6 +35,7 @@ def outcomes(tmp_path_factory):
     return dict(map(json.loads, done.stdout.splitlines()))
 
 
+@pytest.mark.slow
 def test_hard_models_are_refused_clearly_under_a_cap_on_memory_and_time(outcomes):
     for name, (_, expected) in CASES.items():
         assert re.search(expected, outcomes[name] or "it trained"), name

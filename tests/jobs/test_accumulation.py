@@ -120,6 +120,7 @@ def test_the_exported_step_refuses_it_until_it_is_switched_off(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["webgpu", "cuda"])
+@pytest.mark.slow
 def test_a_device_accumulates_for_groups(device):
     rules = {"*2": ADAM, "*": LearningRateSGDNesterov(0.05, learning_rate="constant")}
     trainer = OrtClassifier(network(), learning_rate=rules, **PLAIN | {"dtype": None})

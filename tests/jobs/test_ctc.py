@@ -238,6 +238,7 @@ def test_it_may_be_one_of_several_losses(fitted):
 
 
 @pytest.mark.parametrize("device", ["webgpu", "cuda"])
+@pytest.mark.slow
 def test_a_gpu_takes_the_same_steps(fitted, device):
     trainer = clone(fitted).set_params(device=need(device)).fit(X, Y)
     assert_same_weights(trainer, fitted, atol=1e-4)

@@ -109,6 +109,7 @@ def test_a_new_model_gets_the_outputs_that_the_loss_asks_for(options):
 
 
 @pytest.mark.parametrize("gpu", ["webgpu", "cuda"])
+@pytest.mark.slow
 def test_a_gpu_takes_the_same_steps(gpu):
     a, b = (
         OrtRegressor(learning_loss=Censored(), device=device, **QUICK).fit(X, TIMES)

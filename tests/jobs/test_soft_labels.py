@@ -209,6 +209,7 @@ def test_the_exported_step_takes_probabilities(tmp_path):
 
 
 @pytest.mark.parametrize("gpu", ["webgpu", "cuda"])
+@pytest.mark.slow
 def test_a_gpu_takes_the_same_steps(gpu):
     loss = NegLogLearningLoss(label_smoothing=0.1)
     a, b = (

@@ -310,6 +310,7 @@ def test_a_missing_webgpu_plugin_is_an_error(monkeypatch):
 
 
 @pytest.mark.skipif("VK_ICD_FILENAMES" not in os.environ, reason="the driver cannot be hidden")
+@pytest.mark.slow
 def test_a_missing_vulkan_driver_is_an_error(tmp_path):
     need("webgpu")
     code = "import numpy, onnxtrain.runtime as r; r.Device('webgpu').upload(numpy.ones(1, 'f'))"
