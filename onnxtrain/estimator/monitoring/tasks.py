@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from sklearn import get_config
-from sklearn.utils.metadata_routing import process_routing
+from sklearn import get_config  # type: ignore[attr-defined]
+from sklearn.utils.metadata_routing import process_routing  # type: ignore[attr-defined]
 
 from onnxtrain.estimator.monitoring.snapshots import Snapshots
 from onnxtrain.training import callbacks as training
