@@ -5,7 +5,8 @@ import itertools
 import os
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class OnnxTrainError(Exception):
@@ -30,6 +31,16 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     inside = itertools.takewhile(lambda frame: frame.f_code.co_filename.startswith(package), frames)
     warnings.warn(message, category, stacklevel=1 + len(list(inside)))
+
+
+@contextmanager
+def located(place: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Put `place` ahead of the message of an error of these `kinds`."""
+    try:
+        yield
+    except kinds as error:
+        error.args = (f"{place}: {error}",)
+        raise
 
 
 def listed(items: Iterable[object], most: int = 8) -> str:

@@ -14,6 +14,11 @@ from onnxtrain.graph import Array, DType
 _PROBES = 64
 
 
+def is_dict(data: Any) -> bool:
+    """Tell whether `data` has members by name. SciPy's DOK matrix is a mapping too."""
+    return isinstance(data, Mapping) and not issparse(data)
+
+
 def is_pandas(X: Any) -> bool:
     """Tell whether `X` is a frame or a series with pandas' interface."""
     return nw.dependencies.is_pandas_like_dataframe(X) or nw.dependencies.is_pandas_like_series(X)
@@ -54,7 +59,7 @@ def naming_ragged(X: Any) -> Iterator[None]:
     try:
         yield
     except ValueError:
-        names = list(X) if isinstance(X, Mapping) and not issparse(X) else column_names(X)
+        names = list(X) if is_dict(X) else column_names(X)
         for name, rows in ((n, X[n]) for n in names) if names else [(None, X)]:
             if len(shapes := _shapes_of(rows)) > 1:
                 raise ValueError(
@@ -74,7 +79,7 @@ def _shapes_of(rows: Any) -> list[tuple[int, ...]]:
 
 def refuse_changing_rows(label: str, data: Any) -> None:
     """Refuse a container that gives other values at each reading, since a fit reads it once."""
-    if isinstance(data, Mapping) and not issparse(data):
+    if is_dict(data):
         for name, member in data.items():
             refuse_changing_rows(f"{label}[{name!r}]", member)
     elif _rows_change(data):

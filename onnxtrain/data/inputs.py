@@ -18,7 +18,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_array, validate_data
 
 from onnxtrain.data.conversion import column_names as column_names
-from onnxtrain.data.conversion import exact_integers, naming_ragged, refuse_masked
+from onnxtrain.data.conversion import exact_integers, is_dict, naming_ragged, refuse_masked
 from onnxtrain.data.conversion import is_pandas as is_pandas
 from onnxtrain.data.tables import CACHE_BUDGET, Index, Rows, RowType, Table, row_bytes, slices
 from onnxtrain.data.text import Vocabularies, is_missing, spelled
@@ -176,7 +176,7 @@ def _is_record(X: Any) -> bool:
 def _fields(X: Any) -> list[str] | None:
     if isinstance(X, np.ndarray):
         return list(X.dtype.names) if X.dtype.names else None
-    if isinstance(X, Mapping) and not issparse(X):
+    if is_dict(X):
         return list(X)
     return column_names(X)
 

@@ -5,9 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
-from scipy.sparse import issparse
-
-from onnxtrain.data.conversion import column_names
+from onnxtrain.data.conversion import column_names, is_dict
 from onnxtrain.data.dask import is_dask
 from onnxtrain.errors import shortened
 
@@ -141,7 +139,7 @@ def count_rows(X: Any) -> int:
 
 def _on_host(data: Any) -> Any:
     """Copy a part of a batch, since a loader may fill the same memory again."""
-    if isinstance(data, Mapping) and not issparse(data):
+    if is_dict(data):
         return {name: _on_host(member) for name, member in data.items()}
     if hasattr(data, "detach"):  # A tensor of PyTorch's, which may be on a GPU or need a gradient.
         data = data.detach().cpu().numpy()

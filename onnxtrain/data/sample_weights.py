@@ -1,5 +1,6 @@
 """Combine sample weights and class weights into one factor for each row."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,14 @@ def read_sample_weight(sample_weight: Any, n_rows: int) -> Array | None:
     if array.min() < 0:
         raise ValueError(f"sample_weight must not be negative, but it holds {array.min()}.")
     return np.asarray(array)
+
+
+def joined_weights(weights: Sequence[Any], lengths: Sequence[int]) -> Array | None:
+    """Join the weights of batches. The rows of one that has none weigh 1."""
+    if all(weight is None for weight in weights):
+        return None
+    pairs = zip(weights, lengths, strict=True)
+    return np.concatenate([np.full(n, 1 if w is None else w, float) for w, n in pairs])
 
 
 def class_weights(

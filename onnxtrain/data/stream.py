@@ -10,7 +10,9 @@ import numpy as np
 
 from onnxtrain.data.batches import Batches, Stack
 from onnxtrain.data.loaders import Batch, Loader
+from onnxtrain.data.sample_weights import joined_weights
 from onnxtrain.data.tables import BatchShape, Dataset, Joined, Table, side_by_side
+from onnxtrain.errors import located
 from onnxtrain.graph import Array
 
 
@@ -73,11 +75,8 @@ def _encoded(
     loader: Loader, encode: Callable[[Batch], Dataset], batches: Iterable[tuple[int, Batch]]
 ) -> Iterator[Batches]:
     for number, batch in batches:
-        try:
+        with located(f"In batch {number} of {loader.name}", ValueError):
             data = encode(batch)
-        except ValueError as error:
-            error.args = (f"In batch {number} of {loader.name}: {error}",)
-            raise
         yield Batches(data, len(data), shuffle=False)
 
 
@@ -107,10 +106,7 @@ def _together(parts: Sequence[Batches]) -> Batches:
     if len({data.shape(1) for data in datasets}) > 1:
         numbers = Table.of({"number": np.arange(len(parts))})
         return Assorted(Dataset(numbers, side_by_side([])), 1, members=parts)
-    weights = None
-    if any(data.sample_weight is not None for data in datasets):
-        each = (np.ones(len(d)) if d.sample_weight is None else d.sample_weight for d in datasets)
-        weights = np.concatenate(list(each))
+    weights = joined_weights([data.sample_weight for data in datasets], [*map(len, datasets)])
     targets = [data.targets for data in datasets if data.targets.types]
     features = Joined([data.features for data in datasets])
     joined = Dataset(features, Joined(targets) if targets else side_by_side([]), weights)

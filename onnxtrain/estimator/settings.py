@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer
 from sklearn.utils import check_random_state
 
-from onnxtrain.errors import shortened
+from onnxtrain.errors import located, shortened
 from onnxtrain.estimator.outputs.output import FileLoss
 from onnxtrain.estimator.tasks import is_auto, is_onnx
 from onnxtrain.graph import DType
@@ -35,7 +35,7 @@ class Settings:
     classifies: bool | None
     #: Whether the call is `partial_fit`.
     partial: bool
-    #: Whether the rows at hand are only the first of a loader's.
+    #: Whether the rows at hand are only a sample of a loader's.
     streamed: bool
     model: Any
     #: The last step of a scikit-learn `model`, whose objective is followed.
@@ -218,11 +218,8 @@ def _rules(parameter: Any) -> Any:
                 f"learning_rate[{pattern!r}] cannot be 'auto', which plans for all weights "
                 "together. Name a rule, such as LearningRateAdam(1e-4)."
             )
-        try:
+        with located(f"In learning_rate[{pattern!r}]", TypeError, ValueError):
             rules[pattern] = _component(BaseLearningRate, given)
-        except (TypeError, ValueError) as error:
-            error.args = (f"In learning_rate[{pattern!r}]: {error}",)
-            raise
     return rules
 
 

@@ -25,7 +25,7 @@ from onnxtrain.estimator.fit import Outcome, train_model, trainer_for
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.monitoring.monitor import Monitor
 from onnxtrain.estimator.objectives import check_domain, resolve_penalty
-from onnxtrain.estimator.outputs.output import FileLoss, is_paired
+from onnxtrain.estimator.outputs.output import lacks_target
 from onnxtrain.estimator.outputs.reading import by_output
 from onnxtrain.estimator.prepare import batches_of, prepare
 from onnxtrain.estimator.settings import Settings
@@ -66,8 +66,7 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
             "process, call compute() on the arguments that are Dask collections."
         )
     losses = [settings.loss, *(output.loss for output in (previous.outputs if previous else ()))]
-    apart = any(is_paired(loss) or isinstance(loss, FileLoss) for loss in losses)
-    if apart or settings.losses or by_output(given.y, frames=False):
+    if any(map(lacks_target, losses)) or settings.losses or by_output(given.y, frames=False):
         raise ValueError(
             "A cluster trains one output against an array y: not several outputs, pairs or a "
             "model's own loss. Call compute() on the data, or give its blocks to fit_batches."

@@ -91,12 +91,10 @@ class Monitor:
             tasks = EpochTasks(self.task, snapshots, self._shown)
             return Watched(replace(data, train=recording.stream), (recording, tasks), score)
         self._shown = {**self._shown, **held}
-        shown = {name: cache(partial(self._of, data.train, name)) for name in TRAINING}
+        # Each by itself, so that asking for the weights does not copy X.
+        given = zip(TRAINING, self._rows(), strict=True)
+        shown = {name: cache(partial(_rows_in, data.train, whole)) for name, whole in given}
         return Watched(data, (EpochTasks(self.task, snapshots, {**shown, **held}),), score)
-
-    def _of(self, part: Any, name: str) -> Any:
-        """Pick the rows of one argument alone, so that asking for weights does not copy X."""
-        return _rows_in(part, Batch(getattr(self._rows(), name))).X
 
     def _rows(self) -> Batch:
         """Give the arguments of `fit`."""
@@ -111,10 +109,10 @@ class Monitor:
             return partial(data.validation.loader.read, 0)
         if self.given.X_val is not None:
             return lambda: [Batch(self.given.X_val, self.given.y_val)]
-        return cache(lambda: [_rows_in(data.validation, self._rows())])
+        return cache(lambda: [Batch(*(_rows_in(data.validation, x) for x in self._rows()))])
 
 
-def _rows_in(part: Any, rows: Batch) -> Batch:
+def _rows_in(part: Any, rows: Any) -> Any:
     """Pick the rows that are in a `part` of a fit's split."""
     subset = part.dataset.subset if isinstance(part, Batches) else None
     return rows if subset is None else rows_at(rows, subset)

@@ -8,8 +8,9 @@ import numpy as np
 from scipy.sparse import issparse, vstack
 from sklearn.utils import _safe_indexing
 
-from onnxtrain.data.conversion import column_names
+from onnxtrain.data.conversion import column_names, is_dict
 from onnxtrain.data.loaders import Batch, count_rows
+from onnxtrain.data.sample_weights import joined_weights
 from onnxtrain.data.targets import IGNORED, Coding
 from onnxtrain.estimator.outputs.output import Output
 from onnxtrain.graph import Array
@@ -33,17 +34,13 @@ def batches_in(X: Any) -> Sequence[Any] | None:
     return [dict(zip(X, parts, strict=True)) for parts in zip(*columns, strict=True)]
 
 
-def rows_at(batch: Batch, rows: Array) -> Batch:
-    return Batch(*(_take(part, rows) for part in batch))
-
-
-def _take(data: Any, rows: Array) -> Any:
+def rows_at(data: Any, rows: Array) -> Any:
     if data is None:
         return None
     if issparse(data):
         return data.tocsr()[rows]
     if isinstance(data, Mapping):
-        return {name: _take(member, rows) for name, member in data.items()}
+        return {name: rows_at(member, rows) for name, member in data.items()}
     native = isinstance(data, list | tuple) or nw.dependencies.is_into_series(data)
     return _safe_indexing(data, rows) if native or column_names(data) else np.asarray(data)[rows]
 
@@ -74,7 +71,7 @@ def joined(parts: Sequence[Any], labels: bool = False) -> Any:
     """Put parts one after another. If their shapes differ, `labels` are padded with -100."""
     if (first := parts[0]) is None or len(parts) == 1:
         return first
-    if isinstance(first, Mapping) and not issparse(first):
+    if is_dict(first):
         members = {name: [part[name] for part in parts] for name in first}
         join = joined if all(map(_are_alike, members.values())) else Ragged
         return {name: join(member) for name, member in members.items()}
@@ -91,13 +88,6 @@ def joined(parts: Sequence[Any], labels: bool = False) -> Any:
         signed = array.astype(np.result_type(array, np.int8))
         padded.append(np.pad(signed, widths, constant_values=IGNORED))
     return np.concatenate(padded)
-
-
-def joined_weights(weights: Sequence[Any], lengths: Sequence[int]) -> Array | None:
-    if all(weight is None for weight in weights):
-        return None
-    pairs = zip(weights, lengths, strict=True)
-    return np.concatenate([np.full(n, 1 if w is None else w, float) for w, n in pairs])
 
 
 def _are_alike(parts: Sequence[Any]) -> bool:

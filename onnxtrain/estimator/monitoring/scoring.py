@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from onnxtrain.data.loaders import Batch
+from onnxtrain.data.sample_weights import joined_weights
 from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.errors import shortened, warn
-from onnxtrain.estimator.monitoring.rows import Ragged, as_one_batch, joined, joined_weights
+from onnxtrain.estimator.monitoring.rows import Ragged, as_one_batch, joined
 from onnxtrain.estimator.monitoring.snapshots import Snapshots
 from onnxtrain.estimator.outputs.output import Output, is_paired
 from onnxtrain.training.state import TrainState

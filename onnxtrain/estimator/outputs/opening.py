@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxtrain.data.targets import IGNORED, Coding, require_target
 from onnxtrain.errors import listed, warn
-from onnxtrain.estimator.outputs.output import FileLoss, is_paired
+from onnxtrain.estimator.outputs.output import FileLoss, is_paired, lacks_target
 from onnxtrain.estimator.outputs.reading import Reader, about, by_output, check_names, classes_for
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import (
@@ -44,7 +44,7 @@ def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> P
         with collected_afterwards():
             return _edited(settings, _open_onnx(settings, data, rng), data.classes, rng)
     # A pipeline's steps and a search are fitted here, which may take too long for that pause.
-    if _is_special(settings.loss) or settings.losses or by_output(data.y, frames=False):
+    if lacks_target(settings.loss) or settings.losses or by_output(data.y, frames=False):
         raise ValueError(
             "Several outputs, pairs and learning_loss=None are for ONNX models. A scikit-learn "
             "model takes y as one array."
@@ -78,7 +78,7 @@ def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> P
     parts = {}
     for name, own in each.items():
         with about(name):
-            if _is_special(own.loss):
+            if lacks_target(own.loss):
                 parts[name] = _open_without_target(own, loaded, ys[name])
             else:
                 part = FitData(data.X, ys[name], classes=classes_for(name, data.classes))
@@ -95,11 +95,6 @@ def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> P
     ):
         warn(note)
     return parts
-
-
-def _is_special(loss: BaseLearningLoss | None) -> bool:
-    """Tell whether y is anything but a target to this loss."""
-    return is_paired(loss) or isinstance(loss, FileLoss)
 
 
 def _implied_loss(
@@ -120,7 +115,7 @@ def _implied_loss(
 def _targets(settings: Settings, model: PreparedModel, y: Any) -> dict[str | None, Any]:
     """Split y by output, with None for those that are losses."""
     named = settings.losses or {}
-    parts = None if _is_special(settings.loss) else by_output(y, frames=bool(named))
+    parts = None if lacks_target(settings.loss) else by_output(y, frames=bool(named))
     if parts is None and not named:
         return {None: y}
     own = {name: None for name, loss in named.items() if isinstance(loss, FileLoss)}
@@ -151,7 +146,7 @@ def check_suits(settings: Settings, names: Collection[str | None]) -> None:
     given = {"head": settings.head or settings.extends, "class_weight": settings.class_weight}
     if None not in names:
         what, given["output"] = "several outputs", settings.output
-    elif _is_special(settings.loss):
+    elif lacks_target(settings.loss):
         what = "pairs" if is_paired(settings.loss) else "a model's own loss"
         given["OrtClassifier"] = settings.classifies
     else:

@@ -39,9 +39,19 @@ def key(kind: str, name: str | None) -> str:
     return kind if name is None else f"{kind}.{name}"
 
 
+def partner_key(output: str | None, name: str) -> str:
+    """Name the input that holds the partners' values of the model's input `name`."""
+    return f"{key(PAIR, output)}.{name}"
+
+
 def is_paired(loss: BaseLearningLoss | None) -> bool:
     """Tell whether y is a second X."""
     return isinstance(loss, ContrastiveLearningLoss)
+
+
+def lacks_target(loss: BaseLearningLoss | None) -> bool:
+    """Tell whether y is anything but a target to this loss."""
+    return is_paired(loss) or isinstance(loss, FileLoss)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +95,7 @@ class Output:
     def partner_inputs(self) -> dict[str, RowType]:
         """The further inputs of a batch, which hold the rows' partners."""
         inputs = self.source.inputs if is_paired(self.loss) else {}
-        return {f"{key(PAIR, self.name)}.{name}": spec for name, spec in inputs.items()}
+        return {partner_key(self.name, name): spec for name, spec in inputs.items()}
 
     @property
     def targets(self) -> dict[str, RowType]:
@@ -108,7 +118,7 @@ class Output:
         return count_too_long(codes, self._frames[shape])
 
     def losses(self, scores: Array, y: Any) -> Array:
-        """Compute each row's loss, times the weight. `y` is as `read_y` gives it, or embeddings."""
+        """Compute each row's loss, times the weight. `y` has been read, or is embeddings."""
         term, targets = self.term, side_by_side([])
         if is_paired(self.loss):
             targets = Table.of({term.target: y})
@@ -134,7 +144,7 @@ def network_of(
         scores = source.scores(g, {name: x[name] for name in source.inputs}, params, mode)
         found = {key(SCORES, name): codings[name].arrange(g, y) for name, y in scores.items()}
         for name in paired:
-            partners = {own: x[f"{key(PAIR, name)}.{own}"] for own in source.inputs}
+            partners = {own: x[partner_key(name, own)] for own in source.inputs}
             embedded = source.parts[name].forward(g, partners, params, mode)
             found[key(PAIR, name)] = g.Flatten(embedded, axis=1)
             found[key(SCORES, name)] = g.Flatten(scores[name], axis=1)

@@ -1,20 +1,19 @@
 """Read y for each output, and join the outputs' targets into one dataset."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
-from onnxtrain.data.conversion import column_names
+from onnxtrain.data.conversion import column_names, is_dict
 from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.sample_weights import row_weights
 from onnxtrain.data.tables import Dataset, Rows, side_by_side
 from onnxtrain.data.targets import TARGET, Coding, check_rows, require_target
-from onnxtrain.errors import listed
-from onnxtrain.estimator.outputs.output import PAIR, FileLoss, is_paired, key
+from onnxtrain.errors import listed, located
+from onnxtrain.estimator.outputs.output import FileLoss, is_paired, key, partner_key
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.source import Source
@@ -22,21 +21,15 @@ from onnxtrain.model.source import Source
 
 def by_output(y: Any, frames: bool) -> dict[str, Any] | None:
     """Split a dict or a structured array by name, and with `frames` a frame too."""
-    if isinstance(y, Mapping) and not issparse(y):
+    if is_dict(y):
         return dict(y)
     names = y.dtype.names if isinstance(y, np.ndarray) else column_names(y) if frames else None
     return {name: y[name] for name in names} if names else None
 
 
-@contextmanager
-def about(name: str | None) -> Iterator[None]:
+def about(name: str | None) -> AbstractContextManager[None]:
     """Say which of several outputs an error is about."""
-    try:
-        yield
-    except ValueError as error:
-        if name is not None:
-            error.args = (f"For the output {name!r}: {error}",)
-        raise
+    return nullcontext() if name is None else located(f"For the output {name!r}", ValueError)
 
 
 @dataclass(frozen=True)
@@ -104,8 +97,7 @@ def dataset_of(
     features, targets = [rows], []
     for name, reader in readers.items():
         if is_paired(reader.loss):
-            prefix = key(PAIR, name)
-            features.append(ys[name].renamed({own: f"{prefix}.{own}" for own in rows.types}))
+            features.append(ys[name].renamed({own: partner_key(name, own) for own in rows.types}))
         elif reader.needs_y:
             with about(name):
                 encoded = reader.coding.encode(ys[name], reader.source.dtype)

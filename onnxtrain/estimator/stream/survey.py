@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from onnxtrain.data.conversion import is_pandas
+from onnxtrain.data.conversion import is_dict, is_pandas
 from onnxtrain.data.dask import stack_rows
 from onnxtrain.data.loaders import Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import read_sample_weight
@@ -193,7 +193,7 @@ def _joined(batches: Sequence[Batch]) -> tuple[Any, Any]:
 
 
 def _by_output(y: Any) -> dict[str | None, Any]:
-    return dict(y) if isinstance(y, Mapping) and not issparse(y) else {None: y}
+    return dict(y) if is_dict(y) else {None: y}
 
 
 def _is_text(y: Any) -> bool:

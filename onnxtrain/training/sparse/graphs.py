@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxtrain.data.batches import input_key
 from onnxtrain.data.sparse import Selection
-from onnxtrain.data.tables import BatchShape
+from onnxtrain.data.tables import BatchShape, slices
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.learning import BaseLearningRate, LearningRateSGD, NoLearningPenalty
 from onnxtrain.learning.base import gradient_of_sum
@@ -141,7 +141,7 @@ class InPieces:
         self, graph_for: Callable[[BatchShape], Gradients], shape: BatchShape, size: int
     ) -> None:
         n_rows = int(shape.rows)
-        spans = [slice(start, min(start + size, n_rows)) for start in range(0, n_rows, size)]
+        spans = slices(n_rows, size)
         self._pieces = [(s, graph_for(replace(shape, rows=s.stop - s.start))) for s in spans]
         tables = self._pieces[0][1].read_shapes
         self.read_shapes = {name: (n_rows, *sizes[1:]) for name, sizes in tables.items()}
