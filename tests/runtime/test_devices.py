@@ -115,6 +115,7 @@ FITS = {
 
 
 @pytest.mark.parametrize("case", FITS)
+@pytest.mark.slow
 def test_a_fit_matches_the_cpu_with_no_node_on_the_host(device, case, placements):
     y, options = FITS[case]
     found, expected = (mlp(y, device=d, **options).fit(X, y) for d in (device, "cpu"))
@@ -177,6 +178,7 @@ NETWORKS = {
 
 
 @pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.slow
 def test_onnx_networks(device, name):
     text, weights, x = NETWORKS[name]
     options = {"learning_rate": 0.1, "max_iter": 2, "batch_size": 16, "random_state": 0}

@@ -65,6 +65,7 @@ def fit_until(trainer, epochs, error=Crash, rows=X, y=CODES):
     ],
     ids=["auto", "head", "dropout", "stopping"],
 )
+@pytest.mark.slow
 def test_a_resumed_fit_ends_with_the_same_bits(options, engine, tmp_path):
     rows = X * [1, 50, 1, 1]
     whole = OrtClassifier(**options, **SETTINGS).fit(rows, CODES)

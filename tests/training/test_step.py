@@ -77,6 +77,7 @@ RULES = [
     [(MLPClassifier((6, 5)), "float32"), (network(), "float64"), (RESHAPED, "float32")],
     ids=["sklearn", "onnx", "reshaped"],
 )
+@pytest.mark.slow
 def test_equal_to_the_plain_graph(model, dtype, penalty, rule, monkeypatch):
     options = {
         "learning_rate": rule,
