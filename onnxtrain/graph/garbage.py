@@ -1,7 +1,7 @@
-"""Let the graphs that are built and dropped on the way die young.
+"""Have Python's collector free dropped graphs, and the weights that they hold, soon and cheaply.
 
-A value and its operator refer to each other, so only Python's collector frees them. One that is
-alive at a collection or two counts as old, and brings on a search of the whole process's objects.
+A value and its operator refer to each other, so only the collector frees them. One that is alive
+at a collection or two counts as old, and brings on a search of the whole process's objects.
 """
 
 import gc
@@ -9,7 +9,32 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# A model counts as at least the first, for its graph. All objects are searched after the second.
+_LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
+
 _paused = False
+_opened_bytes = 0
+
+
+def count_model(n_bytes: int) -> None:
+    """Note that a model with weights of this size was opened, and will be dropped in time."""
+    global _opened_bytes
+    _opened_bytes += max(n_bytes, _LEAST_BYTES)
+
+
+def collect_dropped_models() -> None:
+    """Free the young ones at once, and the old ones as they add up. Call it before opening one.
+
+    Python would not. It counts objects, not bytes, and `collected_afterwards` resets its count.
+    """
+    global _opened_bytes
+    if not gc.isenabled():
+        return
+    if _opened_bytes < _MOST_BYTES:
+        gc.collect(1)
+    else:
+        _opened_bytes = 0
+        gc.collect()
 
 
 @contextmanager

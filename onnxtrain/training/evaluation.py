@@ -60,10 +60,15 @@ class Predictor:
             return self.lookups.rest
         return (self.decides and self.source.decisions()) or self.source.network(self.coding)
 
-    @cached_property
+    @property
     def for_labels(self) -> "Predictor":
         """The predictor whose results `Coding.predict` turns into the model's own labels."""
-        return replace(self, decides=True) if self.source.decisions() else self
+        return self._deciding or self
+
+    @cached_property
+    def _deciding(self) -> "Predictor | None":
+        # To cache `self` would keep its session and weights until the collector came by.
+        return replace(self, decides=True) if self.source.decisions() else None
 
     def __call__(
         self, features: Rows, backend: Backend, convert: Callable[[Array], Array] = np.asarray

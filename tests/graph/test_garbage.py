@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxtrain.graph import Builder
-from onnxtrain.graph.garbage import collected_afterwards
+from onnxtrain.graph.garbage import collect_dropped_models, collected_afterwards
 
 
 def test_a_dropped_graph_frees_its_weights_at_the_end_of_the_outermost_block():
@@ -29,5 +29,15 @@ def test_the_collector_is_restored_after_an_interrupt(enabled):
         with pytest.raises(KeyboardInterrupt), collected_afterwards():
             raise KeyboardInterrupt
         assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+def test_a_collector_that_is_off_is_not_run():
+    gc.disable()
+    try:
+        before = gc.get_stats()
+        collect_dropped_models()
+        assert gc.get_stats() == before
     finally:
         gc.enable()

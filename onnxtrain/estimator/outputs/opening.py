@@ -23,7 +23,7 @@ from onnxtrain.estimator.sources import (
     with_new_labels,
 )
 from onnxtrain.estimator.tasks import is_onnx
-from onnxtrain.graph.garbage import collected_afterwards
+from onnxtrain.graph.garbage import collect_dropped_models, collected_afterwards
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.embedding import added_embedding, with_embedding
@@ -40,6 +40,7 @@ Parts: TypeAlias = Mapping[str | None, Opened]
 
 def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
     """Make a private copy of the model, with any new weights drawn from `rng`."""
+    collect_dropped_models()
     if is_onnx(settings.model):
         with collected_afterwards():
             return _edited(settings, _open_onnx(settings, data, rng), data.classes, rng)

@@ -8,6 +8,7 @@ import onnx
 
 from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph.builder import Builder
+from onnxtrain.graph.garbage import collect_dropped_models, count_model
 from onnxtrain.graph.importer.domains.ml import ML, lower_linear_models
 from onnxtrain.graph.importer.scopes import separate_names
 from onnxtrain.graph.importer.storage import read_tensors, write_tensors
@@ -30,6 +31,7 @@ class ImportedModel:
     """
 
     def __init__(self, original: onnx.ModelProto | Skeleton, keep: Collection[str] = ()) -> None:
+        collect_dropped_models()
         self.skeleton = original if isinstance(original, Skeleton) else Skeleton(original)
         original, self._keep = self.skeleton.proto, keep
         check_opset(original)
@@ -42,6 +44,7 @@ class ImportedModel:
             self.model.opset_imports[""] = BASE_OPSET
         #: Every stored float tensor, and the names of those that Constant nodes hold.
         self.arrays, self.in_nodes = read_tensors(self.model, self.skeleton.weights)
+        count_model(sum(array.nbytes for array in self.arrays.values()))
 
     @property
     def original(self) -> onnx.ModelProto:
