@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
+from onnxtrain.data.collation import Lists
 from onnxtrain.data.conversion import column_names, is_dict
 from onnxtrain.data.dask import is_dask
 from onnxtrain.errors import shortened
@@ -43,6 +44,7 @@ class Loader:
         #: The number of batches in an epoch, once it is known.
         self.length = _length(batches)
         self._ahead: tuple[int, list[Batch], Iterator[Batch]] | None = None
+        self._lists = Lists()
 
     def peek(self, epoch: int) -> Iterator[Batch]:
         """Yield an epoch's first batches, as far as they are asked for. `read` gives them again."""
@@ -69,10 +71,8 @@ class Loader:
     def _open(self, epoch: int) -> Iterator[Batch]:
         _set_epoch(self._batches, epoch, set())
         count, kinds = 0, set()
-        collate = getattr(self._batches, "collate_fn", None)
-        by_default = getattr(collate, "__name__", "") == "default_collate"
         for count, item in enumerate(_items(self._batches), 1):
-            batch = _unpacked(item, label := f"Batch {count - 1} of {self.name}", by_default)
+            batch = self._unpacked(item, label := f"Batch {count - 1} of {self.name}")
             kinds.add(batch.sample_weight is None)
             if len(kinds) > 1:
                 raise ValueError(f"{label} differs from the first in having sample weights or not.")
@@ -81,6 +81,14 @@ class Loader:
             advice = " It must start afresh each time that it is iterated." if self.length else ""
             raise ValueError(f"{self.name} gave no batch.{advice}")
         self.length = count
+
+    def _unpacked(self, item: Any, label: str) -> Batch:
+        given = _parts(item, label)
+        self._lists.check_inputs(given.X, label)
+        if not (n_rows := count_rows((batch := Batch(*map(_on_host, given))).X)):
+            raise ValueError(f"{label} has no rows.")
+        self._lists.check_targets(given.y, n_rows, label)
+        return batch
 
 
 def _set_epoch(owner: Any, epoch: int, told: set[int]) -> None:
@@ -105,30 +113,12 @@ def _length(batches: Any) -> int | None:
         return None
 
 
-def _unpacked(item: Any, label: str, collated: bool) -> Batch:
-    """Check a batch. `collated` tells that PyTorch's default has made it of single rows."""
+def _parts(item: Any, label: str) -> Batch:
     parts = item if isinstance(item, tuple | list) else [item]
     if not 1 <= len(parts) <= 3 or any(getattr(x, "ndim", 1) > 1 for x in parts[2:]):
         shapes = [list(getattr(x, "shape", ())) or type(x).__name__ for x in parts]
         raise ValueError(f"{label} has {len(parts)} parts, {shortened(shapes, 100)}. {BATCH_FORM}")
-    if _lists_tensors(parts[0]):
-        raise ValueError(
-            f"{label} has a list of tensors as X. Make each row one array, or for several inputs "
-            "a dict with the model's names for them."
-        )
-    if not (n_rows := count_rows((batch := Batch(*map(_on_host, parts))).X)):
-        raise ValueError(f"{label} has no rows.")
-    if len(parts) > 1 and _lists_tensors(parts[1]) and (collated or len(batch.y) != n_rows):
-        raise ValueError(
-            f"{label} has a list of tensors as y. Make each row's target one array, or for several "
-            "outputs a dict with the model's names for them."
-        )
-    return batch
-
-
-def _lists_tensors(part: Any) -> bool:
-    """PyTorch collates rows that are lists into a list of columns, which could pass for rows."""
-    return isinstance(part, tuple | list) and any(hasattr(x, "detach") for x in part)
+    return Batch(*parts)
 
 
 def count_rows(X: Any) -> int:
