@@ -19,7 +19,7 @@ from onnxtrain.learning import BaseLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.base import check_number
 from onnxtrain.learning.losses import is_ours
 from onnxtrain.model.extension import column_numbers
-from onnxtrain.model.onnx.endings.channels import likely_class_axis
+from onnxtrain.model.onnx.endings.channels import likely_channel_axis
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.recorded import recorded_labels
 from onnxtrain.model.onnx.source import OnnxSource
@@ -60,9 +60,11 @@ def class_coding(
 
 def shown_class_axis(source: OnnxSource) -> int | None:
     """Give the axis of the classes: a Softmax's, or else the one that the layers show."""
-    if source.class_axis is not None or source.batching.axis:
+    if source.class_axis is not None:
         return source.class_axis or -1
-    return likely_class_axis(source.model.tensor(source.batching.scores))
+    rows = source.batching.axis
+    axis = likely_channel_axis(source.model.tensor(source.batching.scores), rows)
+    return axis or (-1 if rows else None)  # A recurrent layer puts the positions ahead of the rows.
 
 
 def warn_of_guess(coding: Coding, source: OnnxSource) -> None:

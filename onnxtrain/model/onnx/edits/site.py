@@ -6,11 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, warn
 from onnxtrain.graph import Arrays, DType, Op, Value, ops_behind
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.onnx.batch_search import measure
-from onnxtrain.model.onnx.endings.channels import channel_axis
+from onnxtrain.model.onnx.batching import Batching
+from onnxtrain.model.onnx.endings.channels import likely_channel_axis
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
@@ -39,11 +40,10 @@ class Site:
         replaced: list[Op] = []
         if kind == "append":
             features = model.ending(output, classifies=False).scores
-            channels_first = None if (axis := channel_axis(features)) is None else axis == 1
         else:
             ops = ops_behind([model.ending(output, classifies=True).scores])
             layer = _last_linear_layer(model, ops)
-            if channels_first := layer.kind in _CONVOLUTIONS:
+            if layer.kind in _CONVOLUTIONS:
                 replaced = _with_followers(layer, ops)
             features = look_past(replaced[-1].output if replaced else layer.input, *_REQUANTIZE)
         name = model.name_of(features)
@@ -57,11 +57,9 @@ class Site:
                 f"A head cannot read {name!r}, which has no axis for the rows alone. Name a tensor "
                 "that has one with output=, and head='append'."
             )
-        if channels_first is None or found.axis:
-            channels_first = len(found.row_shape) > 2 and not found.axis
-        return cls(
-            model, found.scores, found.row_shape, channels_first, sample, replaced, found.axis
-        )
+        first = _channels_first(model, found) if kind == "append" else bool(replaced)
+        first = first and not found.axis
+        return cls(model, found.scores, found.row_shape, first, sample, replaced, found.axis)
 
     @property
     def dtype(self) -> DType:
@@ -72,6 +70,19 @@ class Site:
     @property
     def positions(self) -> tuple[int, ...]:
         return self.shape[1:] if self.channels_first else self.shape[:-1]
+
+
+def _channels_first(model: PreparedModel, found: Batching) -> bool:
+    if len(shape := found.row_shape) < 2 or found.axis:
+        return False
+    if (axis := likely_channel_axis(model.tensor(found.scores))) is None:
+        axis = 1 if len(shape) > 2 else -1
+        warn(
+            f"A row of {found.scores!r} has shape {list(shape)}, and the file does not show which "
+            f"axis holds the features. The {'first' if axis == 1 else 'last'} is taken. To choose, "
+            "name a pooled tensor, or a layer's own result, with output=."
+        )
+    return axis == 1
 
 
 def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:
