@@ -6,8 +6,10 @@ at a collection or two counts as old, and brings on a search of the whole proces
 
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+from onnxtrain.graph.values import Array
 
 # A model counts as at least the first, for its graph. All objects are searched after the second.
 _LEAST_BYTES, _MOST_BYTES = 2**18, 2**26
@@ -16,10 +18,10 @@ _paused = False
 _opened_bytes = 0
 
 
-def count_model(n_bytes: int) -> None:
-    """Note that a model with weights of this size was opened, and will be dropped in time."""
+def count_model(weights: Iterable[Array]) -> None:
+    """Note that a model with these weights was opened, and will be dropped in time."""
     global _opened_bytes
-    _opened_bytes += max(n_bytes, _LEAST_BYTES)
+    _opened_bytes += max(sum(array.nbytes for array in weights), _LEAST_BYTES)
 
 
 def collect_dropped_models() -> None:

@@ -1,10 +1,12 @@
 """scikit-learn's callbacks, and the progress bars."""
 
 import copy
+import gc
 import pickle
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -267,3 +269,17 @@ def test_callbacks_watch_and_stop_a_fit_on_a_cluster():
         estimator.fit(rows, da.from_array(CODES, chunks=45))
     assert estimator.n_iter_ == 2
     assert scores_by_epoch(monitor, "accuracy")[1] == estimator.score(X, CODES)
+
+
+@needs_callbacks
+@pytest.mark.parametrize("from_loader", [False, True])
+def test_callbacks_do_not_keep_a_dropped_estimator_alive(from_loader):
+    trainer = OrtClassifier(**EXACT).set_callbacks(Recorder())
+    gc.disable()
+    try:
+        trainer.fit_batches([(X, CODES)]) if from_loader else trainer.fit(X, CODES)
+        alive = weakref.ref(trainer)
+        del trainer
+        assert alive() is None
+    finally:
+        gc.enable()

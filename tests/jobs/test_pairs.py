@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.base import clone
 
-from onnxtrain import ContrastiveLearningLoss, LearningRateAdam, inspect_model
+from onnxtrain import ContrastiveLearningLoss, LearningRateAdam, OrtRegressor, inspect_model
 from onnxtrain import OrtGradientForwardBackwardOptimizer as Trainer
 from onnxtrain.graph.io.editor import rename
 from tests.estimator.samples import assert_same_weights, network
@@ -145,3 +145,9 @@ def test_validation_of_one_pair_at_a_time_is_refused():
     trainer = Trainer(encoder(), learning_loss="contrastive")
     with pytest.raises(ValueError, match="two pairs or more"):
         trainer.fit_batches([(QUERIES, PASSAGES)], cut(1, QUERIES, PASSAGES))
+
+
+def test_a_regressor_warns_when_the_file_makes_pairs_of_its_targets():
+    saved = Trainer(encoder(), **EXACT).fit(QUERIES, PASSAGES).get_trained_onnx()
+    with pytest.warns(UserWarning, match="tuned on pairs.*'squared_error'"):
+        OrtRegressor(saved, learning_rate=0.1, max_iter=1).fit(QUERIES, PASSAGES)

@@ -67,9 +67,12 @@ class Monitor:
     ) -> None:
         context = estimator._init_callback_context(task_name=name, max_subtasks=n_epochs)
         self.task, self._shown = Task(estimator, context), _named(TRAINING, self._rows)
-        self.task.begin(self._shown)
-        fit(self)
-        self.task.end(self._shown, partial(detached, estimator))
+        try:
+            self.task.begin(self._shown)
+            fit(self)
+            self.task.end(self._shown, partial(detached, estimator))
+        finally:
+            self._shown = {}  # It refers back to this monitor, and so would keep the estimator.
 
     def watch(
         self, model: FittedModel, trainer: Trainer[Any], data: Split[Any], ending: Ending
@@ -87,9 +90,10 @@ class Monitor:
             held = _named(VALIDATION, cache(lambda: as_one_batch([*read()], model.outputs)))
         if isinstance(data.train, Stream) and self.task.callbacks("ScoringMonitor"):
             recording = _Recording(model, data.train)
+            stream = replace(data.train, encode=recording.encode)
             self._shown = {**_named(TRAINING, recording.rows), **held}
             tasks = EpochTasks(self.task, snapshots, self._shown)
-            return Watched(replace(data, train=recording.stream), (recording, tasks), score)
+            return Watched(replace(data, train=stream), (recording, tasks), score)
         self._shown = {**self._shown, **held}
         # Each by itself, so that asking for the weights does not copy X.
         given = zip(TRAINING, self._rows(), strict=True)
@@ -145,7 +149,6 @@ class _Recording(Callback):
 
     def __init__(self, model: FittedModel, stream: Stream) -> None:
         self._outputs, self._encode = model.outputs, stream.encode
-        self.stream = replace(stream, encode=self._record)
         self._batches: list[Batch] | None = None
         self._rows = Batch(None)
 
@@ -156,7 +159,7 @@ class _Recording(Callback):
     def on_epoch_begin(self, state: TrainState) -> None:
         self._batches, self._rows = [], Batch(None)
 
-    def _record(self, batch: Batch) -> Dataset:
+    def encode(self, batch: Batch) -> Dataset:
         if self._batches is not None:
             self._batches.append(batch)
         return self._encode(batch)

@@ -23,7 +23,7 @@ from onnxtrain.estimator.sources import (
     with_new_labels,
 )
 from onnxtrain.estimator.tasks import is_onnx
-from onnxtrain.graph.garbage import collect_dropped_models, collected_afterwards
+from onnxtrain.graph.garbage import collect_dropped_models, collected_afterwards, count_model
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.embedding import added_embedding, with_embedding
@@ -51,7 +51,9 @@ def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> P
             "model takes y as one array."
         )
     check_suits(settings, [None])
-    return _edited(settings, {None: open_sklearn(settings, data, rng)}, data.classes, rng)
+    opened = open_sklearn(settings, data, rng)
+    count_model(opened.source.arrays.values())
+    return _edited(settings, {None: opened}, data.classes, rng)
 
 
 def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Generator) -> Parts:
@@ -110,7 +112,14 @@ def _implied_loss(
     if settings.output == added_embedding(model):  # The record does not name that output.
         settings = replace(settings, output=None)
     recorded = record_for(settings, model, settings.classifies)
-    return loss if recorded and is_paired(loss := recorded.loss()) else None
+    if not (recorded and is_paired(loss := recorded.loss())):
+        return None
+    if settings.classifies is False:
+        warn(
+            "The file was tuned on pairs, so y is taken for each row's partner. If y holds values "
+            "to predict, pass a learning_loss such as 'squared_error'."
+        )
+    return loss
 
 
 def _targets(settings: Settings, model: PreparedModel, y: Any) -> dict[str | None, Any]:

@@ -44,7 +44,7 @@ class ImportedModel:
             self.model.opset_imports[""] = BASE_OPSET
         #: Every stored float tensor, and the names of those that Constant nodes hold.
         self.arrays, self.in_nodes = read_tensors(self.model, self.skeleton.weights)
-        count_model(sum(array.nbytes for array in self.arrays.values()))
+        count_model(self.arrays.values())
 
     @property
     def original(self) -> onnx.ModelProto:
