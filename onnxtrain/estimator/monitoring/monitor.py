@@ -44,7 +44,8 @@ class Monitor:
     scorer: Scorer | None = None
     #: The fit among scikit-learn's tasks, if there are callbacks.
     task: Task | None = None
-    #: What the callbacks are shown of the whole fit.
+    #: What the callbacks are shown of the whole fit. A reference to the monitor in here would be a
+    #: cycle, and keep a dropped estimator alive.
     _shown: Shown = field(default_factory=dict)
 
     @classmethod
@@ -66,13 +67,11 @@ class Monitor:
         self, estimator: Any, name: str, n_epochs: int, fit: Callable[[Self], None]
     ) -> None:
         context = estimator._init_callback_context(task_name=name, max_subtasks=n_epochs)
-        self.task, self._shown = Task(estimator, context), _named(TRAINING, self._rows)
-        try:
-            self.task.begin(self._shown)
-            fit(self)
-            self.task.end(self._shown, partial(detached, estimator))
-        finally:
-            self._shown = {}  # It refers back to this monitor, and so would keep the estimator.
+        self.task = Task(estimator, context)
+        self._shown = _named(TRAINING, partial(_rows, self.given))
+        self.task.begin(self._shown)
+        fit(self)
+        self.task.end(self._shown, partial(detached, estimator))
 
     def watch(
         self, model: FittedModel, trainer: Trainer[Any], data: Split[Any], ending: Ending
@@ -81,12 +80,12 @@ class Monitor:
             return Watched(data)
         snapshots, score = Snapshots(self.estimator, model, trainer, ending), None
         if self.scorer:
-            score = Scoring(self.scorer, model.outputs, snapshots, self._validation(data))
+            score = Scoring(self.scorer, model.outputs, snapshots, _validation(self.given, data))
         if not self.task:
             return Watched(data, score=score)
         held: Shown = {}
         if isinstance(data.validation, Batches | Stream):
-            read = self._validation(data)
+            read = _validation(self.given, data)
             held = _named(VALIDATION, cache(lambda: as_one_batch([*read()], model.outputs)))
         if isinstance(data.train, Stream) and self.task.callbacks("ScoringMonitor"):
             recording = _Recording(model, data.train)
@@ -96,24 +95,25 @@ class Monitor:
             return Watched(replace(data, train=stream), (recording, tasks), score)
         self._shown = {**self._shown, **held}
         # Each by itself, so that asking for the weights does not copy X.
-        given = zip(TRAINING, self._rows(), strict=True)
+        given = zip(TRAINING, _rows(self.given), strict=True)
         shown = {name: cache(partial(_rows_in, data.train, whole)) for name, whole in given}
         return Watched(data, (EpochTasks(self.task, snapshots, {**shown, **held}),), score)
 
-    def _rows(self) -> Batch:
-        """Give the arguments of `fit`."""
-        given = self.given
-        if isinstance(given, Surveyed):
-            return Batch(None)
-        weight = None if np.isscalar(given.sample_weight) else given.sample_weight
-        return Batch(given.X, given.y, weight)
 
-    def _validation(self, data: Split[Any]) -> Callable[[], Iterable[Batch]]:
-        if isinstance(data.validation, Stream):
-            return partial(data.validation.loader.read, 0)
-        if self.given.X_val is not None:
-            return lambda: [Batch(self.given.X_val, self.given.y_val)]
-        return cache(lambda: [Batch(*(_rows_in(data.validation, x) for x in self._rows()))])
+def _rows(given: FitData) -> Batch:
+    """Give the arguments of `fit`."""
+    if isinstance(given, Surveyed):
+        return Batch(None)
+    weight = None if np.isscalar(given.sample_weight) else given.sample_weight
+    return Batch(given.X, given.y, weight)
+
+
+def _validation(given: FitData, data: Split[Any]) -> Callable[[], Iterable[Batch]]:
+    if isinstance(data.validation, Stream):
+        return partial(data.validation.loader.read, 0)
+    if given.X_val is not None:
+        return lambda: [Batch(given.X_val, given.y_val)]
+    return cache(lambda: [Batch(*(_rows_in(data.validation, x) for x in _rows(given)))])
 
 
 def _rows_in(part: Any, rows: Any) -> Any:
