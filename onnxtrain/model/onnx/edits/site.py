@@ -57,8 +57,10 @@ class Site:
                 f"A head cannot read {name!r}, which has no axis for the rows alone. Name a tensor "
                 "that has one with output=, and head='append'."
             )
-        first = _channels_first(model, found) if kind == "append" else bool(replaced)
-        first = first and not found.axis
+        if found.axis:
+            first = False
+        else:
+            first = _channels_first(model, found) if kind == "append" else bool(replaced)
         return cls(model, found.scores, found.row_shape, first, sample, replaced, found.axis)
 
     @property
@@ -73,7 +75,7 @@ class Site:
 
 
 def _channels_first(model: PreparedModel, found: Batching) -> bool:
-    if len(shape := found.row_shape) < 2 or found.axis:
+    if len(shape := found.row_shape) < 2:
         return False
     if (axis := likely_channel_axis(model.tensor(found.scores))) is None:
         axis = 1 if len(shape) > 2 else -1
