@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxtrain.graph.builder import Builder, Lowering
-from onnxtrain.graph.importer.domains import microsoft, ml
+from onnxtrain.graph.importer.domains import microsoft, ml, quantized
 from onnxtrain.graph.values import UnknownShapeError, Value
 
-LOWERINGS = ml.LOWERINGS | microsoft.LOWERINGS
+LOWERINGS = ml.LOWERINGS | microsoft.LOWERINGS | quantized.LOWERINGS
 
 
 def lower(
