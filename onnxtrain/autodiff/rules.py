@@ -12,7 +12,7 @@ import onnx
 
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.graph import ABSENT, Builder, DType, Op, Value
-from onnxtrain.graph.importer.domains import lower
+from onnxtrain.graph.importer.domains import LOWERINGS, lower
 from onnxtrain.graph.importer.opsets import build_upgraded
 from onnxtrain.graph.schemas import make_kind, split_kind
 
@@ -48,7 +48,10 @@ def register_gradient(*op_types: str, all_outputs: bool = False) -> Callable[[_R
     """
     if not op_types or not all(isinstance(op_type, str) for op_type in op_types):
         raise TypeError("Name the operators, as in @register_gradient('domain::Name').")
-    return rule(*map(_kind, op_types), all_outputs=all_outputs)
+    kinds = [_kind(op_type) for op_type in op_types]
+    for kind in kinds:
+        LOWERINGS.pop(kind, None)  # The rule would never meet a node that became its formula.
+    return rule(*kinds, all_outputs=all_outputs)
 
 
 def _kind(op_type: str) -> str:

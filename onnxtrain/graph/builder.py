@@ -31,7 +31,8 @@ from onnxtrain.graph.varying import Assumptions, Varying
 #: What may be given as an operator's input. Numbers take the dtype that the operator expects.
 Operand: TypeAlias = Value | float | Sequence[float] | Array | np.generic | None
 #: Takes the builder, an operator's inputs and its attributes, and writes it in other operators.
-Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
+#: None leaves the node as it is.
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value] | None]
 
 
 class Builder:

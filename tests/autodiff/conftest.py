@@ -1,6 +1,7 @@
 import pytest
 
 from onnxtrain.backward.registry import RULES
+from onnxtrain.graph.importer.domains import LOWERINGS
 from tests.autodiff.oracles import TRAINING_BUILD
 
 
@@ -13,6 +14,8 @@ def pytest_runtest_setup(item):
 def _restore_rules():
     """Rules are global, and other tests expect only the built-in ones."""
     before = dict(RULES)
+    formulas = dict(LOWERINGS)
     yield
     RULES.clear()
     RULES.update(before)
+    LOWERINGS.update(formulas)

@@ -1,11 +1,20 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and the fused nodes that the importer could not lower."""
 
 import functools
 import math
+from collections.abc import Sequence
 
-from onnxtrain.backward.registry import decomposition
+from onnxtrain.backward.registry import NoGradientError, decomposition
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.importer.domains import FUSED, lower, refusal
+
+
+@decomposition(*FUSED)
+def _fused(g: Builder, op: Op) -> Sequence[Value]:
+    if outputs := lower(g, op.kind, op.inputs, op.attributes, n_outputs=len(op.outputs)):
+        return outputs
+    raise NoGradientError(refusal(op))
 
 
 @decomposition("Attention")

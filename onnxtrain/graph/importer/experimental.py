@@ -7,6 +7,7 @@ import numpy as np
 
 from onnxtrain.graph.builder import Builder, Lowering
 from onnxtrain.graph.importer.domains import lower
+from onnxtrain.graph.importer.domains.layers import OLD_ACTIVATIONS
 from onnxtrain.graph.values import ABSENT, Value
 
 _END = np.iinfo(np.int64).max
@@ -16,10 +17,7 @@ def build_experimental(
     g: Builder, kind: str, inputs: Sequence[Value], attributes: dict[str, Any]
 ) -> Sequence[Value] | None:
     """Build an operator's formula. Return None if it has none, or that needs an unknown rank."""
-    try:
-        return lower(g, kind, inputs, attributes, _FORMULAS)
-    except (TypeError, ValueError, IndexError) as error:  # No schema has checked the node.
-        raise ValueError(f"{kind} node {g.node_name!r} is malformed: {error}") from None
+    return lower(g, kind, inputs, attributes, _FORMULAS)
 
 
 def _crop(g: Builder, x: Value, border: Sequence[int] = (), scale: Sequence[int] = ()) -> Value:
@@ -35,15 +33,6 @@ def _image_scaler(g: Builder, x: Value, scale: float = 1, bias: Sequence[float] 
     return x * scale + np.reshape(bias, (-1, 1, 1))
 
 
-def _rms_normalization(
-    g: Builder, x: Value, scale: Value, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Value, Value]:
-    wide = g.cast(x, np.float32) if x.dtype.itemsize == 2 else x
-    axes = list(range(axis % x.rank, x.rank))
-    factor = 1 / g.Sqrt(g.ReduceMean(wide * wide, axes) + epsilon)
-    return g.cast(wide * factor, scale.dtype) * scale, g.cast(factor, np.float32)
-
-
 def _dynamic_slice(g: Builder, x: Value, starts: Value, ends: Value, axes: Value = ABSENT) -> Value:
     return g.Slice(x, starts, ends, axes)
 
@@ -55,8 +44,6 @@ _FORMULAS: dict[str, Lowering] = {
     "ImageScaler": _image_scaler,
     "MemcpyFromHost": lambda g, x: x,
     "MemcpyToHost": lambda g, x: x,
-    "ParametricSoftplus": lambda g, x, alpha, beta: alpha * g.Softplus(beta * x),
     "Scale": lambda g, x, scale=1: x * scale,
-    "ScaledTanh": lambda g, x, alpha, beta: alpha * g.Tanh(beta * x),
-    "SimplifiedLayerNormalization": _rms_normalization,
+    **OLD_ACTIVATIONS,
 }

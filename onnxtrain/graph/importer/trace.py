@@ -221,7 +221,9 @@ class _Tracer:
         if function := self.functions.get(node.op_identifier()):
             version = function.opset_imports.get("", frame.version)
             return self.call(function, inputs, attributes, version, n_outputs)
-        if node.domain not in self.keep and (results := lower(self.g, kind, inputs, attributes)):
+        if node.domain not in self.keep and (
+            results := lower(self.g, kind, inputs, attributes, n_outputs=n_outputs)
+        ):
             return results
         if results := build_experimental(self.g, kind, inputs, attributes):
             return results

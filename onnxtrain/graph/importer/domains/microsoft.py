@@ -1,11 +1,10 @@
-"""The ``com.microsoft`` operators that have a formula in standard ones."""
+"""The ``com.microsoft`` operators of onnxruntime-training's gradient graphs."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from onnxtrain.graph.builder import Builder, Lowering
-from onnxtrain.graph.control import swap_last_axes
 from onnxtrain.graph.schemas import make_kind
 from onnxtrain.graph.values import ABSENT, Value
 
@@ -26,15 +25,6 @@ def _broadcast_gradient_args(g: Builder, a: Value, b: Value) -> Sequence[Value]:
         return g.Slice(found, [-1], [np.iinfo(np.int64).min], [0], [-1])
 
     return axes(a, b), axes(b, a)
-
-
-def _fused_matmul(g: Builder, a: Value, b: Value, alpha: float = 1.0, **flags: int) -> Value:
-    def arranged(x: Value, side: str) -> Value:
-        if flags.get(f"transBatch{side}"):
-            x = g.Transpose(x, perm=[*range(1, x.rank - 1), 0, x.rank - 1])
-        return swap_last_axes(g, x) if flags.get(f"trans{side}") and x.rank > 1 else x
-
-    return (arranged(a, "A") @ arranged(b, "B")) * alpha
 
 
 def _softmax_grad(g: Builder, dy: Value, y: Value, axis: int = -1) -> Value:
@@ -86,7 +76,6 @@ def _cross_entropy_grad(
 
 _BY_NAME: dict[str, Lowering] = {
     "BroadcastGradientArgs": _broadcast_gradient_args,
-    "FusedMatMul": _fused_matmul,
     "LogSoftmaxGrad": _flattened(_log_softmax_grad),
     "LogSoftmaxGrad_13": _log_softmax_grad,
     "ReduceSumTraining": lambda g, x, axes, **attributes: g.ReduceSum(x, axes, **attributes),
