@@ -32,7 +32,7 @@ class Stack(NamedTuple):
 
     shape: BatchShape
     n_steps: int
-    #: How many of their rows are real.
+    #: How many of their rows are real. In a dataset with `counts`, each stands for its labels.
     n_rows: int
     #: The inputs, the targets, ``rows`` (how many are real) and ``share`` (each row's factor in
     #: the mean). They have a first axis of steps if the call takes several.
@@ -79,7 +79,7 @@ class Batches:
                 count = steps_per_call(shape := self.dataset.shape(size))
                 for part in slices(len(rows), size * max(count, 1)):
                     n_steps, feeds = self._load(rows[part], size, count > 0, dtype, lazy)
-                    yield Stack(shape, n_steps, len(rows[part]), feeds)
+                    yield Stack(shape, n_steps, self.dataset.only(rows[part]).n_counted, feeds)
 
     def _load(
         self, rows: Array, size: int, stacked: bool, dtype: DType, lazy: bool
@@ -87,6 +87,10 @@ class Batches:
         counts, share = _even_shares(len(rows), size, dtype)
         steps, filling = counts.shape if stacked else (), len(share) - len(rows)
         index = np.concatenate([rows, np.full(filling, rows[-1])]) if filling else rows
+        if self.dataset.counts is not None:
+            counts = np.add.reduceat(self.dataset.counts[rows], range(0, len(rows), size))
+            share = ((share > 0) / np.repeat(np.maximum(counts, 1), size)).astype(dtype)
+            counts = counts.astype(dtype)
         if self.dataset.sample_weight is not None:
             share = (share * self.dataset.sample_weight[index]).astype(dtype)
         feeds = {"rows": counts.reshape(steps), "share": share.reshape(*steps, size, 1)}

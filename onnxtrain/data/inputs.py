@@ -129,7 +129,7 @@ def read_inputs(
 def _read_inputs(
     schema: InputSchema, X: Any, inputs: Mapping[str, RowType], allows_nan: bool, reset: bool
 ) -> Table:
-    fields = _fields(X)
+    fields = field_names(X)
     if len(inputs) == 1 and not (fields and (_is_record(X) or _has_column_for(inputs, fields))):
         ((name, spec),) = inputs.items()
         refuse_masked("X", X)
@@ -173,7 +173,7 @@ def _is_record(X: Any) -> bool:
     return isinstance(X, Mapping) or (isinstance(X, np.ndarray) and X.dtype.names is not None)
 
 
-def _fields(X: Any) -> list[str] | None:
+def field_names(X: Any) -> list[str] | None:
     if isinstance(X, np.ndarray):
         return list(X.dtype.names) if X.dtype.names else None
     if is_dict(X):

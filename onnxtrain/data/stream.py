@@ -110,4 +110,6 @@ def _together(parts: Sequence[Batches]) -> Batches:
     targets = [data.targets for data in datasets if data.targets.types]
     features = Joined([data.features for data in datasets])
     joined = Dataset(features, Joined(targets) if targets else side_by_side([]), weights)
+    if counts := [data.counts for data in datasets if data.counts is not None]:
+        joined = replace(joined, counts=np.concatenate(counts))
     return Batches(joined, median_high(part.size for part in parts))

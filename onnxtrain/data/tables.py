@@ -178,13 +178,23 @@ class Dataset:
     sample_weight: Array | None = None
     #: The rows that belong to the dataset, if not all.
     subset: Array | None = None
+    #: The number of labels in each row of `features`, if means are over labels and not over rows.
+    counts: Array | None = None
 
     def __len__(self) -> int:
         return len(self.features if self.subset is None else self.subset)
 
     @property
     def mean_weight(self) -> float:
-        return 1.0 if self.sample_weight is None else float(self.sample_weight[self.order()].mean())
+        if self.sample_weight is None or not self.n_counted:
+            return 1.0
+        counts = None if self.counts is None else self.counts[self.order()]
+        return float(np.average(self.sample_weight[self.order()], weights=counts))
+
+    @property
+    def n_counted(self) -> int:
+        """The number that a sum of losses is divided by: that of the rows, or of their labels."""
+        return len(self) if self.counts is None else int(self.counts[self.order()].sum())
 
     def scaled(self, mean_weight: float) -> Self:
         """Divide any sample weights by `mean_weight`."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from scipy.sparse import issparse
@@ -23,7 +23,7 @@ from onnxtrain.data.soft_labels import (
     has_fractions,
     with_complement,
 )
-from onnxtrain.data.tables import Index, RowType, Table
+from onnxtrain.data.tables import Index, Rows, RowType, Table
 from onnxtrain.errors import listed, shortened, warn
 from onnxtrain.graph import Array, Builder, DType, Shape, Value
 
@@ -191,6 +191,8 @@ class Coding:
     normalizes: bool | None = None
     #: Whether a regressor's y has a shape of its own, which only a user's loss makes sense of.
     own_shape: bool = False
+    #: The `scheme` of the only loss that reads such targets, if they are not one for each score.
+    scheme: ClassVar[str | None] = None
 
     @classmethod
     def for_classifier(
@@ -250,6 +252,20 @@ class Coding:
                 f"{listed(classes)}. Name them by the classes, or pass an array."
             )
         return array
+
+    def read_for(self, rows: Rows, y: Any, name: str = "y") -> Array:
+        """Read the `y` that goes with these rows of X."""
+        require_target(y)
+        check_rows(rows, array := self.read(y, name))
+        return array
+
+    def counts(self, y: Array) -> Array | None:
+        """Count each row's labels, if the objective is a mean over those and not over rows."""
+        return None
+
+    def most_rows(self, y: Array) -> int:
+        """Limit a batch size of "auto" to what memory can be expected to hold."""
+        return len(y)
 
     def is_soft(self, y: Array) -> bool:
         """Tell whether `y` has a probability for each class, in the place of each label."""

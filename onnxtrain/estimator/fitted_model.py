@@ -9,7 +9,8 @@ import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.inputs import InputSchema
-from onnxtrain.data.sequences import SequenceCoding, load_coding
+from onnxtrain.data.sequences.frames import SequenceCoding
+from onnxtrain.data.sequences.next_tokens import TokenCoding
 from onnxtrain.data.tables import BatchShape, Rows, RowType
 from onnxtrain.data.targets import Coding, Link, check_rows
 from onnxtrain.errors import UnsupportedModelError, listed, warn
@@ -23,10 +24,12 @@ from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.learning.groups import Groups
+from onnxtrain.learning.losses import NAMES, stored_name
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.format_1 import review_format_1
 from onnxtrain.model.onnx.joint import JointSource
+from onnxtrain.model.onnx.language.source import LanguageSource
 from onnxtrain.model.onnx.recorded import record_columns_only, record_fit
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import DataScale
@@ -46,6 +49,7 @@ FORMAT = 3
 _SOURCES: dict[str, type[Source]] = {
     "onnx": OnnxSource,
     "joint": JointSource,
+    "language": LanguageSource,
     "sklearn": SklearnSource,
 }
 
@@ -192,9 +196,10 @@ class FittedModel:
                 "The step does not apply accumulate_steps: each run of it is one update. Set "
                 "accumulate_steps=1, and feed it all the rows of an update at once."
             )
-        if any(isinstance(output.coding, SequenceCoding) for output in self.outputs):
+        for scheme in filter(None, (output.coding.scheme for output in self.outputs)):
             raise ValueError(
-                "The step cannot hold CTC: it could not tell of a row whose labels do not fit."
+                f"The step cannot hold {scheme}, whose labels are checked and counted outside the "
+                "graph. Use partial_fit."
             )
         if self.source.steps:
             raise ValueError(
@@ -266,7 +271,8 @@ def _save_output(output: Output) -> dict[str, Any]:
 
 def _load_output(source: Source, saved: Mapping[str, Any]) -> Output:
     name, loss = saved.get("name"), _rebuild(saved["loss"]) or FileLoss()
-    coding, weight = load_coding(saved["coding"]), saved.get("weight", 1.0)
+    kind = {each.scheme: each for each in (Coding, SequenceCoding, TokenCoding)}[loss.scheme]
+    coding, weight = kind(**saved["coding"]), saved.get("weight", 1.0)
     return Output(name, source.parts[name], coding, loss, saved["target_shape"], weight)
 
 
@@ -274,6 +280,8 @@ def _describe(component: LearningComponent | Groups) -> Any:
     """Describe one of our classes by name and parameters. A user's own is pickled as it is."""
     if isinstance(component, Groups):
         return vars(component) | {"rules": tuple(map(_describe, component.rules))}
+    if isinstance(component, BaseLearningLoss) and (key := stored_name(component)):
+        return {"class": key, "parameters": component.get_params()}
     name = type(component).__name__
     ours = getattr(learning, name, None) is type(component)
     return {"class": name, "parameters": component.get_params()} if ours else component
@@ -283,4 +291,6 @@ def _rebuild(saved: Any) -> Any:
     ours = isinstance(saved, dict)
     if ours and "rules" in saved:
         return Groups(**saved | {"rules": tuple(map(_rebuild, saved["rules"]))})
-    return getattr(learning, saved["class"])(**saved["parameters"]) if ours else saved
+    if not ours:
+        return saved
+    return (NAMES.get(saved["class"]) or getattr(learning, saved["class"]))(**saved["parameters"])

@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 
 from onnxtrain import learning
-from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.sequences.frames import SequenceCoding
 from onnxtrain.data.soft_labels import class_axis_of, has_fractions
 from onnxtrain.data.tables import Dataset, slices
 from onnxtrain.data.targets import Coding, Link
@@ -28,6 +28,8 @@ def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learni
         loss = loss_of(settings.predictor, scale)
     if loss is None and opened.loss is None and isinstance(coding, SequenceCoding):
         loss = learning.CTCLearningLoss(coding.blank)  # That of the fit which is continued.
+    if loss is None and opened.loss is None and coding.scheme:
+        loss = learning.BaseLearningLoss.select(coding.scheme)
     loss = _completed(loss or followed(opened.loss, link), link, coding)
     _check_loss(loss, link, coding)
     return loss
@@ -57,7 +59,7 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
     if loss.task == "classification" and coding.labels is None:
         raise ValueError(f"{name} is for classifiers, but this is a regressor.")
     blank = loss.blank if isinstance(loss, learning.CTCLearningLoss) else None
-    if blank != (coding.blank if isinstance(coding, SequenceCoding) else None):
+    if (loss.scheme, blank) != (coding.scheme, getattr(coding, "blank", None)):
         raise ValueError(
             f"{loss!r} reads y in another way than the last fit did, which therefore cannot be "
             "continued. Call fit with warm_start=False to start again."
@@ -69,7 +71,7 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
             f"{name} would fit the logarithm of this model's prediction to y. Use the Poisson or "
             "the gamma loss, Tweedie's with link='log', or a subclass of one of them."
         )
-    if coding.labels is None or link == "identity" or loss.task is None or blank is not None:
+    if coding.labels is None or link == "identity" or loss.task is None or loss.scheme:
         return
     if isinstance(loss, learning.NegLogLearningLoss):
         one_column = len(coding.labels) == 2 and link == "logistic"

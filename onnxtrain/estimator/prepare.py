@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight
-from onnxtrain.data.sequences import report_too_long
+from onnxtrain.data.sequences.frames import report_too_long
+from onnxtrain.data.sequences.next_tokens import require_labels
 from onnxtrain.data.split import Split, hold_out
 from onnxtrain.data.tables import Dataset
 from onnxtrain.data.targets import TARGET, Coding, labels_in
@@ -85,6 +86,8 @@ def prepare(
             seen = labels_in(part.coding.hardened(part.y))
             schedule.check_classes(len(seen), len(part.coding.labels))
     size = settings.batch_size_for(len(rows))
+    if settings.batch_size is None and opened.coding.scheme:
+        size = min(size, opened.coding.most_rows(opened.y))
     scale = previous.scale if previous else _measure(settings, opened, rows, size)
     if settings.partial and previous is None:
         warn_of_a_strong_penalty(settings, source, scale)
@@ -108,6 +111,7 @@ def prepare(
     for output in model.outputs:
         check_domain(output.term, rows, datasets.validation)
         for held in () if settings.streamed else filter(None, (rows, datasets.validation)):
+            require_labels(held.n_counted, "X" if held is rows else "the validation rows")
             report_too_long(output.count_too_long(held), len(held))
         if type(output.loss) is ContrastiveLearningLoss:  # A subclass may need no negatives.
             _require_negatives(size, datasets.validation)

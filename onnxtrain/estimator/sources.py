@@ -16,7 +16,8 @@ from onnxtrain.data import inputs
 from onnxtrain.data.conversion import refuse_masked
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.sample_weights import read_sample_weight
-from onnxtrain.data.sequences import SequenceCoding, read_sequences
+from onnxtrain.data.sequences.frames import SequenceCoding, read_sequences
+from onnxtrain.data.sequences.tokens import Tokens
 from onnxtrain.data.soft_labels import (
     class_axis_of,
     classes_of,
@@ -44,6 +45,7 @@ from onnxtrain.estimator.outputs.codings import (
     value_coding,
 )
 from onnxtrain.estimator.outputs.frames import all_classes, frame_coding, frame_outputs
+from onnxtrain.estimator.outputs.tokens import load_tokens, open_tokens, reads_tokens
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
@@ -51,6 +53,7 @@ from onnxtrain.graph.io.load import load_model
 from onnxtrain.graph.io.protos import digest_of
 from onnxtrain.learning import BaseLearningLoss, CTCLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.learning.next_token import NextTokenLoss
 from onnxtrain.model.extension import Extension
 from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.edits.extend import extend
@@ -121,8 +124,8 @@ class Loaded:
 
 def open_sklearn(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of a scikit-learn model, or a linear one. `rng` draws any new weights."""
-    if isinstance(settings.loss, CTCLearningLoss):
-        raise ValueError("CTC needs an ONNX model that gives scores for each frame.")
+    if settings.loss and (scheme := settings.loss.scheme):
+        raise ValueError(f"{scheme} needs an ONNX model that gives scores for each position.")
     stated = stated_task(settings.model, settings.loss)
     classifies = stated if settings.classifies is None else settings.classifies
     if settings.model is not None:
@@ -231,7 +234,8 @@ def load_onnx(settings: Settings, X: Any) -> Loaded:
     """Make a private copy of an ONNX model, and match `X` to its inputs."""
     proto = load_model(settings.model)
     digest = None if isinstance(settings.model, onnx.ModelProto) else digest_of(proto)
-    model = PreparedModel.adopt(proto, settings.dtype, settings.constant_inputs)
+    given = inputs.field_names(X) or ()
+    model = PreparedModel.adopt(proto, settings.dtype, settings.constant_inputs, given)
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
         check_feature_order(model.skeleton.proto, inputs.column_names(X))
@@ -239,6 +243,9 @@ def load_onnx(settings: Settings, X: Any) -> Loaded:
         warn("train_mode=True changes nothing: the file has no Dropout and no BatchNormalization.")
     if settings.head is None and lacks_weights(model):
         refuse_weightless(model)
+    recorded = None if settings.head else record_for(settings, model, settings.classifies)
+    if reads_tokens(settings, model, recorded):
+        return Loaded(model, schema, *load_tokens(model, X), digest)
     model, rows = read_rows(model, schema, X)
     return Loaded(model, schema, rows, sample_for(model, rows), digest)
 
@@ -249,6 +256,10 @@ def open_output(
     """Find the output that `data.y` is about, or add a head for it with weights from `rng`."""
     model, rows, sample = loaded.model, loaded.rows, loaded.sample
     output, classes, loss = settings.output, data.classes, settings.loss
+    if isinstance(rows, Tokens):
+        source, coding = open_tokens(model, output, rows, sample)
+        y, loss = coding.read_for(rows, data.y), NextTokenLoss()
+        return Opened(source, loaded.schema, coding, rows, y, digest=loaded.digest, loss=loss)
     stated = stated_task(settings.model, loss)
     classifies = stated if settings.classifies is None else settings.classifies
     if settings.head is None and (recorded := record_for(settings, model, classifies)):

@@ -1,5 +1,6 @@
 """The pluggable losses, penalties and learning rates. Each writes a piece of the step's graph."""
 
+from onnxtrain.learning import next_token as next_token  # It adds its name to the known ones.
 from onnxtrain.learning.contrastive import ContrastiveLearningLoss
 from onnxtrain.learning.ctc import CTCLearningLoss
 from onnxtrain.learning.losses import (

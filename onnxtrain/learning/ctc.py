@@ -31,6 +31,7 @@ class CTCLearningLoss(BaseLearningLoss):
     """
 
     task = "classification"
+    scheme = "CTC"
 
     def __init__(self, blank: int = 0) -> None:
         self.blank = blank

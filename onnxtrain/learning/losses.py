@@ -40,6 +40,8 @@ class BaseLearningLoss(LearningComponent, ABC):
 
     task: ClassVar[Task | None] = None
     n_outputs: int | None = None
+    #: Names a loss of ours that takes class indices, and matches them to the scores by itself.
+    scheme: ClassVar[str | None] = None
 
     @abstractmethod
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
@@ -149,6 +151,14 @@ def weighted_losses(
     if weight is None:
         return losses
     return losses * g.reshape(weight, [g.dim(losses, 0), *[1] * (losses.rank - 1)])
+
+
+def stored_name(loss: BaseLearningLoss) -> str | None:
+    """Give the name by which files and pickles know a loss. A user's own has none."""
+    keys = [key for key, make in NAMES.items() if make is type(loss)]
+    name = type(loss).__name__
+    # A class that is not public must stay free to be renamed.
+    return None if not keys else name if name.endswith("LearningLoss") else keys[0]
 
 
 def stored_parameters(loss: BaseLearningLoss) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from onnxtrain.learning import (
     BaseLearningLoss,
     BaseLearningPenalty,
     ContrastiveLearningLoss,
-    CTCLearningLoss,
 )
 from onnxtrain.learning.losses import is_ours, weighted_losses
 from onnxtrain.model.network import Network
@@ -42,7 +41,7 @@ class Term:
             scores = g.distinct(scores)  # No mere stand-in: what is fed may hold a mask.
         if self.target not in targets:
             losses = weighted_losses(g, self.loss, scores, target, None)
-        elif isinstance(self.loss, CTCLearningLoss):
+        elif self.loss.scheme:
             losses = weighted_losses(g, self.loss, scores, g.Squeeze(target, [2]), None)
         elif self.own_shape:
             losses = self._unmatched(g, scores, target)

@@ -93,7 +93,7 @@ class Pacer:
             portion, applies = np.empty(rows.size), places == self.per_step - 1
             for n, size in enumerate(rows.ravel().tolist()):
                 self._gathered = size + (self._gathered if places[n] else 0)
-                portion[n] = size / self._gathered
+                portion[n] = size / max(self._gathered, 1)
             applies[-1] |= last
             controls |= {PORTION: portion.astype(rows.dtype), APPLIES: applies.astype(rows.dtype)}
         return {key: x.reshape(rows.shape) for key, x in controls.items()}

@@ -132,13 +132,15 @@ class LocalTrainer:
 
     def row_losses(self, params: Arrays, batches: Batches | Stream) -> tuple[Array, float]:
         """Compute each row's weighted loss, and the penalty."""
-        found = []
+        found, n_counted = [], 0
         for part in batches.parts():
             losses, penalty = self.programs.losses(params, data := part.dataset, part.size)
             with np.errstate(all="ignore"):
                 weights = data.sample_weight
                 found.append(losses if weights is None else losses * weights[data.order()])
-        return np.concatenate(found), penalty
+            n_counted += data.n_counted
+        with np.errstate(all="ignore"):
+            return (losses := np.concatenate(found)) * (len(losses) / max(n_counted, 1)), penalty
 
     def diagnose(
         self, params: Arrays, batches: Batches, order: Array, seconds: float
@@ -220,7 +222,7 @@ class LocalTrainer:
                 break
             if progress:
                 progress(pacer.n_batches, length)
-        return buffers.take_total() / n_rows
+        return buffers.take_total() / max(n_rows, 1)
 
     def _pads(self, shape: BatchShape) -> bool:
         """Tell whether a short batch may be filled with rows that do not count: if no rows mix."""

@@ -16,7 +16,7 @@ from distributed import Client, Future
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
-from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.sequences.frames import SequenceCoding
 from onnxtrain.data.soft_labels import is_soft, with_complement
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnxtrain.data.loaders import count_rows
-from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.sequences.frames import SequenceCoding
 from onnxtrain.estimator.monitoring.rows import Ragged, batches_in, joined
 from onnxtrain.estimator.outputs.output import Output, is_paired
 from onnxtrain.estimator.outputs.predictions import Predictions

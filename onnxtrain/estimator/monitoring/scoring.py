@@ -14,7 +14,6 @@ import numpy as np
 
 from onnxtrain.data.loaders import Batch
 from onnxtrain.data.sample_weights import joined_weights
-from onnxtrain.data.sequences import SequenceCoding
 from onnxtrain.errors import shortened, warn
 from onnxtrain.estimator.monitoring.rows import Ragged, as_one_batch, joined
 from onnxtrain.estimator.monitoring.snapshots import Snapshots
@@ -69,8 +68,8 @@ def check_scorer(scorer: Scorer, outputs: Sequence[Output]) -> None:
         cause, example = "y is a dict", "f1_score(y['a'], estimator.predict(X)['a'])"
     elif output.target_shape is None:
         cause = "y holds pairs" if is_paired(output.loss) else "the model has no y"
-    elif isinstance(output.coding, SequenceCoding):
-        cause = "the labels of CTC are not aligned to the frames"
+    elif output.coding.scheme:
+        cause = f"the labels of {output.coding.scheme} are not aligned to the predictions"
     else:
         return
     raise ValueError(

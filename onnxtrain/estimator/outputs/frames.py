@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.data.sequences import SequenceCoding
+from onnxtrain.data.sequences.frames import SequenceCoding
 from onnxtrain.data.targets import Outputs
 from onnxtrain.estimator.outputs.codings import shown_class_axis, warn_of_guess
 from onnxtrain.graph import Array

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxtrain.data.sequences import SequenceCoding, count_too_long
+from onnxtrain.data.sequences.frames import SequenceCoding, count_too_long
 from onnxtrain.data.tables import BatchShape, Dataset, RowType, Table, side_by_side
 from onnxtrain.data.targets import TARGET, Coding, Link
 from onnxtrain.graph import Array, Builder, Shape, Tensors, Value

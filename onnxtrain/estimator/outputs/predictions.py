@@ -10,7 +10,8 @@ import numpy as np
 from onnxtrain.data.dask import check_order, has_dask, in_step
 from onnxtrain.data.inputs import InputSchema
 from onnxtrain.data.sample_weights import read_sample_weight
-from onnxtrain.data.sequences import SequenceCoding, report_too_long
+from onnxtrain.data.sequences.frames import SequenceCoding, report_too_long
+from onnxtrain.data.sequences.next_tokens import TokenCoding, require_labels
 from onnxtrain.data.tables import slices
 from onnxtrain.estimator.dask import predict as lazy
 from onnxtrain.estimator.fitted_model import FittedModel
@@ -78,6 +79,8 @@ class Predictions:
             else:
                 by_row = -np.asarray(self._losses(replace(output, weight=1), X, y))
             return float(np.average(by_row, weights=read_sample_weight(sample_weight, len(by_row))))
+        if isinstance(output.coding, TokenCoding):  # X holds the labels, or says which count.
+            y = self._reader(output).read(output.source.read_features(self.schema, X), y)
         X, y, sample_weight = in_step(X, y, sample_weight)
         arguments = self._predict(output, X), y, sample_weight
         if has_dask(*arguments):
@@ -87,8 +90,8 @@ class Predictions:
 
     def _losses(self, output: Output, X: Any, y: Any) -> Array:
         if has_dask(X):
-            if isinstance(output.coding, SequenceCoding):
-                raise TypeError("For the losses of CTC, call compute() on X and y.")
+            if scheme := output.coding.scheme:
+                raise TypeError(f"For the losses of {scheme}, call compute() on X and y.")
             X, y = in_step(X, y)
             scores = self._apply(output, np.asarray, X)
             check_order({"X": X, "y": y})
@@ -101,9 +104,14 @@ class Predictions:
             data = dataset_of({output.name: self._reader(output)}, rows, {output.name: y})
             report_too_long(output.count_too_long(data), len(rows), refuse=False)
         if output.is_loss or self.model.mixing:
-            return output.losses(predictor(rows, self.backend), y)
-        runs = predictor.runs(rows, self.backend)
-        return np.concatenate([output.losses(scores, y[place]) for place, scores in runs])
+            losses = output.losses(predictor(rows, self.backend), y)
+        else:
+            runs = predictor.runs(rows, self.backend)
+            losses = np.concatenate([output.losses(scores, y[place]) for place, scores in runs])
+        if (counts := output.coding.counts(y)) is None:
+            return losses
+        require_labels(counts.sum(), "X")
+        return np.asarray(losses / counts.mean())
 
     def _pairs(self, output: Output, X: Any, y: Any) -> tuple[Array, Array]:
         rows, embed = output.source.read_features(self.schema, X), self.predictors[output.name]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -54,14 +54,13 @@ class Reader:
                     "loss reads in X, under the names of the model's inputs."
                 )
             return None
+        if not is_paired(self.loss):
+            return self.coding.read_for(rows, y, label)
         require_target(y)
-        if is_paired(self.loss):
-            try:
-                y = self.source.read_features(self.schema, y)
-            except ValueError as error:
-                raise ValueError(f"{label} holds each row's partner, as X does. {error}") from None
-        else:
-            y = self.coding.read(y, label)
+        try:
+            y = self.source.read_features(self.schema, y)
+        except ValueError as error:
+            raise ValueError(f"{label} holds each row's partner, as X does. {error}") from None
         check_rows(rows, y)
         return y
 
@@ -94,7 +93,7 @@ def dataset_of(
     readers: Mapping[str | None, Reader], rows: Rows, ys: Mapping[str | None, Any]
 ) -> Dataset:
     """Encode what `read_all` gave. Partners join the inputs."""
-    features, targets = [rows], []
+    features, targets, counts = [rows], [], None
     for name, reader in readers.items():
         if is_paired(reader.loss):
             features.append(ys[name].renamed({own: partner_key(name, own) for own in rows.types}))
@@ -102,12 +101,13 @@ def dataset_of(
             with about(name):
                 encoded = reader.coding.encode(ys[name], reader.source.dtype)
             targets.append(encoded.renamed({TARGET: key(TARGET, name)}))
-    return Dataset(side_by_side(features), side_by_side(targets))
+            counts = reader.coding.counts(ys[name])
+    return Dataset(side_by_side(features), side_by_side(targets), counts=counts)
 
 
 def weighted(data: Dataset, sample_weight: Array | None, factors: Array | None) -> Dataset:
     """Give each row its sample weight, times the factor of its class."""
-    return Dataset(data.features, data.targets, row_weights(data.targets, sample_weight, factors))
+    return replace(data, sample_weight=row_weights(data.targets, sample_weight, factors))
 
 
 def classes_for(name: str | None, classes: Any) -> Any:

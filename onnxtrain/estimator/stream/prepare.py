@@ -11,7 +11,8 @@ import numpy as np
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.loaders import BATCH_FORM, Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
-from onnxtrain.data.sequences import report_too_long
+from onnxtrain.data.sequences.frames import report_too_long
+from onnxtrain.data.sequences.next_tokens import require_labels
 from onnxtrain.data.sparse import wide_matrices
 from onnxtrain.data.split import Split
 from onnxtrain.data.stream import Stream
@@ -136,13 +137,14 @@ def _encode(model: FittedModel, factors: Array | None, batch: Batch) -> Dataset:
 
 
 def _audit(model: FittedModel, parts: Iterator[Batches]) -> Iterator[Batches]:
-    """At the end of an epoch, tell of the rows that CTC had to leave out."""
-    counts, n_rows = [0] * len(model.outputs), 0
+    """At the end of an epoch, tell of the rows that CTC had to leave out, or that none counts."""
+    counts, n_rows, n_counted = [0] * len(model.outputs), 0, 0
     for part in parts:
         for place, output in enumerate(model.outputs):
             counts[place] += output.count_too_long(part.dataset)
-        n_rows += part.size
+        n_rows, n_counted = n_rows + part.size, n_counted + part.dataset.n_counted
         yield part
+    require_labels(n_counted, "the batches")
     for count in counts:
         report_too_long(count, n_rows)
 
@@ -151,6 +153,7 @@ def _with_unit_weights(held: Stream) -> Stream:
     """Scale any weights of the validation rows to a mean of 1, which takes a pass over them."""
     if all(part.dataset.sample_weight is None for part in held.sample.parts()):
         return held
-    means, sizes = zip(*((p.dataset.mean_weight, p.size) for p in held.parts()), strict=True)
+    parts = (part.dataset for part in held.parts())
+    means, sizes = zip(*((data.mean_weight, data.n_counted) for data in parts), strict=True)
     mean = float(np.average(means, weights=sizes))
     return held.mapped(lambda data: data.scaled(mean or 1))

@@ -12,7 +12,7 @@ from onnxtrain.data.conversion import is_dict, is_pandas
 from onnxtrain.data.dask import stack_rows
 from onnxtrain.data.loaders import Batch, Loader, count_rows
 from onnxtrain.data.sample_weights import read_sample_weight
-from onnxtrain.data.sequences import read_sequences
+from onnxtrain.data.sequences.frames import read_sequences
 from onnxtrain.data.soft_labels import is_one_hot, is_soft
 from onnxtrain.data.targets import labels_in
 from onnxtrain.estimator.outputs.output import is_paired

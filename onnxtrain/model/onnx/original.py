@@ -9,6 +9,7 @@ import numpy as np
 from onnxtrain.data.tables import Rows, spread
 from onnxtrain.graph import Array, Arrays, Builder, ops_behind
 from onnxtrain.graph.values import values_after
+from onnxtrain.model.onnx.inputs.pasts import past_sizes
 from onnxtrain.model.onnx.inputs.trials import likely_lengths
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode
@@ -49,6 +50,9 @@ class Original:
             name: np.moveaxis(x[rows], 0, model.layout.axes[name]).astype(model.dtypes[name], "C")
             for name, x in sample.items()
         }
+        n_rows = len(next(iter(sample.values()))[rows])
+        for name, shape in model.pasts.items():
+            feeds[name] = np.zeros(past_sizes(shape, n_rows), model.dtypes[name])
         feeds |= {**model.constants, **model.skeleton.weights}
         return np.asarray(self._session.run(feeds, [self._tensor])[0])
 

@@ -1,18 +1,19 @@
 """Read an ONNX model as training sees it."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxtrain.data.sequences.tokens import MASK, POSITIONS, ids_input
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Builder, DType, Tensors, Value
+from onnxtrain.graph import Arrays, Builder, DType, Tensors, Value
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
@@ -29,6 +30,7 @@ from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.inputs.constants import read_constants
 from onnxtrain.model.onnx.inputs.layouts import Layout, find_layouts
+from onnxtrain.model.onnx.inputs.pasts import USE_CACHE, find_pasts, past_sizes
 from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
@@ -36,6 +38,7 @@ from onnxtrain.model.unnamed import UnnamedTensors
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_T = TypeVar("_T")
 
 
 class PreparedModel(ImportedModel):
@@ -66,6 +69,10 @@ class PreparedModel(ImportedModel):
         self.requested_dtype = dtype
         #: The original of each tensor that `adopt` untied.
         self.copies: dict[str, str] = {}
+        #: The original of each tensor that repeats another, as it is or transposed, and follows it.
+        self.ties: dict[str, str] = {}
+        #: The shape for one row of each input that is left empty.
+        self.pasts: dict[str, tuple[int, ...]] = {}
         largest = max(self.arrays.values(), key=lambda array: array.size, default=np.float32(0))
         self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
         replaced = (*_HALVES, _FLOAT32, _FLOAT64) if dtype else _HALVES
@@ -88,18 +95,42 @@ class PreparedModel(ImportedModel):
 
     @classmethod
     def adopt(
-        cls, proto: onnx.ModelProto, dtype: DType | None, constants: Mapping[str, Any] | None
+        cls,
+        proto: onnx.ModelProto,
+        dtype: DType | None,
+        constants: Mapping[str, Any] | None,
+        given: Collection[str] = (),
     ) -> Self:
-        """Take over what `load_model` gave, and untie what its exporter merged."""
+        """Take over what `load_model` gave, and untie what its exporter merged.
+
+        A decoder's past keys and values are left empty, unless they are among the `given` inputs.
+        """
         copies = untie(proto)
         prepared = cls(Skeleton.take_from(proto), dtype, constants)
         prepared.copies = copies
+        if ids_input(prepared.declared):
+            prepared.leave_empty(find_pasts(prepared.declared, given, prepared.trace))
         return prepared
+
+    def leave_empty(self, pasts: Mapping[str, tuple[int, ...]]) -> None:
+        """Take these out of the inputs, ahead of any use of the model."""
+        if not pasts:
+            return
+        self.pasts, declared = dict(pasts), self.declared
+        if USE_CACHE in declared:
+            self.constants[USE_CACHE] = np.zeros([1] * len(declared[USE_CACHE].shape or ()), bool)
+        self.declared = {n: x for n, x in declared.items() if n not in (*pasts, USE_CACHE)}
+        ids = declared[ids_input(declared) or ""]
+        for name in self.declared.keys() & {MASK, POSITIONS}:  # Their length included the past's.
+            if len(declared[name].shape or ()) == len(ids.shape or ()):
+                self.declared[name] = replace(declared[name], shape=ids.shape)
 
     def edited(self, proto: onnx.ModelProto) -> Self:
         """Prepare a model with the same inputs as this one, in the same way. It may be hollow."""
         prepared = type(self)(self.skeleton.edited(proto), self.requested_dtype, self.constants)
+        prepared.leave_empty(self.pasts)
         prepared.layout = self.layout
+        prepared.ties = {a: b for a, b in self.ties.items() if {a, b} <= prepared.arrays.keys()}
         return prepared
 
     @property
@@ -165,6 +196,8 @@ class PreparedModel(ImportedModel):
             node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
         ) -> Sequence[Value] | None:
             results = hook(node, inputs, attributes) if hook else None
+            if self.pasts and node.op_type == "Concat":  # Joining an empty past would copy.
+                inputs[:] = [x for x in inputs if 0 not in (x.shape or ())] or inputs
             return results or build_in_mode(g, node, inputs, attributes, mode)
 
         # A weight trains in one precision, but is read in whichever its part of the model uses.
@@ -172,7 +205,40 @@ class PreparedModel(ImportedModel):
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
         fixed = {n: g.constant(x, self.precision.get(x.dtype)) for n, x in self.constants.items()}
         given = {**fixed, **given, **cast}
+        given = self._tied(given, lambda x: g.Transpose(x, perm=[1, 0])) | given
+        given = self._empty_pasts(g, given) | given
         return super().trace(g, given, hook=build, precision=self.precision, **options)
+
+    def _empty_pasts(self, g: Builder, given: Tensors) -> dict[str, Value]:
+        if not self.pasts:
+            return {}
+        rows = g.dim(given[ids := ids_input(self.declared) or ""], self.layout.axes[ids])
+        dtypes = {name: self.precision.get(d, d) for name, d in self.dtypes.items()}
+        return {
+            name: g.Expand(g.constant(0, dtypes[name]), g.sizes(past_sizes(shape, rows)))
+            for name, shape in self.pasts.items()
+        }
+
+    def _tied(self, weights: Mapping[str, _T], transpose: Callable[[_T], _T]) -> dict[str, _T]:
+        """Give the values of the tensors that follow any of these."""
+        ties = ((copy, name) for copy, name in self.ties.items() if name in weights)
+        return {
+            copy: transpose(weights[name]) if copy in self._transposed else weights[name]
+            for copy, name in ties
+        }
+
+    @cached_property
+    def _transposed(self) -> set[str]:
+        pairs = {copy: (self.arrays[copy], self.arrays[name]) for copy, name in self.ties.items()}
+        square = {copy for copy, (a, _) in pairs.items() if a.shape == a.shape[::-1]}
+        return {
+            copy
+            for copy, (a, b) in pairs.items()
+            if a.shape != b.shape or (a.ndim == 2 and copy in square and not np.array_equal(a, b))
+        }
+
+    def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
+        return super().with_tensors({**self._tied(arrays, np.transpose), **arrays})
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         inputs = self.layout.declare(g, self.declared_batch or "rows")
@@ -216,7 +282,7 @@ class PreparedModel(ImportedModel):
         stored = {
             name: g.input(name, self.precision.get(array.dtype, array.dtype), array.shape)
             for name, array in self.arrays.items()
-            if is_float(array.dtype)
+            if is_float(array.dtype) and name not in self.ties
         }
         unnamed = UnnamedTensors(g, self.model)
         traced = self.trace_declared(g, stored, outputs=[scores], hook=unnamed)[scores]
@@ -228,7 +294,8 @@ class PreparedModel(ImportedModel):
         for name, reason in self._exporters_constants(roles, kernels, provenance).items():
             if (roles[name].missed or not roles[name].reason) and name not in self.slots:
                 roles[name] = replace(roles[name], reason=reason, missed=False)
-        for name, aliases in provenance.parameter_names().items():
+        tied = ((name, (copy,)) for copy, name in self.ties.items())
+        for name, aliases in (*provenance.parameter_names().items(), *tied):
             if name in roles:
                 roles[name] = replace(roles[name], aliases=(*roles[name].aliases, *aliases))
         if all(role.reason for role in roles.values()):

@@ -11,7 +11,7 @@ from onnxtrain import learning
 from onnxtrain.data.targets import Link, labels_in
 from onnxtrain.errors import shortened
 from onnxtrain.graph import Array
-from onnxtrain.learning.losses import stored_parameters
+from onnxtrain.learning.losses import stored_name, stored_parameters
 from onnxtrain.model.metadata import KEY, read_entry, write_entry
 from onnxtrain.model.onnx.prepared import PreparedModel
 
@@ -136,11 +136,10 @@ def record_fit(
     elif labels and len(kept.get("labels") or labels) != len(labels):
         news["labels"] = None
     if loss is not None:
-        name = loss if isinstance(loss, str) else type(loss).__name__
-        if not isinstance(loss, str) and getattr(learning, name, None) is type(loss):
+        if not isinstance(loss, str) and (name := stored_name(loss)):
             news |= about | {"learning_loss": [name, stored_parameters(loss)]}
         else:
-            news |= about | {"own_loss": name}
+            news |= about | {"own_loss": loss if isinstance(loss, str) else type(loss).__name__}
     if kept.keys() <= {"format", "graph", *news}:
         kept = {}  # Nothing older is left, so the digest of the new graph vouches for all.
     if found or news:

@@ -64,11 +64,14 @@ class OnnxSource(Source):
         if classifies and (summed := distribution_in(values, ending)):
             link, wrapped, axis = "softmax", True, summed
         source = cls(batching, link, ending.classes, axis, wrapped)
-        source.notes = review_model(
-            batching, ending, values if link == "identity" else None, classifies
-        )
+        source.notes = source.judge(ending, values, classifies)
         vars(source)["roles"] = source._without_the_ending(roles)
         return source
+
+    def judge(self, ending: Ending, values: Array, classifies: bool) -> tuple[str, ...]:
+        """List the warnings for a model that gave these `values` on its sample."""
+        scores = values if self.link == "identity" else None
+        return review_model(self.batching, ending, scores, classifies)
 
     @classmethod
     def open_loss(cls, model: PreparedModel, name: str, sample: Arrays) -> Self:
@@ -209,6 +212,8 @@ class OnnxSource(Source):
             "model": self.model.original.SerializeToString(),
             "dtype": dtype and dtype.name,
             "constants": self.model.constants,
+            "pasts": self.model.pasts,
+            "ties": self.model.ties,
             "row_axes": dict(self.model.layout.axes),
             **self.save_output(),
         }
@@ -226,6 +231,8 @@ class OnnxSource(Source):
         model = PreparedModel(
             Skeleton.take_from(proto), dtype and np.dtype(dtype), state.get("constants")
         )
+        model.leave_empty(state.get("pasts", {}))
+        model.ties = state.get("ties", {})
         axes = state.get("row_axes", dict.fromkeys(model.declared, 0))
         model.layout = Layout(model.declared, axes)
         return cls.load_output(model, state)

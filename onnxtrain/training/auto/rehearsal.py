@@ -115,7 +115,7 @@ def best_distance(
 
 def knows_nothing(trainer: LocalTrainer, start: TrainState, batches: Batches) -> bool:
     """Tell whether a model has about the same loss for a target on any row, as if untrained."""
-    data = replace(batches.dataset, sample_weight=None)
+    data = replace(batches.dataset, sample_weight=None, counts=None)
     if len(data) < 2 or not 0 < len(data.targets) <= _FEW_ROWS:
         return False
     rows, others = data.order(), np.arange(len(data.targets))

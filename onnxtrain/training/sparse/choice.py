@@ -37,6 +37,8 @@ def sparse_trainer(
     recipe, batches = trainer.recipe, data.train
     if not (IDLE in saved.params if saved else trainer.backend.device.is_cpu):
         return None
+    if batches.dataset.counts is not None:
+        return None  # Its steps weigh batches by their rows.
     if trainer.frozen and data.validation and data.validation.shape.inputs != batches.shape.inputs:
         return None  # Those rows go through another network.
     lookups, skipping = _tables_and_skipping(trainer, schedule, batches)

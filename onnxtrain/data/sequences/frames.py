@@ -1,6 +1,5 @@
 """Targets for CTC: a sequence of labels for each row, which is not aligned to its frames."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -80,6 +79,7 @@ class SequenceCoding(Coding):
     """The model has scores for each frame, and the labels are the numbers of its columns."""
 
     blank: int = 0
+    scheme = "CTC"
 
     @classmethod
     def for_frames(cls, shape: tuple[int, ...], axis: int, blank: int) -> Self:
@@ -136,8 +136,3 @@ def _edit_distances(a: Array, b: Array) -> Array:
         costs = np.minimum.accumulate(costs - ramp, axis=1) + ramp  # Insertions.
         to_prefixes = np.where(labels == IGNORED, to_prefixes, costs)
     return np.asarray(to_prefixes[np.arange(len(b)), (b != IGNORED).sum(1)])
-
-
-def load_coding(saved: Mapping[str, Any]) -> Coding:
-    """Rebuild a coding of either kind from its fields."""
-    return (SequenceCoding if "blank" in saved else Coding)(**saved)

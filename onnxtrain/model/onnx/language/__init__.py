@@ -1,0 +1,1 @@
+"""Causal language models, as they are exported."""
