@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         TweedieLearningLoss,
     )
     from onnxtrain.model.inspection import inspect_model
+    from onnxtrain.model.lora import LoRA
 
 __version__ = "0.1.0"
 
@@ -62,6 +63,7 @@ __all__ = [
     "LearningRateAdam",
     "LearningRateSGD",
     "LearningRateSGDNesterov",
+    "LoRA",
     "LossCurveDisplay",
     "NegLogLearningLoss",
     "NoLearningPenalty",
@@ -84,6 +86,7 @@ __all__ = [
 _HOMES = (
     "graph",
     "learning",
+    "model.lora",
     "model.inspection",
     "estimator.estimators",
     "estimator.pipeline",

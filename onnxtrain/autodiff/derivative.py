@@ -9,8 +9,8 @@ from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.errors import listed
 from onnxtrain.graph import Value
 from onnxtrain.graph.importer.domains.microsoft import YIELD
-from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike
+from onnxtrain.graph.io.save import save_model
 
 
 class DerivativeOptions(enum.IntFlag):

@@ -142,7 +142,7 @@ class OrtGradientForwardBackward:
         weights = self._checked_weights().items()
         read = {name: w if isinstance(w, np.ndarray) else w.numpy() for name, w in weights}
         arrays = {name: np.asarray(w, self._initial[name].dtype) for name, w in read.items()}
-        return self._model.with_tensors(arrays)
+        return self._model.with_tensors(arrays).whole()
 
     def _input_feeds(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         _check_count("a tensor", self.input_names, inputs)

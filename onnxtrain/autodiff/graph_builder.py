@@ -7,8 +7,8 @@ import onnx
 from onnxtrain.autodiff.retraced import Names, Retraced, as_names, gradient_name
 from onnxtrain.errors import listed
 from onnxtrain.graph import ops_behind
-from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike, load_model
+from onnxtrain.graph.io.save import save_model
 
 
 class GradientGraphBuilder:

@@ -8,6 +8,7 @@ import onnx
 
 from onnxtrain.cli.messages import say
 from onnxtrain.data.targets import Link
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.metadata import FORMAT, KEY, digest, read_entry, write_entry
 
@@ -41,8 +42,8 @@ class Record:
         return BaseLearningLoss.select(name, **parameters)
 
     @classmethod
-    def read(cls, model: onnx.ModelProto, path: str) -> Self:
-        if (saved := read_entry(model)) is None:
+    def read(cls, model: Skeleton, path: str) -> Self:
+        if (saved := read_entry(model.proto)) is None:
             raise ValueError(f"{path}: its metadata entry {KEY!r} is damaged.")
         if saved.get("format", FORMAT) > FORMAT:
             raise ValueError(f"{path} was saved by a newer onnxtrain. Upgrade to use it.")
@@ -62,5 +63,5 @@ class Record:
         recorded = {name: value for name, value in self.constant_inputs.items() if name in inputs}
         return recorded | dict(given)
 
-    def write(self, model: onnx.ModelProto) -> None:
+    def write(self, model: Skeleton) -> None:
         write_entry(model, asdict(self))

@@ -16,7 +16,7 @@ from onnxtrain.estimator.estimators import OrtGradientForwardBackwardOptimizer a
 from onnxtrain.estimator.outputs.frames import frame_coding
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array
-from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.load import load_skeleton
 from onnxtrain.graph.values import look_past
 from onnxtrain.learning import CTCLearningLoss
 from onnxtrain.model.metadata import revise_entry
@@ -46,8 +46,8 @@ class SavedModel:
     @classmethod
     def open(cls, arguments: Namespace, task: str | None = None) -> Self:
         """Open the command's model. `task` is the one that a loss implies."""
-        proto = load_model(arguments.model)
-        record = Record.read(proto, arguments.model)
+        proto = (skeleton := load_skeleton(arguments.model)).proto
+        record = Record.read(skeleton, arguments.model)
         if record.labels:  # The estimator gets their positions, and must not take those for them.
             revise_entry(proto, labels=None)
         constants = record.constants_for(proto, arguments.constant_inputs)
@@ -58,7 +58,7 @@ class SavedModel:
         if new_head or (task, output) != (record.task, record.output):
             labels = record.labels if task == record.task and not new_head else None
             record = Record(task, record.features, record.targets, labels, output=output)
-        prepared = PreparedModel(proto, dtype and np.dtype(dtype), constants)
+        prepared = PreparedModel(skeleton, dtype and np.dtype(dtype), constants)
         return cls(prepared, replace(record, constant_inputs=constants), new_head)
 
     @cached_property
@@ -152,4 +152,4 @@ class SavedModel:
         refuse_ctc(parameters.get("learning_loss", self.record.loss))
         kind = {CLASSIFICATION: OrtClassifier, REGRESSION: OrtRegressor, None: Estimator}[self.task]
         parameters |= {"output": self.record.output, "constant_inputs": self.record.constant_inputs}
-        return Settings.of(kind(self.prepared.original, **parameters))
+        return Settings.of(kind(self.prepared.skeleton, **parameters))

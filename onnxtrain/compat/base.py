@@ -21,8 +21,8 @@ from onnxtrain.data.inputs import check_values
 from onnxtrain.data.split import Split
 from onnxtrain.data.tables import BatchShape
 from onnxtrain.graph import Array, Arrays, ops_behind, to_model
-from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike, load_model
+from onnxtrain.graph.io.save import save_model
 from onnxtrain.learning import BaseLearningRate
 from onnxtrain.learning.base import check_choice, check_number
 from onnxtrain.model.metadata import revise_entry
@@ -192,7 +192,7 @@ class BaseOptimizer(BaseEstimator):
         """
         self._require_weights()
         target = PreparedModel.open(self.model_onnx if model is None else model)
-        result = target.with_tensors(fitting(self._weights, target.arrays))
+        result = target.with_tensors(fitting(self._weights, target.arrays)).whole()
         leave_training_mode(result, {})
         revise_entry(result, learning_loss=None, own_loss=None)  # They were of an earlier fit.
         return result

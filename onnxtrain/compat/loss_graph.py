@@ -18,8 +18,8 @@ from onnxtrain.data.targets import TARGET, check_rows, read_target
 from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.graph import Array, Builder, Tensors, Value
-from onnxtrain.graph.io.export import save_model
 from onnxtrain.graph.io.load import ModelLike
+from onnxtrain.graph.io.save import save_model
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.graph.values import is_float
 from onnxtrain.learning import BaseLearningLoss, BaseLearningRate, NoLearningPenalty

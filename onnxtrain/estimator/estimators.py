@@ -30,6 +30,7 @@ from onnxtrain.estimator.sources import FitData
 from onnxtrain.estimator.stream.survey import survey
 from onnxtrain.graph import Array
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
+from onnxtrain.model.lora import LoRA
 from onnxtrain.model.selection import Selection
 from onnxtrain.model.sklearn.solver import note_on_ignored
 from onnxtrain.runtime import Backend, Device
@@ -139,6 +140,12 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         The name of a scikit-learn scorer, or a function ``(estimator, X, y)`` whose result is
         higher for a better model. It is computed on the validation rows after each epoch, and
         early stopping then follows it.
+    adapter : LoRA or None, default=None
+        Trains a low-rank update of an ONNX model's linear layers, and any new head. Other weights
+        train only if `weights_to_train` names them.
+    train_quantized : bool, default=False
+        Whether an ONNX model's quantized weights train too, as float copies that are rounded in
+        each step and saved as integers. Gradients pass through their layers either way.
 
     Attributes
     ----------
@@ -196,6 +203,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         loss_weights: Mapping[str, float] | None = None,
         accumulate_steps: int = 1,
         scoring: str | Callable[..., float] | None = None,
+        adapter: LoRA | None = None,
+        train_quantized: bool = False,
     ) -> None:
         self.model = model
         self.weights_to_train = weights_to_train
@@ -227,6 +236,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         self.loss_weights = loss_weights
         self.accumulate_steps = accumulate_steps
         self.scoring = scoring
+        self.adapter = adapter
+        self.train_quantized = train_quantized
 
     # Training
 
@@ -392,6 +403,21 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         ``onnxtrain`` records a frame's column names, and a loss that the graph does not imply.
         """
         return replace(self._fitted_model, schema=self._input_schema()).to_onnx()
+
+    def save_trained_onnx(
+        self, path: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Write the model that `get_trained_onnx` gives. A failure leaves any earlier file whole.
+
+        Parameters
+        ----------
+        path : path
+            A model over 2 GB gets its weights in a second file, ``<path>.data``.
+        adapter : path, optional
+            Keeps what LoRA has learned out of the model, and writes it to this ``.onnx_adapter``
+            file for onnxruntime's LoraAdapter.
+        """
+        replace(self._fitted_model, schema=self._input_schema()).write(path, adapter)
 
     def get_trained_sklearn(self) -> Any:
         """Make a new, fitted scikit-learn model or pipeline with the trained weights."""

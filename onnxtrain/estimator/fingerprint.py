@@ -17,6 +17,7 @@ from onnxtrain.data.tables import BatchShape, Dataset, Rows, row_bytes, slices
 from onnxtrain.errors import warn
 from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.graph import Body, Builder, Value
+from onnxtrain.graph.io.serialization import Serialized
 from onnxtrain.learning import BaseLearningRate, LearningRateAdam, NegLogLearningLoss
 from onnxtrain.learning.groups import Groups
 from onnxtrain.training.auto.schedule import AutoRate
@@ -183,6 +184,9 @@ def _chunks(item: Any, within: tuple[int, ...] = ()) -> Iterator[Any]:
         item = item.item()
     if isinstance(item, bytes):
         yield from (b"%d:" % len(item), item)
+    elif isinstance(item, Serialized):
+        yield b"%d:" % item.n_bytes
+        yield from item
     elif isinstance(item, str | int | float | None):
         yield f"{item!r};".encode()
     elif isinstance(item, np.ndarray) and item.dtype != object:

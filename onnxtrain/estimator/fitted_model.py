@@ -1,5 +1,6 @@
 """A model with its objective and its state of training: what a fit starts from and returns."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,6 +21,7 @@ from onnxtrain.estimator.outputs.output import FileLoss, Output, is_paired, netw
 from onnxtrain.estimator.outputs.reading import Reader
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Array, Shape
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
@@ -32,6 +34,7 @@ from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.language.source import LanguageSource
 from onnxtrain.model.onnx.recorded import record_columns_only, record_fit
 from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.saving import save_trained
 from onnxtrain.model.sklearn.objectives import DataScale
 from onnxtrain.model.sklearn.source import SklearnSource
 from onnxtrain.model.source import Source
@@ -45,7 +48,7 @@ from onnxtrain.training.state import TrainState
 from onnxtrain.training.step import Recipe
 
 #: The version of what `FittedModel.save` gives. A change needs a migration in `load`.
-FORMAT = 3
+FORMAT = 4
 _SOURCES: dict[str, type[Source]] = {
     "onnx": OnnxSource,
     "joint": JointSource,
@@ -136,7 +139,14 @@ class FittedModel:
         return self.recipe.objective.mixing(self.network, self.batch_shape("rows"))
 
     def to_onnx(self) -> onnx.ModelProto:
-        """Make the trained ONNX model, with a record of its loss, its labels and its columns."""
+        return self._with_record(self.source.to_skeleton(self.state.params)).whole()
+
+    def write(self, path: str | os.PathLike[str], adapter: str | os.PathLike[str] | None) -> None:
+        """Save the trained ONNX model, and LoRA's factors apart if there is a path for them."""
+        save_trained(self.source, self.state.params, self._with_record, path, adapter)
+
+    def _with_record(self, model: Skeleton) -> Skeleton:
+        """Note the loss, the labels and the columns in the trained model."""
         names = list(self.schema.attributes.get("feature_names_in_", ()))
         inputs = list(self.source.inputs)
         shapes = [self.row_shapes[name] for name in inputs]
@@ -145,11 +155,9 @@ class FittedModel:
             len(shapes) == 1 and np.prod(np.array(shapes[0])) == len(names) and names != inputs
         )
         named = is_matrix and isinstance(self.source, OnnxSource)
-        return self.recorded_in(self.source.to_onnx(self.state.params), names if named else None)
+        return self.recorded_in(model, names if named else None)
 
-    def recorded_in(
-        self, model: onnx.ModelProto, features: list[str] | None = None
-    ) -> onnx.ModelProto:
+    def recorded_in(self, model: Skeleton, features: list[str] | None = None) -> Skeleton:
         """Note in `model`, which ends as this one does, what training it again needs to know."""
         if self.outputs[0].name is not None or self.output.is_loss:
             record_columns_only(model, features)

@@ -26,6 +26,7 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.objectives import is_implied
 from onnxtrain.graph import Builder, to_model
 from onnxtrain.graph.io.editor import claim
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.onnx.recorded import record_fit
 from onnxtrain.model.onnx.source import OnnxSource
@@ -65,7 +66,8 @@ def to_onnx(pipeline: Any, X: Any) -> onnx.ModelProto:
             "A pipeline cannot be joined to a model that has constant_inputs, or its rows on "
             "another axis than the first. Save the model alone, with get_trained_onnx."
         )
-    proto = model.recorded_in(source.to_onnx_after(steps, columns, model.state.params))
+    proto = source.to_onnx_after(steps, columns, model.state.params)
+    model.recorded_in(Skeleton(proto))
     front = Pipeline(convertible(steps))
     inputs = declare_inputs([front[0]], columns, source.dtype)
     check_features(run_skl2onnx(front, inputs), steps, X, columns)
@@ -96,7 +98,7 @@ def _compose(model: Any, X: Any) -> onnx.ModelProto:
     proto = to_model(g, inputs, outputs, name=type(wrapper).__name__)
     record_columns(proto, model, columns)
     if not is_classifier(model):
-        record_fit(proto, classifies=False, loss=_loss_of(wrapper))
+        record_fit(Skeleton(proto), classifies=False, loss=_loss_of(wrapper))
     check_predictions(proto, model, X, columns)
     return proto
 

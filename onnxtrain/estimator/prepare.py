@@ -27,7 +27,6 @@ from onnxtrain.estimator.outputs.opening import (
     open_model,
     readers_of,
     refuse_weights,
-    weights_of,
 )
 from onnxtrain.estimator.outputs.output import Output, is_paired, key, network_of
 from onnxtrain.estimator.outputs.reading import about, classes_for, dataset_of, read_all, weighted
@@ -38,7 +37,7 @@ from onnxtrain.graph import Array
 from onnxtrain.learning import ContrastiveLearningLoss
 from onnxtrain.learning.groups import Groups, Rules
 from onnxtrain.model.network import Network
-from onnxtrain.model.selection import group_weights, selection_notes
+from onnxtrain.model.selection import group_weights
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count, residual_scale
 from onnxtrain.model.sklearn.source import is_fitted
 from onnxtrain.model.source import Source
@@ -175,9 +174,9 @@ def _choose_network(
 ) -> tuple[Source, Network]:
     """Select the weights to train. A new selection starts from all earlier results."""
     source, codings = joined(parts), {name: part.coding for name, part in parts.items()}
-    trained = weights_of(source, settings.weights_to_train)
+    trained = source.select(settings.weights_to_train)
     if previous is None:
-        for note in selection_notes(source.roles, settings.weights_to_train):
+        for note in source.selection_notes(settings.weights_to_train):
             warn(note)
     elif all(codings[o.name] is o.coding for o in previous.outputs):  # Or else it was extended.
         before = previous.network

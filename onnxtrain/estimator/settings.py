@@ -19,6 +19,7 @@ from onnxtrain.estimator.tasks import is_auto, is_onnx
 from onnxtrain.graph import DType
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.learning.base import check_choice, check_number
+from onnxtrain.model.lora import LoRA, check_adapter
 from onnxtrain.model.selection import Selection
 from onnxtrain.model.sklearn.objectives import split_pipeline
 from onnxtrain.runtime import Backend, Device
@@ -75,6 +76,8 @@ class Settings:
     accumulate_steps: int
     #: A scikit-learn scorer.
     scoring: Callable[..., float] | None
+    adapter: LoRA | None
+    train_quantized: bool
 
     @classmethod
     def of(cls, estimator: Any, partial: bool = False) -> Self:
@@ -161,7 +164,8 @@ def _check_parameters(estimator: Any) -> None:
     if estimator.n_threads not in (None, -1):
         check_number(estimator, "n_threads", 1, integer=True)
     check_number(estimator, "validation_fraction", 0, 1, above=True)
-    for name in ("shuffle", "early_stopping", "warm_start", "reinitialize", "train_mode"):
+    flags = "shuffle early_stopping warm_start reinitialize train_mode train_quantized"
+    for name in flags.split():
         if not isinstance(flag := getattr(estimator, name), bool | np.bool_):
             raise TypeError(f"{name} must be True or False, not {shortened(repr(flag))}.")
     if not (is_auto(jit := estimator.jit) or isinstance(jit, bool | np.bool_)):
@@ -185,9 +189,14 @@ def _check_parameters(estimator: Any) -> None:
             raise ValueError(f"loss_weights[{name!r}] must be a number from 0 up, not {weight!r}.")
     if estimator.head in ("replace", "append") and not is_onnx(model):
         raise ValueError("head applies to ONNX models only, but for 'extend'. Leave it at None.")
-    for name in ("output", "constant_inputs"):
+    for name in ("output", "constant_inputs", "adapter"):
         if getattr(estimator, name) is not None and not is_onnx(model):
             raise ValueError(f"{name} applies to ONNX models only. Leave it at None.")
+    if estimator.train_quantized and not is_onnx(model):
+        raise ValueError("train_quantized applies to ONNX models only. Leave it at False.")
+    check_adapter(estimator.adapter)
+    if estimator.adapter is not None and estimator.reinitialize:
+        raise ValueError("An adapter starts from the model's weights, so leave reinitialize off.")
 
 
 def _loss(parameter: Any) -> BaseLearningLoss | None:

@@ -49,8 +49,7 @@ from onnxtrain.estimator.outputs.tokens import load_tokens, open_tokens, reads_t
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
-from onnxtrain.graph.io.load import load_model
-from onnxtrain.graph.io.protos import digest_of
+from onnxtrain.graph.io.load import load_skeleton
 from onnxtrain.learning import BaseLearningLoss, CTCLearningLoss, NegLogLearningLoss
 from onnxtrain.learning.losses import reads_logarithm
 from onnxtrain.learning.next_token import NextTokenLoss
@@ -232,10 +231,10 @@ def _fit_steps(steps: Steps, name: str | None, X: Any, y: Array) -> tuple[Steps,
 
 def load_onnx(settings: Settings, X: Any) -> Loaded:
     """Make a private copy of an ONNX model, and match `X` to its inputs."""
-    proto = load_model(settings.model)
-    digest = None if isinstance(settings.model, onnx.ModelProto) else digest_of(proto)
+    skeleton = load_skeleton(settings.model)
+    digest = None if isinstance(settings.model, onnx.ModelProto) else skeleton.digest()
     given = inputs.field_names(X) or ()
-    model = PreparedModel.adopt(proto, settings.dtype, settings.constant_inputs, given)
+    model = PreparedModel.adopt(skeleton, settings.dtype, settings.constant_inputs, given)
     schema = InputSchema(settings.owner, vocabularies=find_vocabularies(model))
     if len(model.inputs) == 1 and not settings.reinitialize:
         check_feature_order(model.skeleton.proto, inputs.column_names(X))

@@ -9,7 +9,8 @@ from sklearn.base import is_classifier
 
 from onnxtrain.errors import OnnxTrainError
 from onnxtrain.estimator.outputs.output import is_paired
-from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.load import load_skeleton
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.learning import BaseLearningLoss, HingeLearningLoss, NegLogLearningLoss
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.recorded import Recorded
@@ -20,7 +21,7 @@ _endings: dict[Hashable, bool] = {}
 
 
 def is_onnx(model: object) -> bool:
-    return isinstance(model, onnx.ModelProto | bytes | str | os.PathLike)
+    return isinstance(model, onnx.ModelProto | Skeleton | bytes | str | os.PathLike)
 
 
 def _named_loss(learning_loss: Any) -> BaseLearningLoss | None:
@@ -57,7 +58,7 @@ def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
         if (key := (_structure(model), output)) not in _endings:
             if len(_endings) > 64:
                 _endings.clear()
-            prepared = PreparedModel(load_model(model))
+            prepared = PreparedModel(load_skeleton(model))
             found = Recorded.find(prepared, output) or prepared.ending(output, classifies=True)
             _endings[key] = found.classifies
         return _endings[key]
@@ -66,6 +67,7 @@ def guess_classifies(model: Any, learning_loss: Any, output: Any) -> bool:
 
 
 def _structure(model: Any) -> Hashable:
+    model = model.proto if isinstance(model, Skeleton) else model
     if isinstance(model, onnx.ModelProto):
         nodes = tuple((n.op_type, *n.input, *n.output) for n in model.graph.node)
         notes = (entry.value for entry in model.metadata_props)

@@ -19,8 +19,9 @@ from onnxtrain.estimator.outputs.reading import read_all
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData, Opened, record_for, with_new_labels
 from onnxtrain.estimator.tasks import is_onnx
-from onnxtrain.graph.io.load import load_model
-from onnxtrain.graph.io.protos import digest_of
+from onnxtrain.graph.io.load import load_skeleton
+from onnxtrain.graph.io.skeleton import Skeleton
+from onnxtrain.model.lora import describe_adapter
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.sklearn.objectives import split_pipeline, working_steps
 from onnxtrain.model.sklearn.searches import SEARCHES
@@ -84,6 +85,8 @@ def identity_of(settings: Settings) -> dict[str, Any]:
         "head": settings.head,
         "dtype": settings.dtype and settings.dtype.name,
         "constant_inputs": constants or None,
+        "adapter": describe_adapter(settings.adapter),
+        "train_quantized": bool(settings.train_quantized) or None,
     }
 
 
@@ -106,10 +109,8 @@ def _is_result_of(previous: FittedModel, now: Identity) -> bool:
     """Tell whether the trained model was saved over its file. A cluster gets that as bytes."""
     if not isinstance(now.model, bytes | str | os.PathLike):
         return False
-    source = previous.source
-    return isinstance(source, OnnxSource) and now["content"] == _content(
-        source.to_onnx(previous.state.params)
-    )
+    source, params = previous.source, previous.state.params
+    return isinstance(source, OnnxSource) and now["content"] == source.to_skeleton(params).digest()
 
 
 def _content(model: Any) -> str:
@@ -118,7 +119,9 @@ def _content(model: Any) -> str:
         return ""
     if not is_onnx(model):
         return _digest(_sklearn_parts(model))
-    return digest_of(model if isinstance(model, onnx.ModelProto) else load_model(model))
+    return (
+        Skeleton(model) if isinstance(model, onnx.ModelProto) else load_skeleton(model)
+    ).digest()
 
 
 def _sklearn_parts(model: Any) -> Iterator[bytes]:
@@ -143,6 +146,8 @@ def _outline(model: Any, predictor: Any) -> Any:
         return architecture(model), _digest(parts)
     if isinstance(model, bytes):
         return _digest([model])
+    if isinstance(model, Skeleton):
+        model = model.proto
     nodes = model.graph.node
     parts = [f"{node.op_type}{list(node.output)}".encode() for node in nodes]
     lists = (attribute.floats for node in nodes for attribute in node.attribute)

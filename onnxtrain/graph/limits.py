@@ -4,7 +4,7 @@ import math
 
 from onnxtrain.graph.values import Value
 
-#: Protobuf's own limit. It counts external data too, which is read into the model.
+#: Protobuf's own limit. A larger model must have its large initializers as external data.
 MAX_MODEL_BYTES = 2**31 - 1
 #: Of any one tensor, for inputs of the declared shapes. An unknown size counts as 1.
 MAX_TENSOR_BYTES = 2**32

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
@@ -110,7 +111,7 @@ class ModelReport:
 
 
 def inspect_model(
-    model: ModelLike,
+    model: ModelLike | Skeleton,
     weights_to_train: Selection = None,
     output: str | None = None,
     constant_inputs: Mapping[str, ArrayLike] | None = None,
@@ -145,7 +146,7 @@ def inspect_model(
 def _report(
     prepared: PreparedModel, weights_to_train: Selection, output: str | None
 ) -> ModelReport:
-    proto, names = prepared.original, {*prepared.inputs, *prepared.constants}
+    proto, names = prepared.skeleton.proto, {*prepared.inputs, *prepared.constants}
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in names}
     outputs = {y.name: _type(y.type) for y in proto.graph.output}
     losses = loss_outputs(name for name in outputs if output in (None, name))

@@ -7,6 +7,9 @@ from typing import Any
 
 import onnx
 
+from onnxtrain.graph.io.serialization import Serialized
+from onnxtrain.graph.io.skeleton import Skeleton
+
 KEY = "onnxtrain"
 #: Raised when an older reader would misread an entry. It skips items that it does not know.
 FORMAT = 1
@@ -24,12 +27,12 @@ def read_entry(model: onnx.ModelProto) -> dict[str, Any] | None:
         return None
 
 
-def write_entry(model: onnx.ModelProto, items: Mapping[str, Any]) -> None:
-    entries = {entry.key: entry.value for entry in model.metadata_props}
+def write_entry(model: Skeleton, items: Mapping[str, Any]) -> None:
+    entries = {entry.key: entry.value for entry in model.proto.metadata_props}
     # Release 0.1.0 left the loss as it was through any training in Python, and wrote no such mark.
     mark = {"loss_is_current": True} if items.get("learning_loss") else {}
     entries[KEY] = json.dumps({"format": FORMAT, "graph": digest(model), **items, **mark})
-    onnx.helper.set_model_props(model, entries)
+    onnx.helper.set_model_props(model.proto, entries)
 
 
 def revise_entry(model: onnx.ModelProto, **changes: Any) -> None:
@@ -40,15 +43,18 @@ def revise_entry(model: onnx.ModelProto, **changes: Any) -> None:
             entry.value = json.dumps({key: changes.get(key, item) for key, item in items.items()})
 
 
-def digest(model: onnx.ModelProto) -> str:
+def digest(model: Skeleton) -> str:
     """Metadata outlives edits and further training in Python, which may make the entry untrue."""
-    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
+    found = hashlib.sha256()
+    for piece in Serialized.of(model.proto.graph, model.weights):
+        found.update(piece)
+    return found.hexdigest()
 
 
 def record_features(model: onnx.ModelProto, names: Sequence[str]) -> None:
     """Note the columns that the model takes, in order, in place of any that it took before."""
     if (items := read_entry(model) or {}) or names:
-        write_entry(model, items | {"features": list(names)})
+        write_entry(Skeleton(model), items | {"features": list(names)})
 
 
 def check_feature_order(model: onnx.ModelProto, names: Sequence[Any] | None) -> None:

@@ -1,5 +1,6 @@
 """The user's model, opened for training."""
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -11,9 +12,12 @@ from onnxtrain.data.inputs import Columns, InputSchema, Steps, read_inputs, read
 from onnxtrain.data.tables import Rows, RowType
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.graph import Array, Arrays, Builder, DType, Tensors, Value
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.rows import Mixing
 from onnxtrain.model.network import SCORES, Forward, FrozenPart, Network, Parameter, TrainMode
+from onnxtrain.model.onnx.edits.lora.record import Adaptation
 from onnxtrain.model.roles import Role
+from onnxtrain.model.selection import Selection, select_weights, selection_notes
 from onnxtrain.runtime import Backend
 
 
@@ -39,6 +43,8 @@ class Source(ABC):
     group: int = 1
     #: Warnings about what was inferred when the model was opened.
     notes: tuple[str, ...] = ()
+    #: What LoRA has added to the model, if anything.
+    adaptation: Adaptation | None = None
 
     @abstractmethod
     def forward(
@@ -53,6 +59,14 @@ class Source(ABC):
     @abstractmethod
     def to_onnx(self, params: Arrays) -> onnx.ModelProto:
         """Make a new ONNX model with these weights."""
+
+    def to_skeleton(self, params: Arrays) -> Skeleton:
+        """Do as `to_onnx` does, for a model of any size."""
+        return Skeleton(self.to_onnx(params))
+
+    def to_base_and_adapter(self, params: Arrays) -> tuple[Skeleton, dict[str, Array]]:
+        """Do as `to_skeleton` does, but leave LoRA's factors out, and give them apart."""
+        raise ValueError("There is no adapter to save. Fit with adapter=LoRA().")
 
     @abstractmethod
     def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
@@ -109,6 +123,20 @@ class Source(ABC):
         running = (n for n, role in roles.items() if role.kind == "statistic" and n not in params)
         statistics = parameters(running)
         return Network(forward, self.dtype, params, statistics, train_mode, self.mixing, self.group)
+
+    def select(self, selection: Selection) -> list[str]:
+        """List the weights that ``weights_to_train=selection`` stands for, and those of LoRA."""
+        lora = self.adaptation or Adaptation([], [])
+        chosen, factors = {*lora.factors, *lora.head}, set(lora.factors)
+        # A number of last layers is counted from each output.
+        parts = self.parts.values() if isinstance(selection, numbers.Integral) else [self]
+        for part in parts if selection is not None or not chosen else ():
+            own = {name: role for name, role in part.roles.items() if name not in factors}
+            chosen |= set(select_weights(own, selection))
+        return [name for name in self.roles if name in chosen]
+
+    def selection_notes(self, selection: Selection) -> list[str]:
+        return [] if self.adaptation else selection_notes(self.roles, selection)
 
     @property
     def kernels(self) -> dict[str, tuple[int, ...]]:

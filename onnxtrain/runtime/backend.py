@@ -41,7 +41,9 @@ class Backend:
         program = compiled or compile_step(tuned, self.device, self.n_threads)
         return replace(program, assumptions=step.g.assumptions)
 
-    def compile(self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float) -> Session:
+    def compile(
+        self, g: Builder, inputs: Tensors, outputs: Tensors, seconds: float, as_file: bool = False
+    ) -> Session:
         """Compile a graph without a state, whose run takes about `seconds` on one thread."""
         threads = choose_threads(self.n_threads, seconds)
-        return Session.compile(g, inputs, outputs, self.device, threads)
+        return Session.compile(g, inputs, outputs, self.device, threads, as_file=as_file)

@@ -108,7 +108,7 @@ class Stateful:
         target = self.spare()
         bindings = self._bindings.setdefault(session.native, {})
         if (binding := bindings.get((self.current, target))) is None:
-            binding = session.native.io_binding()
+            binding = session.binding()
             bind_inputs(binding, self.current.values)
             for name, value in target.values.items():
                 binding.bind_ortvalue_output(next_name(name), value)

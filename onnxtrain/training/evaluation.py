@@ -130,7 +130,7 @@ class Predictor:
         inputs, _ = BatchShape("rows", types).declare(g := Builder())
         params = {name: g.constant(w) for name, w in self.source.as_stored(trained).items()}
         outputs = {"onnxtrain.scores": self.network.forward(g, inputs, params, None)[SCORES]}
-        return backend.compile(g, inputs, outputs, seconds)
+        return backend.compile(g, inputs, outputs, seconds, as_file=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Predictor, (self.source, self.coding, self.params, self.typical, self.decides)

@@ -89,7 +89,7 @@ def test_the_checkpoint_stays_until_the_model_is_written(succeed, fail, monkeypa
     succeed(f"{FIT} -o expected.onnx")
     line = f"{FIT} -o out.onnx --checkpoint saved"
     with monkeypatch.context() as patch:
-        patch.setattr("onnxtrain.cli.commands.fit.atomic_write", full_disk)
+        patch.setattr("onnxtrain.graph.io.save.atomic_write", full_disk)
         assert "No space left" in fail(line)
     assert len(list(Path("saved").iterdir())) == 1
     succeed(line)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from onnxtrain import OrtRegressor
-from onnxtrain.graph.io.protos import copy_model, digest_of
+from onnxtrain.graph.io.protos import copy_model
 from onnxtrain.graph.io.skeleton import Skeleton
 from tests.support import parse, run
 
@@ -41,6 +41,7 @@ def test_a_skeleton_is_small_and_gives_back_the_same_bytes():
     assert set(skeleton.weights) == {"u", "v", "w"}
     assert skeleton.proto.ByteSize() < 2000
     assert skeleton.whole().SerializeToString() == model.SerializeToString()
+    assert b"".join(skeleton.serialized()) == model.SerializeToString()
 
 
 @pytest.mark.parametrize("odd", [None, "graph", "tensor"])
@@ -50,7 +51,11 @@ def test_a_digest_in_pieces_is_that_of_the_whole(odd):
         (graph if odd == "graph" else graph.initializer[1]).MergeFromString(UNKNOWN_FIELD)
     opsets = str([("", model.opset_import[0].version)]).encode()
     whole = hashlib.sha256(opsets + graph.SerializeToString(deterministic=True))
-    assert digest_of(model) == whole.hexdigest()
+    assert (
+        Skeleton(model).digest()
+        == Skeleton.take_from(copy_model(model)).digest()
+        == whole.hexdigest()
+    )
 
 
 @pytest.mark.parametrize("head", [None, "replace"])

@@ -26,6 +26,7 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.monitoring.monitor import Monitor
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
+from onnxtrain.graph.io.save import save_model
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.learning.losses import stored_parameters
 
@@ -75,11 +76,10 @@ def run(arguments: Namespace) -> None:
         del start  # It holds a copy of the model.
     outcome = _train(settings, training, held_out)
     fitted, state = outcome.model, outcome.model.state
-    trained = fitted.source.to_onnx(state.params)
+    trained = fitted.source.to_skeleton(state.params)
     record = _record(job, fitted)
     record.write(trained)
-    with atomic_write(arguments.output) as file:
-        file.write(trained.SerializeToString())
+    save_model(trained, arguments.output)
     outcome.close()  # Until now, the checkpoint was all that a failure would have left.
 
     epochs, rows = counted(state.epoch, "epoch"), counted(len(training.y), "row")

@@ -6,15 +6,15 @@ from argparse import Namespace
 from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.messages import listed
 from onnxtrain.cli.record import Record
-from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.load import load_skeleton
 from onnxtrain.model.inspection import inspect_model
 
 
 def run(arguments: Namespace) -> None:
-    model = load_model(arguments.model)
+    model = load_skeleton(arguments.model)
     record = Record.read(model, arguments.model)
     output = arguments.output_tensor or record.output
-    constants = record.constants_for(model, arguments.constant_inputs)
+    constants = record.constants_for(model.proto, arguments.constant_inputs)
     print(inspect_model(model, selection(arguments.weights_to_train), output, constants))
     if record.task is not None or record.features:
         print(f"\nFitted for {record.task}" if record.task else "\nFitted on")

@@ -62,7 +62,7 @@ def _check_has_probabilities(model: SavedModel) -> None:
         raise ValueError(
             "--probabilities needs a classifier. If this model is one, pass --task classification."
         )
-    if not gives_probabilities(model.prepared.original, model.record.loss):
+    if not gives_probabilities(model.prepared.skeleton, model.record.loss):
         raise ValueError(f"A model trained with {model.record.loss} gives no probabilities.")
 
 

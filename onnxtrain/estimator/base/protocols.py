@@ -99,6 +99,7 @@ def _with_nested(name: str, owner: Any, params: Mapping[str, Any]) -> Any:
 
 _EXAMPLES = {
     "model": "a scikit-learn estimator",
+    "adapter": "an instance such as LoRA()",
     "learning_loss": "an instance such as HuberLearningLoss()",
     "learning_penalty": "an instance such as ElasticLearningPenalty()",
     "learning_rate": "an instance such as LearningRateAdam()",

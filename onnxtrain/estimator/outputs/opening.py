@@ -1,6 +1,5 @@
 """Open the estimator's `model` for a first fit, with each output that y is about."""
 
-import numbers
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias, cast
@@ -31,7 +30,7 @@ from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
-from onnxtrain.model.selection import Selection, draw_weights, select_weights
+from onnxtrain.model.selection import draw_weights
 from onnxtrain.model.source import Source
 
 #: The model up to each trained output, by its key in y. A plain y has the key None.
@@ -59,12 +58,16 @@ def open_model(settings: Settings, data: FitData, rng: np.random.Generator) -> P
 def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Generator) -> Parts:
     if settings.extends:
         parts = {None: with_new_labels(settings, parts[None], classes, settings.output, {})}
-    if not settings.reinitialize:
+    source = opened = joined(parts)
+    if settings.adapter and isinstance(source, OnnxSource):
+        source = source.with_lora(settings.adapter, bool(settings.head or settings.extends), rng)
+    if settings.reinitialize:
+        trained = {name: source.arrays[name] for name in source.select(settings.weights_to_train)}
+        source = source.with_params(draw_weights(trained, source.roles, rng))
+        parts = {name: replace(part, fresh=True) for name, part in parts.items()}
+    if source is opened:
         return parts
-    source = joined(parts)
-    trained = {name: source.arrays[name] for name in weights_of(source, settings.weights_to_train)}
-    drawn = source.with_params(draw_weights(trained, source.roles, rng)).parts
-    return {name: replace(part, source=drawn[name], fresh=True) for name, part in parts.items()}
+    return {name: replace(part, source=source.parts[name]) for name, part in parts.items()}
 
 
 def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
@@ -192,14 +195,6 @@ def joined(parts: Parts) -> Source:
 
 def readers_of(parts: Parts) -> dict[str | None, Reader]:
     return {name: Reader(p.source, p.schema, p.coding, p.loss) for name, p in parts.items()}
-
-
-def weights_of(source: Source, selection: Selection) -> list[str]:
-    """Select the weights to train. A number of last layers is counted from each output."""
-    if not isinstance(selection, numbers.Integral):
-        return select_weights(source.roles, selection)
-    chosen = {n for part in source.parts.values() for n in select_weights(part.roles, selection)}
-    return [name for name in source.roles if name in chosen]
 
 
 def refuse_weights(source: Source) -> None:

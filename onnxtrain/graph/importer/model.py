@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxtrain.errors import UnsupportedModelError, listed, shortened
@@ -25,7 +26,7 @@ class ImportedModel:
     Parameters
     ----------
     original : ModelProto or Skeleton
-        What `load_model` gives. It is never modified.
+        What `load_model` or `load_skeleton` gives. It is never modified.
     keep : collection of str
         Domains whose operators are not lowered to standard ones.
     """
@@ -44,7 +45,7 @@ class ImportedModel:
             self.model.opset_imports[""] = BASE_OPSET
         #: Every stored float tensor, and the names of those that Constant nodes hold.
         self.arrays, self.in_nodes = read_tensors(self.model, self.skeleton.weights)
-        count_model(self.arrays.values())
+        count_model({**self.skeleton.weights, **self.arrays}.values())
 
     @property
     def original(self) -> onnx.ModelProto:
@@ -73,7 +74,9 @@ class ImportedModel:
             )
         return tensors[name]
 
-    def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
+    def with_tensors(self, arrays: Arrays) -> Skeleton:
         """Return a copy of the original that differs from it only in these tensors."""
-        proto = write_tensors(self.skeleton.proto, arrays, self.slots, self._renamed)
-        return self.skeleton.fill(proto)
+        hollow = {name: array for name, array in arrays.items() if name in self.skeleton.weights}
+        others = {name: np.asarray(x) for name, x in arrays.items() if name not in hollow}
+        proto = write_tensors(self.skeleton.proto, others, self.slots, self._renamed)
+        return self.skeleton.edited(proto, hollow)

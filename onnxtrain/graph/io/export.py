@@ -1,13 +1,10 @@
 """Turn built values into an ONNX model."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxtrain.atomic import atomic_write
 from onnxtrain.graph import schemas
 from onnxtrain.graph.builder import Builder
 from onnxtrain.graph.values import ABSENT, UNKNOWN, Array, Body, Op, Tensors, Value, ops_behind
@@ -163,10 +160,3 @@ def _describe(name: str, value: Value) -> onnx.ValueInfoProto:
         return onnx.ValueInfoProto(name=name)
     shape = value.shape and [None if str(dim).startswith("?") else dim for dim in value.shape]
     return helper.make_tensor_value_info(name, schemas.to_element_type(value.dtype), shape)
-
-
-def save_model(model: onnx.ModelProto, path: str | os.PathLike[str]) -> None:
-    """Write a model atomically, in the format that `onnx.save` takes from the path's ending."""
-    encoding = onnx.serialization.registry.get_format_from_file_extension(Path(path).suffix)
-    with atomic_write(path) as file:
-        onnx.save(model, file, encoding or "protobuf")

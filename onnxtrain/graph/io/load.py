@@ -1,6 +1,8 @@
 """Load ONNX models, which may be damaged or come from a stranger."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -8,11 +10,16 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from onnxtrain.errors import UnsupportedModelError, shortened
+from onnxtrain.graph.io.external import Extent, MappedFile, as_array, external_tensors
 from onnxtrain.graph.io.ordering import sort_nodes
-from onnxtrain.graph.io.protos import copy_model, stored_tensors
+from onnxtrain.graph.io.protos import copy_model
+from onnxtrain.graph.io.skeleton import Skeleton, large_initializers
 from onnxtrain.graph.io.validate import check_model, check_model_size, stored_bytes
 
 ModelLike: TypeAlias = onnx.ModelProto | bytes | str | os.PathLike[str]
+
+# Less external data than this is copied, which leaves its file free to change.
+_LEAST_TO_MAP = 2**28
 
 
 def load_model(model: ModelLike, *, weights: bool = True) -> onnx.ModelProto:
@@ -29,9 +36,7 @@ def load_model(model: ModelLike, *, weights: bool = True) -> onnx.ModelProto:
     """
     if not isinstance(model, onnx.ModelProto | bytes | str | os.PathLike):
         raise TypeError(f"model must be an onnx.ModelProto or a path, not {type(model).__name__}.")
-    path = None if isinstance(model, onnx.ModelProto | bytes) else Path(model)
-    label = "The model" if path is None else repr(str(path))
-    try:
+    with _naming(model) as label:
         proto = model if isinstance(model, onnx.ModelProto) else _parse(model, label)
         if not proto.graph.output or not proto.opset_import:
             raise ValueError(f"{label} is not an ONNX model: it has no outputs or no opset.")
@@ -40,10 +45,40 @@ def load_model(model: ModelLike, *, weights: bool = True) -> onnx.ModelProto:
             proto = copy_model(proto)
         sort_nodes(proto)
         if weights:
-            _read_external_data(proto, path)
+            _read_external_data(proto, model)
+    return proto
+
+
+def load_skeleton(model: ModelLike | Skeleton) -> Skeleton:
+    """Do as `load_model` does, for a model of any size. Much external data is mapped, not read."""
+    if isinstance(model, Skeleton):
+        return model.edited(copy_model(model.proto))
+    proto = load_model(model, weights=False)
+    large = [t for t in large_initializers(proto) if t.data_location == onnx.TensorProto.EXTERNAL]
+    with _naming(model):
+        extents = [Extent.take_from(tensor, _path_of(model)) for tensor in large]
+        _read_external_data(proto, model)
+    maps = sum(extent.length for extent in extents) >= _LEAST_TO_MAP
+    # A map of a file for each tensor would use up the process's descriptors.
+    paths = {extent.path for extent in extents if maps}
+    files = {path: MappedFile(path) for path in paths} if len(paths) <= 256 else {}
+    weights = {
+        tensor.name: as_array(tensor, files[extent.path].content, extent.offset)
+        if files
+        else as_array(tensor, extent.read())
+        for tensor, extent in zip(large, extents, strict=True)
+    }
+    inline = Skeleton.take_from(proto)
+    return Skeleton(inline.proto, {**inline.weights, **weights}, tuple(files.values()))
+
+
+@contextmanager
+def _naming(model: ModelLike) -> Iterator[str]:
+    label = "The model" if isinstance(model, onnx.ModelProto | bytes) else repr(str(Path(model)))
+    try:
+        yield label
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"{label} cannot be used: {error}") from None
-    return proto
 
 
 def _parse(source: bytes | str | os.PathLike[str], label: str) -> onnx.ModelProto:
@@ -65,45 +100,15 @@ def _parse(source: bytes | str | os.PathLike[str], label: str) -> onnx.ModelProt
         ) from None
 
 
-def _read_external_data(proto: onnx.ModelProto, path: Path | None) -> None:
-    tensors = [t for t in stored_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL]
-    if not tensors:
-        return
-    if path is None:
+def _path_of(model: ModelLike) -> Path:
+    if isinstance(model, onnx.ModelProto | bytes):
         raise ValueError("The model refers to external data. Pass the path of its file instead.")
-    check_model_size(path.stat().st_size + sum(map(stored_bytes, tensors)))
-    for tensor in tensors:
-        try:
-            tensor.raw_data = _read_tensor(tensor, path)
-        except (OSError, ValueError) as error:
-            raise UnsupportedModelError(
-                f"the external data of tensor {tensor.name!r} is unusable: {shortened(error)}."
-            ) from None
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
+    return Path(model)
 
 
-def _read_tensor(tensor: onnx.TensorProto, model: Path) -> bytes:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, length = entries.get("location", ""), stored_bytes(tensor)
-    path, offset = _locate(location, model), int(entries.get("offset", 0))
-    if int(entries.get("length", length)) != length:
-        raise ValueError(f"its shape needs {length:,} bytes, but its length is {entries['length']}")
-    if not 0 <= offset <= path.stat().st_size - length:
-        raise ValueError(f"{location!r} is truncated: it lacks {length:,} bytes at {offset:,}")
-    with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(length)
-
-
-def _locate(location: str, model: Path) -> Path:
-    """The file that `location` names. Any other file's bytes would leak into the trained model."""
-    relative = Path(location)
-    path = Path(os.path.realpath(model.parent / relative))
-    # In Hugging Face's cache, the model and its data are both links into one folder of blobs.
-    homes = (model.parent.resolve(), model.resolve().parent)
-    if relative.anchor or ".." in relative.parts or not any(map(path.is_relative_to, homes)):
-        raise ValueError(f"{location!r} points outside the model's folder")
-    if not path.is_file():
-        raise ValueError(f"there is no file {location!r} in the model's folder")
-    return path
+def _read_external_data(proto: onnx.ModelProto, model: ModelLike) -> None:
+    if tensors := external_tensors(proto):
+        path = _path_of(model)
+        check_model_size(path.stat().st_size + sum(map(stored_bytes, tensors)))
+        for tensor in tensors:
+            tensor.raw_data = Extent.take_from(tensor, path).read()

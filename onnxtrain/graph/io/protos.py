@@ -1,13 +1,10 @@
 """Walk and convert protobuf models. Nothing recurses, so no nesting is too deep."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import Message
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from onnxtrain.errors import UnsupportedModelError, shortened
 
@@ -106,39 +103,6 @@ def tensor_names(graph: onnx.GraphProto) -> set[str]:
 def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     """The version of each imported domain, with ``""`` for both names of the default one."""
     return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in model.opset_import}
-
-
-def digest_of(model: onnx.ModelProto) -> str:
-    """A digest of all that decides what a model computes. Its metadata does not count."""
-    digest = hashlib.sha256(str(sorted(opsets_of(model).items())).encode())
-    for root in roots(model):
-        for piece in _serialized(root):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
-def _serialized(message: Message) -> Iterator[bytes]:
-    """Serialize in pieces. All at once, that takes several times the memory of the weights."""
-    if len(UnknownFieldSet(message)):
-        yield message.SerializeToString(deterministic=True)
-        return
-    for part, value in message.ListFields():
-        if part.name == "raw_data":
-            yield from _delimited(part.number, [value])
-        elif part.name == "initializer":
-            for tensor in value:
-                yield from _delimited(part.number, [*_serialized(tensor)])
-        else:
-            yield type(message)(**{part.name: value}).SerializeToString(deterministic=True)
-
-
-def _delimited(number: int, pieces: list[bytes]) -> list[bytes]:
-    """Write a field as protobuf does: its number, and its length at seven bits to the byte."""
-    header, length = [number << 3 | 2], sum(map(len, pieces))
-    while length > 127:
-        header.append(length & 127 | 128)
-        length >>= 7
-    return [bytes([*header, length]), *pieces]
 
 
 def set_opsets(model: onnx.ModelProto, versions: Iterable[tuple[str, int]]) -> None:

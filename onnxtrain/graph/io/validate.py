@@ -43,18 +43,18 @@ def check_model(model: onnx.ModelProto) -> None:
             _check_declarations(body)
             for node in body.node:
                 _check_node(node, opsets)
-    tensors = list(stored_tensors(model))
-    check_model_size(sum(stored_bytes(tensor) for tensor in tensors))
-    for tensor in tensors:
-        if tensor.data_location != TensorProto.EXTERNAL:
-            _check_content(tensor)
+    sized = [(tensor, stored_bytes(tensor)) for tensor in stored_tensors(model)]
+    inline = [(tensor, n) for tensor, n in sized if tensor.data_location != TensorProto.EXTERNAL]
+    check_model_size(sum(n_bytes for _, n_bytes in inline))
+    for tensor, _ in inline:
+        _check_content(tensor)
 
 
 def check_model_size(n_bytes: int) -> None:
     if n_bytes > limits.MAX_MODEL_BYTES:
         raise UnsupportedModelError(
-            f"its size is {limits.gigabytes(n_bytes)}, and protobuf's limit of 2 GB applies here "
-            "to a model and its external data together. Export only the part that you need."
+            f"its size is {limits.gigabytes(n_bytes)}, and protobuf's limit of 2 GB applies here. "
+            "The estimators take a larger model as the path of a file with external data."
         )
 
 

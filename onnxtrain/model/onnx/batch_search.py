@@ -8,8 +8,7 @@ import numpy as np
 
 from onnxtrain.data.tables import BatchShape, types_of
 from onnxtrain.errors import UnsupportedModelError
-from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value, ops_behind
-from onnxtrain.graph.io.skeleton import is_large
+from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.graph.rows import COUNTS, Mixing, RowAxis, Traced, track_rows
 from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.onnx.batching import Batching, Method, row_shapes
@@ -97,13 +96,8 @@ def _shows_mixing(batching: Batching, sample: Arrays) -> bool:
 
 
 def _compiled(g: Builder, inputs: Tensors, scores: Value) -> Callable[[Arrays], Array]:
-    """Compile for a few runs. Large constants are fed, which spares onnxruntime copying them."""
-    read = dict.fromkeys(x for op in ops_behind([scores]) for x in op.inputs)
-    large = (x for x in read if x.constant is not None and is_large(x.dtype, x.constant.shape))
-    stored = {f"onnxtrain.stored.{i}": x for i, x in enumerate(large)}
-    session = Session.compile(g, {**inputs, **stored}, {"onnxtrain.scores": scores}, optimize=False)
-    feeds = {name: x.constant for name, x in stored.items()}
-    return lambda rows: np.asarray(session.run({**rows, **feeds})[0])
+    session = Session.compile(g, inputs, {"onnxtrain.scores": scores}, optimize=False)
+    return lambda rows: np.asarray(session.run(rows)[0])
 
 
 def measure(model: PreparedModel, tensor: str, sample: Arrays) -> Batching:

@@ -17,7 +17,7 @@ from onnxtrain.graph import Arrays, Builder, DType, Tensors, Value
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
-from onnxtrain.graph.io.load import ModelLike, load_model
+from onnxtrain.graph.io.load import ModelLike, load_skeleton
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
 from onnxtrain.graph.schemas import ELEMENTWISE, read_type, to_dtype
@@ -89,24 +89,24 @@ class PreparedModel(ImportedModel):
                 raise UnsupportedModelError(f"The model's input {name!r} is not a tensor.")
 
     @classmethod
-    def open(cls, model: ModelLike, constants: Mapping[str, Any] | None = None) -> Self:
+    def open(cls, model: ModelLike | Skeleton, constants: Mapping[str, Any] | None = None) -> Self:
         """Prepare a private copy of the user's model."""
-        return cls.adopt(load_model(model), None, constants)
+        return cls.adopt(load_skeleton(model), None, constants)
 
     @classmethod
     def adopt(
         cls,
-        proto: onnx.ModelProto,
+        model: Skeleton,
         dtype: DType | None,
         constants: Mapping[str, Any] | None,
         given: Collection[str] = (),
     ) -> Self:
-        """Take over what `load_model` gave, and untie what its exporter merged.
+        """Take over what `load_skeleton` gave, and untie what its exporter merged.
 
         A decoder's past keys and values are left empty, unless they are among the `given` inputs.
         """
-        copies = untie(proto)
-        prepared = cls(Skeleton.take_from(proto), dtype, constants)
+        model, copies = untie(model)
+        prepared = cls(model, dtype, constants)
         prepared.copies = copies
         if ids_input(prepared.declared):
             prepared.leave_empty(find_pasts(prepared.declared, given, prepared.trace))
@@ -125,9 +125,10 @@ class PreparedModel(ImportedModel):
             if len(declared[name].shape or ()) == len(ids.shape or ()):
                 self.declared[name] = replace(declared[name], shape=ids.shape)
 
-    def edited(self, proto: onnx.ModelProto) -> Self:
+    def edited(self, model: onnx.ModelProto | Skeleton) -> Self:
         """Prepare a model with the same inputs as this one, in the same way. It may be hollow."""
-        prepared = type(self)(self.skeleton.edited(proto), self.requested_dtype, self.constants)
+        skeleton = model if isinstance(model, Skeleton) else self.skeleton.edited(model)
+        prepared = type(self)(skeleton, self.requested_dtype, self.constants)
         prepared.leave_empty(self.pasts)
         prepared.layout = self.layout
         prepared.ties = {a: b for a, b in self.ties.items() if {a, b} <= prepared.arrays.keys()}

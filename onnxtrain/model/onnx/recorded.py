@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import onnx
 
 from onnxtrain import learning
 from onnxtrain.data.targets import Link, labels_in
 from onnxtrain.errors import shortened
 from onnxtrain.graph import Array
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.learning.losses import stored_name, stored_parameters
 from onnxtrain.model.metadata import KEY, read_entry, write_entry
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -99,15 +99,17 @@ def recorded_labels(
     return np.array(labels) if given & known and not by_number else None
 
 
-def record_columns_only(model: onnx.ModelProto, features: list[str] | None) -> None:
+def record_columns_only(model: Skeleton, features: list[str] | None) -> None:
     """Bring the entry up to date after a fit that had no single output with a loss of ours."""
-    kept = {key: item for key, item in (read_entry(model) or {}).items() if key in _OF_THE_DATA}
+    kept = {
+        key: item for key, item in (read_entry(model.proto) or {}).items() if key in _OF_THE_DATA
+    }
     if kept or features is not None:
         write_entry(model, kept if features is None else kept | {"features": features})
 
 
 def record_fit(
-    model: onnx.ModelProto,
+    model: Skeleton,
     *,
     classifies: bool,
     loss: learning.BaseLearningLoss | str | None,
@@ -122,7 +124,7 @@ def record_fit(
     `loss` is None if it is the one that the graph implies, and words if a file cannot hold it.
     `features` is None if unknown, and `labels` if the graph has them.
     """
-    found = read_entry(model) or {}
+    found = read_entry(model.proto) or {}
     about = {"task": _TASKS[classifies], "output": output}
     same = not new_head and all(found.get(key, now) == now for key, now in about.items())
     # Only the command line writes "link", and with it how scores turn into labels.

@@ -9,17 +9,22 @@ from typing import Any, Self
 import numpy as np
 import onnx
 
-from onnxtrain.data.inputs import Columns, Steps
+from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.graph.io.skeleton import Skeleton
+from onnxtrain.model.lora import LoRA, patterns_of
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_search import find_batching, find_shared
 from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.dense import Dense
 from onnxtrain.model.onnx.doubts import review_model, review_result
+from onnxtrain.model.onnx.edits.lora.attach import attach
+from onnxtrain.model.onnx.edits.lora.export import adapted_kernel, merged, separated
+from onnxtrain.model.onnx.edits.lora.record import Adaptation
+from onnxtrain.model.onnx.edits.lora.targets import choose, linear_layers
 from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.probabilities import past_the_bounds, scores_of
@@ -52,6 +57,7 @@ class OnnxSource(Source):
         self.inputs, self.dtype, self.steps = model.inputs, model.dtype, []
         self.arrays, self.allows_nan = model.arrays, model.allows_nan
         self.mixing, self.group = self.batching.mixing, self.batching.group
+        self.adaptation = Adaptation.find(model.skeleton.proto)
 
     @classmethod
     def open(cls, model: PreparedModel, ending: Ending, sample: Arrays, classifies: bool) -> Self:
@@ -163,7 +169,13 @@ class OnnxSource(Source):
         return split_frozen(self.batchings, network, features, backend)
 
     def review(self, params: Arrays, features: Rows) -> list[str]:
-        notes = super().review(params, features)
+        arrays, layers = (
+            {**self.arrays, **params},
+            self.adaptation.layers if self.adaptation else (),
+        )
+        halves = (x for x in layers if x.merges and self.arrays[x.kernel].itemsize == 2)
+        kernels = {layer.kernel: adapted_kernel(layer, arrays) for layer in halves}
+        notes = super().review({**params, **kernels}, features)
         if self.model.has_halves and not notes:
             for batching in self.with_params(params).batchings:
                 notes += review_result(batching, features)
@@ -187,9 +199,32 @@ class OnnxSource(Source):
         return coding.coefficients(*self._dense.weights({**self.arrays, **self.as_stored(params)}))
 
     def to_onnx(self, params: Arrays) -> onnx.ModelProto:
-        proto = self.model.with_tensors(self.changed(params))
-        leave_training_mode(proto, self.model.constants)
-        return proto
+        return self.to_skeleton(params).whole()
+
+    def to_skeleton(self, params: Arrays) -> Skeleton:
+        model, changed, lora = self.model, self.changed(params), self.adaptation
+        trained = merged(model, lora, changed) if lora else model.with_tensors(changed)
+        leave_training_mode(trained.proto, model.constants)
+        return trained
+
+    def to_base_and_adapter(self, params: Arrays) -> tuple[Skeleton, dict[str, Array]]:
+        if self.adaptation is None:
+            return super().to_base_and_adapter(params)
+        base, factors = separated(self.model, self.adaptation, self.changed(params))
+        leave_training_mode(base.proto, self.model.constants)
+        return base, factors
+
+    def with_lora(self, lora: LoRA, new_head: bool, rng: np.random.Generator) -> Self:
+        """Add low-rank updates. With `new_head`, the last layer trains in full instead."""
+        head = self.select(1) if new_head else []
+        outputs = [batching.scores for batching in self.batchings]
+        layers, refused = linear_layers(self.model, self.roles, outputs)
+        targets = choose([x for x in layers if x.kernel not in head], refused, patterns_of(lora))
+        return self.on(self.model.edited(attach(self.model, targets, lora, head, rng)))
+
+    def read_features(self, schema: InputSchema, X: Any) -> Rows:
+        self.model.skeleton.check_files()  # Sessions read mapped weights at each run.
+        return super().read_features(schema, X)
 
     def to_onnx_after(self, steps: Steps, columns: Columns, params: Arrays) -> onnx.ModelProto:
         if len(self.inputs) > 1:
@@ -199,7 +234,7 @@ class OnnxSource(Source):
 
     def content(self) -> list[Any]:
         model = self.model
-        content = [model.original.SerializeToString(deterministic=True), self.batching.scores]
+        content = [model.skeleton.serialized(), self.batching.scores]
         # Only a fit that release 0.1.0 would have made in the same way may find its checkpoints.
         news = [model.constants, model.layout.is_moved, self.wrapped, self.batching.axis]
         news.append(self.mixing is not None and self.mixing.known)
@@ -209,7 +244,8 @@ class OnnxSource(Source):
         dtype = self.model.requested_dtype
         return {
             "kind": "onnx",
-            "model": self.model.original.SerializeToString(),
+            "model": self.model.skeleton.proto.SerializeToString(),
+            "weights": {tensor.name: array for tensor, array in self.model.skeleton.hollow()},
             "dtype": dtype and dtype.name,
             "constants": self.model.constants,
             "pasts": self.model.pasts,
@@ -228,9 +264,11 @@ class OnnxSource(Source):
     @classmethod
     def load(cls, state: Mapping[str, Any]) -> Self:
         proto, dtype = onnx.ModelProto.FromString(state["model"]), state["dtype"]
-        model = PreparedModel(
-            Skeleton.take_from(proto), dtype and np.dtype(dtype), state.get("constants")
+        # Before format 4, the model had all its weights in it.
+        skeleton = (
+            Skeleton(proto, state["weights"]) if "weights" in state else Skeleton.take_from(proto)
         )
+        model = PreparedModel(skeleton, dtype and np.dtype(dtype), state.get("constants"))
         model.leave_empty(state.get("pasts", {}))
         model.ties = state.get("ties", {})
         axes = state.get("row_axes", dict.fromkeys(model.declared, 0))

@@ -15,6 +15,7 @@ from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.forks import holders, opening
 from onnxtrain.runtime.messages import cause_of
 from onnxtrain.runtime.ort.bounds import Check, guard_lookups
+from onnxtrain.runtime.ort.constants import constants_to_feed
 from onnxtrain.runtime.ort.cuda import for_cuda
 from onnxtrain.runtime.ort.python_ops import link, raise_held_error
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
@@ -39,6 +40,8 @@ class Session:
         A serialized model.
     external : mapping
         The content of the tensors that the model declares as external.
+    fed : mapping
+        The content of the inputs that are the same in every run.
     optimize : bool
         Whether onnxruntime may rewrite the graph.
     plan_memory : bool
@@ -55,6 +58,7 @@ class Session:
         threads: int = 1,
         *,
         external: Arrays | None = None,
+        fed: Arrays | None = None,
         optimize: bool = True,
         plan_memory: bool = True,
         checks: Mapping[str, Check] | None = None,
@@ -62,10 +66,12 @@ class Session:
         self.device = device
         self._model, self._external, self._checks = model, external or {}, checks or {}
         self._threads, self._optimize, self._plan_memory = threads, optimize, plan_memory
+        self._fed = {name: CPU.upload(array) for name, array in (fed or {}).items()}
         self._native: ort.InferenceSession | None = None
         names = (output.name for output in self.native.get_outputs())
         self.output_names: list[str] = [name for name in names if name not in self._checks]
-        self.input_names: list[str] = [each.name for each in self.native.get_inputs()]
+        names = (each.name for each in self.native.get_inputs())
+        self.input_names: list[str] = [name for name in names if name not in self._fed]
 
     @property
     def native(self) -> ort.InferenceSession:
@@ -127,8 +133,9 @@ class Session:
         threads: int = 1,
         *,
         optimize: bool = True,
+        as_file: bool = False,
     ) -> Self:
-        """Open a session for built values."""
+        """Open a session for built values. `as_file` puts a saved file's results before memory."""
         device.require(value.dtype for value in outputs.values())
         values, guarded = list(outputs.values()), dict[Value, Check]()
         if not device.is_cpu:
@@ -141,7 +148,9 @@ class Session:
             read = (*values, *(x for op in ops for x in op.operands))
             inputs = {**inputs, **g.varying.inputs_among(read)}
         results = dict(zip([*outputs, *checks], values, strict=True))
-        model = to_model(g, inputs, results, external=external)
+        shared = constants_to_feed(ops, optimize, as_file) if device.is_cpu else {}
+        fed = {f"onnxtrain.stored.{n}": value for n, value in enumerate(shared)}
+        model = to_model(g, {**inputs, **fed}, results, external=external)
         set_opsets(model, (opsets_of(model) | {"": opset}).items())
         elements = sum(size_of(y) for op in ops for y in op.outputs)
         return cls(
@@ -149,6 +158,7 @@ class Session:
             device,
             threads,
             external=external,
+            fed={name: shared[value] for name, value in fed.items()},
             optimize=optimize,
             # onnxruntime would keep a plan for every shape that it has seen.
             plan_memory=elements < 2**26 and not g.varying,
@@ -158,6 +168,7 @@ class Session:
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> list[Any]:
         """Run on host arrays. It is safe to call from several threads."""
         names = outputs or self.output_names
+        feeds = {**feeds, **self._fed} if self._fed else feeds
         try:
             results: list[Any] = self.native.run([*names, *self._checks], feeds)
         except NATIVE_ERRORS as error:
@@ -168,9 +179,13 @@ class Session:
             self._check(results[len(names) :])
         return results[: len(names)]
 
+    def binding(self) -> ort.IOBinding:
+        bind_inputs(binding := self.native.io_binding(), self._fed)
+        return binding
+
     def run_on_device(self, feeds: Mapping[str, Array | DeviceValue]) -> list[DeviceValue]:
         """Run, and leave the results in the device's memory."""
-        binding = self.native.io_binding()
+        binding = self.binding()
         bind_inputs(binding, feeds)
         for name in self.output_names:
             binding.bind_output(name, self.device.kind, self.device.index)

@@ -8,6 +8,7 @@ of an nn.TransformerEncoder to the first.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnx import numpy_helper
 
 from onnxtrain.graph import Arrays
 from onnxtrain.graph.io.editor import claim
+from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.model.onnx.exporters.pytorch import FILLER, Provenance, module_of
 from onnxtrain.model.roles import Role
 
@@ -26,15 +28,21 @@ _REARRANGED = "onnx::"
 _Owner: TypeAlias = str | tuple[str, int] | None
 
 
-def untie(proto: onnx.ModelProto) -> dict[str, str]:
+def untie(model: Skeleton) -> tuple[Skeleton, dict[str, str]]:
     """Give each layer its own copy of such a tensor, in place. The model computes the same.
 
-    Returns the name of the original for that of each copy.
+    Also returns the name of the original for that of each copy.
     """
-    provenance = Provenance(proto)
+    provenance, graph, weights = Provenance(model.proto), model.proto.graph, dict(model.weights)
     if not provenance.from_pytorch:
-        return {}
-    return dict([*_copy_aliases(proto.graph), *_copy_for_each_reader(proto.graph, provenance)])
+        return model, {}
+    copies = {}
+    found = _copy_aliases(graph, weights), _copy_for_each_reader(graph, weights, provenance)
+    for copy, original in chain(*found):
+        copies[copy] = original
+        if original in weights:
+            weights[copy] = weights[original]
+    return model.edited(model.proto, weights), copies
 
 
 def untied_weights(
@@ -63,7 +71,7 @@ def untied_weights(
     return found
 
 
-def _copy_aliases(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
+def _copy_aliases(graph: onnx.GraphProto, hollow: Arrays) -> Iterator[tuple[str, str]]:
     """The TorchScript exporter leaves an Identity under the name of each tensor that it merges."""
     tensors, outputs = _weights(graph), {output.name for output in graph.output}
     aliases = [
@@ -79,7 +87,7 @@ def _copy_aliases(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
     }
     # Training makes separate parameters differ, so in a trained model equal ones are shared.
     untrained = any(
-        not node.output[0].startswith(_REARRANGED) or _is_uniform(tensors[node.input[0]])
+        not node.output[0].startswith(_REARRANGED) or _is_uniform(tensors[node.input[0]], hollow)
         for node in aliases
     )
     by_module = {name: {modules.get(name, ""): name} for name in tensors}
@@ -94,7 +102,7 @@ def _copy_aliases(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
                 node.input[0] = shared
                 continue
             earlier[module] = alias
-        elif alias.startswith(_REARRANGED) and not _is_uniform(tensors[source]):
+        elif alias.startswith(_REARRANGED) and not _is_uniform(tensors[source], hollow):
             continue
         _copy(graph, tensors[source], alias)
         graph.node.remove(node)
@@ -102,7 +110,7 @@ def _copy_aliases(graph: onnx.GraphProto) -> Iterator[tuple[str, str]]:
 
 
 def _copy_for_each_reader(
-    graph: onnx.GraphProto, provenance: Provenance
+    graph: onnx.GraphProto, hollow: Arrays, provenance: Provenance
 ) -> Iterator[tuple[str, str]]:
     """The dynamo exporter has all the layers read one tensor."""
     tensors = _weights(graph)
@@ -112,7 +120,7 @@ def _copy_for_each_reader(
         if name in tensors:
             owner: _Owner = provenance.argument(node, index)
             if owner is None and (layer := _layer(node, index, producers)):
-                owner = layer if _is_uniform(tensors[name]) else None
+                owner = layer if _is_uniform(tensors[name], hollow) else None
             readers[name].setdefault(owner, []).append((node, index))
     taken = {*producers, *(t.name for t in graph.initializer), *(x.name for x in graph.input)}
     for name, by_owner in readers.items():
@@ -150,9 +158,9 @@ def _weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     return {t.name: t for t in graph.initializer if t.dims and t.data_type in _FLOATS}
 
 
-def _is_uniform(tensor: onnx.TensorProto) -> bool:
-    array = numpy_helper.to_array(tensor).ravel()
-    return bool(np.all(array == array[:1]))
+def _is_uniform(tensor: onnx.TensorProto, hollow: Arrays) -> bool:
+    array = hollow[tensor.name] if tensor.name in hollow else numpy_helper.to_array(tensor)
+    return bool(np.all(array == array.flat[:1]))
 
 
 def _copy(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:

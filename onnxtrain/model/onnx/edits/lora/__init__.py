@@ -1,0 +1,1 @@
+"""Add low-rank updates to a model's linear layers, and export them."""
