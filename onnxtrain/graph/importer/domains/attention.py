@@ -33,7 +33,7 @@ def _attention(
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: bool = False,
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     do_rotary: int = 0,
@@ -50,8 +50,10 @@ def _attention(
     q, k, v = (to_heads(g, part, num_heads) for part in split(g, packed, widths, 2))
     if past is not ABSENT and past.dims[3] != 0:
         k, v = (g.Concat(g.Gather(past, i), new, axis=2) for i, new in enumerate((k, v)))
-    scores = scaled_scores(g, q, k, scale)
-    scores = _masked(g, scores, attention_bias, mask_index, mask_filter_value, unidirectional)
+    last = _last_keys(g, q, k, q) if unidirectional else ABSENT
+    scores = _masked(
+        g, scaled_scores(g, q, k, scale), attention_bias, mask_index, mask_filter_value, last
+    )
     y = from_heads(g, g.Softmax(scores) @ v)
     if widths[1] != widths[2]:
         return [y]
@@ -74,7 +76,7 @@ def _multi_head_attention(
     *,
     num_heads: int,
     scale: float = 0.0,
-    unidirectional: int = 0,
+    unidirectional: bool = False,
     mask_filter_value: float = -10000.0,
 ) -> Sequence[Value]:
     refuse_given(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
@@ -87,21 +89,30 @@ def _multi_head_attention(
         terms = zip(parts, split(g, bias, widths, 0), strict=True)
         parts = [x + term if x.rank == 3 else x for x, term in terms]
     q, k, v = (to_heads(g, x, num_heads) if x.rank == 3 else x for x in parts)
+    new_keys = k
     if past_key is not ABSENT and past_key.dims[2] != 0:
         k, v = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2)
+    last = _last_keys(g, q, k, new_keys) if unidirectional else ABSENT
     scores = scaled_scores(g, q, k, scale)
-    scores = _masked(g, scores, attention_bias, key_padding_mask, mask_filter_value, unidirectional)
+    scores = _masked(g, scores, attention_bias, key_padding_mask, mask_filter_value, last)
     return from_heads(g, g.Softmax(scores) @ v), k, v, scores
 
 
-def _masked(g: Builder, scores: Value, bias: Value, mask: Value, fill: float, causal: int) -> Value:
+def _last_keys(g: Builder, q: Value, k: Value, new_keys: Value) -> Value:
+    """The last key that each query may see. The kernel hides none from the last query."""
+    length, total = g.sizes([g.dim(q, 2)]), g.sizes([g.dim(k, 2)])
+    queries = positions(g, g.dim(q, 2))
+    last = g.Where(queries < length - 1, queries + (total - g.dim(new_keys, 2)), total)
+    return g.Unsqueeze(last, [1])
+
+
+def _masked(g: Builder, scores: Value, bias: Value, mask: Value, fill: float, last: Value) -> Value:
     """Add to the scores. The small terms are summed first, to pass over the scores once."""
     keys, terms = positions(g, g.dim(scores, 3)), [] if bias is ABSENT else [bias]
     if mask is not ABSENT:
         terms.append(hiding(g, _seen(g, mask, keys, scores), scores, fill))
-    if causal:
-        queries = positions(g, g.dim(scores, 2)) + (g.dim(scores, 3) - g.dim(scores, 2))
-        terms.append(hiding(g, keys <= g.Unsqueeze(queries, [1]), scores))
+    if last is not ABSENT:
+        terms.append(hiding(g, keys <= last, scores))
     return g.assume(scores + sum(terms[1:], terms[0]), scores) if terms else scores
 
 
@@ -128,7 +139,7 @@ def _rotary_embedding(
     sin: Value,
     /,
     *,
-    interleaved: int = 0,
+    interleaved: bool = False,
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
     is_packed_batching: int = 0,
@@ -137,14 +148,14 @@ def _rotary_embedding(
     refuse_given(is_packed_batching=is_packed_batching)
     if scale != 1:
         raise unhandled(f"attribute scale={scale}")
+    if rotary_embedding_dim not in (0, 2 * width_of(cos)):
+        raise unhandled(f"attribute rotary_embedding_dim={rotary_embedding_dim} with wider caches")
     heads = x
     if x.rank == 3:
         heads = to_heads(g, x, num_heads or width_of(x) // (2 * width_of(cos)))
     if position_ids.rank < 2:  # It holds the first position of all rows.
         position_ids = positions(g, g.dim(heads, 2)) + g.reshape(position_ids, [])
-    y = g.assume(
-        rotate(g, heads, cos, sin, position_ids, interleaved, rotary_embedding_dim // 2), heads
-    )
+    y = rotate(g, heads, cos, sin, position_ids, interleaved)
     return from_heads(g, y) if x.rank == 3 else y
 
 

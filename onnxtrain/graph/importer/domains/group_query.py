@@ -15,7 +15,8 @@ from onnxtrain.graph.importer.domains.heads import (
     split,
     to_heads,
 )
-from onnxtrain.graph.importer.domains.unhandled import refuse_given
+from onnxtrain.graph.importer.domains.unhandled import refuse_given, unhandled
+from onnxtrain.graph.shapes import sizes_differ
 from onnxtrain.graph.values import ABSENT, Value
 
 
@@ -44,10 +45,10 @@ def _group_query_attention(
     kv_num_heads: int,
     scale: float = 0.0,
     softcap: float = 0.0,
-    causal: int = 1,
+    causal: bool = True,
     local_window_size: int = -1,
-    do_rotary: int = 0,
-    rotary_interleaved: int = 0,
+    do_rotary: bool = False,
+    rotary_interleaved: bool = False,
     smooth_softmax: int = 0,
     qk_output: int = 0,
     sliding_window_cache: int = 0,
@@ -60,56 +61,76 @@ def _group_query_attention(
         v_quant_type=v_quant_type,
         kv_cache_bit_width=kv_cache_bit_width,
         sliding_window_cache=sliding_window_cache,
-        qk_output=qk_output,
         k_scale=k_scale,
         v_scale=v_scale,
         q_norm_weight=q_norm_weight,
         k_norm_weight=k_norm_weight,
-        query_seqlens=query_seqlens,
     )
+    if local_window_size == 0:  # It meant no window, and now means no keys.
+        raise unhandled("attribute local_window_size=0")
     if key is ABSENT:
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = split(g, to_heads(g, query, sum(counts)), counts, 1)
+    elif sizes_differ(query, key, 2):
+        raise unhandled("input key with another length than the query")
     else:
         q = to_heads(g, query, num_heads)
         k, v = to_heads(g, key, kv_num_heads), to_heads(g, value, kv_num_heads)
 
-    length = g.sizes([g.dim(q, 2)])
-    ends = g.reshape(g.cast(seqlens_k, np.int64), [g.dim(q, 0), 1]) + 1
+    length, places = g.sizes([g.dim(q, 2)]), positions(g, g.dim(q, 2))
+    ends = _per_row(g, seqlens_k, q) + 1
     total = g.reshape(g.cast(total_sequence_length, np.int64), [1])
-    places = positions(g, g.dim(q, 2))
-    if cached := past_key is not ABSENT and past_key.dims[2] != 0:
-        # A prompt starts at 0 and is padded at its end. Any other step ends where its row does.
-        starts = (ends - length) * g.cast(total > length, np.int64)
-        places = places + starts
+    cached = past_key is not ABSENT and past_key.dims[2] != 0
+    # A prompt starts at 0 and is padded at its end. Any other step ends where its row does.
+    is_prompt = total <= length if cached else g.constant(True)
+    starts = g.Where(is_prompt, 0, ends - length)
+    if query_seqlens is not ABSENT:
+        starts = ends - _per_row(g, query_seqlens, q)
+    places = places + starts if cached else places
+    angles = places if position_ids is ABSENT else position_ids
+    if position_ids is not ABSENT and query_seqlens is ABSENT:
+        # Of a prompt's positions, the kernel reads only the first of the first row.
+        first = g.Gather(g.reshape(position_ids, [-1]), 0)
+        angles = g.Where(is_prompt, places + first, position_ids)
     if do_rotary:
-        angles = places if position_ids is ABSENT else position_ids
-        q, k = (g.assume(rotate(g, x, cos, sin, angles, rotary_interleaved), x) for x in (q, k))
+        q, k = (rotate(g, x, cos, sin, angles, rotary_interleaved) for x in (q, k))
     if cached:
-        k, v = (
-            _appended(g, old, new, starts, total) for old, new in ((past_key, k), (past_value, v))
-        )
+        k, v = _appended(g, past_key, k, starts, total), _appended(g, past_value, v, starts, total)
 
     scores = scaled_scores(g, q, k, scale)
     if softcap > 0:
         scores = g.Tanh(scores / softcap) * softcap
-    keys, queries = positions(g, g.dim(k, 2)), g.Unsqueeze(places, [-1])
-    seen = keys < g.Unsqueeze(ends, [-1])
-    if causal:
-        seen = g.And(seen, keys <= queries)
-    if local_window_size >= 0:
-        seen = g.And(seen, keys > queries - local_window_size)
-    mask = hiding(g, g.Unsqueeze(seen, [1]), scores)
-    logits = g.assume(
-        scores + (mask if attention_bias is ABSENT else mask + attention_bias), scores
-    )
+    if attention_bias is not ABSENT:
+        scores = g.assume(scores + attention_bias, scores)
+    seen = _seen(g, positions(g, g.dim(k, 2)), places, ends, causal, local_window_size)
+    logits = g.assume(scores + hiding(g, seen, scores), scores)
     if head_sink is not ABSENT:
         weights = _softmax_with_sink(g, logits, g.Unsqueeze(head_sink, [1, 2]))
     elif smooth_softmax == 1:
         weights = _softmax_with_sink(g, logits, g.constant(0, logits.dtype))
     else:
         weights = g.Softmax(logits)
-    return from_heads(g, grouped_product(g, weights, v)), k, v
+    shown = g.cast(seen, q.dtype)
+    y = grouped_product(g, weights, v)
+    if local_window_size > 0:  # The window of a padded position may hold no key at all.
+        y = g.assume(y * g.ReduceMax(shown, [3]), y)
+    qk = {1: [scores * shown], 2: [weights * shown]}.get(qk_output, [])
+    return from_heads(g, y), k, v, *qk
+
+
+def _per_row(g: Builder, counts: Value, q: Value) -> Value:
+    return g.reshape(g.cast(counts, np.int64), [g.dim(q, 0), 1])
+
+
+def _seen(g: Builder, keys: Value, places: Value, ends: Value, causal: bool, window: int) -> Value:
+    """Which keys each query sees, as [batch, 1, query, key]."""
+    queries = g.Unsqueeze(places, [-1])
+    seen = keys < g.Unsqueeze(ends, [-1])
+    if causal:
+        seen = g.And(seen, keys <= queries)
+    if window > 0:
+        seen = g.And(seen, keys > queries - window)
+    return g.Unsqueeze(seen, [1])
 
 
 def _appended(g: Builder, past: Value, new: Value, starts: Value, total: Value) -> Value:

@@ -51,15 +51,13 @@ def hiding(g: Builder, seen: Value, like: Value, fill: float | None = None) -> V
     return g.Where(seen, g.constant(0, like.dtype), lowest if fill is None else max(fill, lowest))
 
 
-def rotate(
-    g: Builder, x: Value, cos: Value, sin: Value, places: Value, interleaved: int, pairs: int = 0
-) -> Value:
+def rotate(g: Builder, x: Value, cos: Value, sin: Value, places: Value, interleaved: bool) -> Value:
     """Turn pairs of each head's elements by the angles that the tables have at `places`.
 
     `places` is [position] or [batch, position]. Elements beyond the last pair stay as they are.
     """
-    pairs = pairs or width_of(cos)
-    width, angle = width_of(x), np.arange(pairs)
+    width, pairs = width_of(x), width_of(cos)
+    angle = np.arange(pairs)
     first, second = (2 * angle, 2 * angle + 1) if interleaved else (angle, angle + pairs)
     # A product is the quickest way to exchange elements, in both directions and either layout.
     quarter_turn = np.zeros((width, width))
@@ -73,4 +71,5 @@ def rotate(
             rows = g.Pad(rows, [0, width - 2 * pairs], rest, [-1])
         return g.Unsqueeze(rows, [1]) if places.rank == 2 else rows
 
-    return x * spread(cos, 1) + (x @ g.constant(quarter_turn, x.dtype)) * spread(sin, 0)
+    turned = x @ g.constant(quarter_turn, x.dtype)
+    return g.assume(x * spread(cos, 1) + turned * spread(sin, 0), x)

@@ -1,8 +1,9 @@
 """Refuse by name whatever a formula does not take, so that nothing about a node is ignored."""
 
 import functools
-import inspect
+import sys
 from collections.abc import Mapping, Sequence
+from inspect import Parameter, signature
 from typing import Any
 
 from onnxtrain.graph.builder import Lowering
@@ -30,25 +31,31 @@ def refuse_given(**parts: object) -> None:
 def accepted_inputs(
     formula: Lowering, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> Sequence[Value]:
-    """Check that `formula` has a parameter for each attribute and input, and return the inputs."""
-    count, names = _parameters(formula)
-    for name in attributes:
-        if names is not None and name not in names:
-            raise unhandled(f"attribute {name}")
+    """Check that `formula` has a parameter for each attribute and input, and return the inputs.
+
+    An attribute whose default is a bool must be 0 or 1, since kernels differ on other numbers.
+    """
+    count, defaults = _parameters(formula)
+    if defaults is not None:
+        for name, given in attributes.items():
+            if name not in defaults:
+                raise unhandled(f"attribute {name}")
+            if isinstance(defaults[name], bool) and given not in (0, 1):
+                raise unhandled(f"attribute {name}={given!r}")
     for index, value in enumerate(inputs):
-        if count is not None and index >= count and value is not ABSENT:
+        if index >= count and value is not ABSENT:
             raise unhandled(f"input {index}" + (f", {value.name!r}" if value.name else ""))
     return inputs[:count]
 
 
 @functools.cache
-def _parameters(formula: Lowering) -> tuple[int | None, frozenset[str] | None]:
-    """How many inputs a formula takes, and which attributes. None stands for any."""
-    _, *parameters = inspect.signature(formula).parameters.values()
+def _parameters(formula: Lowering) -> tuple[int, dict[str, Any] | None]:
+    """How many inputs a formula takes, and its attributes' defaults, or None if it takes any."""
+    _, *parameters = signature(formula).parameters.values()
     kinds = [parameter.kind for parameter in parameters]
-    count = sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in kinds)
-    names = frozenset(p.name for p in parameters if p.kind != p.POSITIONAL_ONLY)
+    count = sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)
+    defaults = {p.name: p.default for p in parameters if p.kind != p.POSITIONAL_ONLY}
     return (
-        None if inspect.Parameter.VAR_POSITIONAL in kinds else count,
-        None if inspect.Parameter.VAR_KEYWORD in kinds else names,
+        sys.maxsize if Parameter.VAR_POSITIONAL in kinds else count,
+        None if Parameter.VAR_KEYWORD in kinds else defaults,
     )
