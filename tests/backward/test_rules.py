@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from onnxtrain.backward.registry import DECOMPOSITIONS, RULES
+from onnxtrain.graph.importer.domains import FUSED
 from tests.backward.cases import CASES
 from tests.backward.checking import check, check_built
 
@@ -64,7 +65,7 @@ def test_a_case_notices_a_rule_that_is_one_percent_off(kind, monkeypatch):
     assert is_noticed(kind, "gradient of"), f"No case depends on the rule of {kind}. Add one."
 
 
-@pytest.mark.parametrize("kind", sorted(DECOMPOSITIONS))
+@pytest.mark.parametrize("kind", sorted(DECOMPOSITIONS.keys() - FUSED.keys()))
 def test_a_case_notices_a_decomposition_that_is_one_percent_off(kind, monkeypatch):
     decompose = DECOMPOSITIONS[kind]
     monkeypatch.setitem(DECOMPOSITIONS, kind, lambda g, op: one_percent_more(decompose(g, op)))

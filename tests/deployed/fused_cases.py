@@ -10,6 +10,8 @@ import onnxruntime
 from tests.support import normal, parse
 
 RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+#: For cases that the kernels of onnxruntime 1.19 lack or get wrong.
+NEW = (1, 32)
 HEADER = '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>'
 #: Rows, new positions, past positions, both together, the positions of another sequence, 2 B.
 SIZES = {"B": 2, "S": 5, "P": 3, "T": 8, "L": 6, "D": 4}
@@ -106,7 +108,7 @@ LAYERS = [
             "LeakyRelu": ", activation_params=[0.3]",
         }.items()
     ),
-    Fused('y = FusedConv<activation="HardSwish", strides=[2, 2]>(x, w, b)', IMAGE, (1, 32)),
+    Fused('y = FusedConv<activation="HardSwish", strides=[2, 2]>(x, w, b)', IMAGE, NEW),
     Fused(
         'y = FusedConv<activation="Tanh", auto_pad="SAME_UPPER">(x, w, b, z)',
         IMAGE | {"z": "B 6 S 4"},
@@ -131,13 +133,14 @@ LAYERS = [
         'y, "", "", sum = SkipLayerNormalization<epsilon=0.1>(x, skip, gamma, beta, bias)',
         SKIP | {"beta": "8", "bias": "8"},
     ),
-    Fused("y, mean, f = SkipLayerNormalization(x, skip, gamma)", SKIP, (1, 32)),
+    Fused("y, mean, f = SkipLayerNormalization(x, skip, gamma)", SKIP, NEW),
     Fused("y = SkipSimplifiedLayerNormalization(x, skip, gamma)", SKIP | {"skip": "1 S 8"}),
     Fused(
         'y, "", "", sum = SkipSimplifiedLayerNormalization<epsilon=0.1>(x, skip, gamma, bias)',
         SKIP | {"bias": "8"},
+        NEW,
     ),
-    Fused("y, mean, f = SkipSimplifiedLayerNormalization(x, skip, gamma)", SKIP, (1, 32)),
+    Fused("y, mean, f = SkipSimplifiedLayerNormalization(x, skip, gamma)", SKIP, NEW),
     Fused('y, n = EmbedLayerNormalization(ids, "", words, places, "", gamma, beta)', EMBED),
     Fused(
         """y, n, sum = EmbedLayerNormalization<epsilon=0.1, mask_index_type=1>
@@ -182,11 +185,12 @@ ATTENTION = [
     Fused("y = MultiHeadAttention<num_heads=2>(q, k, v)", CROSS),
     Fused("y = MultiHeadAttention<num_heads=2, scale=0.3>(q, k, v, b)", CROSS | {"b": "28"}),
     Fused("y, pk, pv = MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v)", SELF),
-    Fused("y = MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v)", CROSS),
+    Fused("y = MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v)", CROSS, NEW),
     *(
         Fused(
             f'y = MultiHeadAttention<num_heads=2, mask_filter_value=-2.0>(q, k, v, "", {name})',
             CROSS | {name: mask},
+            NEW,
         )
         for name, mask in {
             "ends": ints("B", 6, 3),
@@ -195,7 +199,9 @@ ATTENTION = [
         }.items()
     ),
     Fused(
-        'y = MultiHeadAttention<num_heads=2>(q, k, v, "", "", bias)', CROSS | {"bias": "1 2 S L"}
+        'y = MultiHeadAttention<num_heads=2>(q, k, v, "", "", bias)',
+        CROSS | {"bias": "1 2 S L"},
+        NEW,
     ),
     Fused(
         "y = MultiHeadAttention<num_heads=2>(q, cached, v, b)",
@@ -210,7 +216,7 @@ ATTENTION = [
         """y, nk, nv, qk = MultiHeadAttention<num_heads=2, mask_filter_value=-2.0>
         (q, k, v, "", mask, bias, pk, pv)""",
         SELF | PASTS | {"mask": ids("B T", 2), "bias": "B 1 S T"},
-        (1, 32),
+        NEW,
     ),
     Fused("y = RotaryEmbedding(x, at, cos, sin)", {"x": "B S 16"} | AT | TABLES),
     Fused("y = RotaryEmbedding<interleaved=1>(x, at, cos, sin)", {"x": "B 3 S 8"} | AT | TABLES),
@@ -239,7 +245,6 @@ def grouped(attributes="", more="", since=(1, 19), outputs="y, nk, nv", **inputs
     return Fused(node, {name: spec for name, spec in (given | inputs).items() if spec}, since)
 
 
-NEW = (1, 32)
 ROTARY = {"more": ", cos, sin", "cos": "12 8", "sin": "12 8"}
 PLACED = ROTARY | AT | {"more": ", cos, sin, at"}
 ROOMY = {"pk": "B 2 T 16", "pv": "B 2 T 16"}

@@ -218,7 +218,7 @@ def test_operators_that_are_not_standard_are_refused(tmp_path):
     model = parse(
         """<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
         g (float[N, 3] X) => (float[N, 3] y) <float[N, 3] h> {
-            h = com.microsoft.Gelu(X) y = MatMul(h, w) }""",
+            h = com.microsoft.Trilu(X) y = MatMul(h, w) }""",
         w=normal(3, 3),
     )
     estimator = OrtRegressor(model, learning_rate=0.1, max_iter=1).fit(X, X)

@@ -102,6 +102,7 @@ OTHERS = {
     "filters": normal(3, 1, 3), "cube": [-1, 1, 3], "flat": [-1, 3], "zeros": np.zeros(3, "f"),
     "ones": np.ones(3, "f"), "integers": np.arange(9, dtype=np.int8).reshape(3, 3),
     "mask": np.float32([0, -np.inf, 0]), "powers": np.float32([1, 2, 3]), "last": normal(3, 3),
+    "spreading": normal(1, 3, 3), "pads": [2, 2],
 }  # fmt: skip
 LITERAL = "Constant<value = float[3, 3] {{{}, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9}}>()"
 LOCAL = (
@@ -124,16 +125,15 @@ def fit_and_listen(model, selection=None):
     return set(trainer.trained_coef_), [str(warning.message) for warning in caught]
 
 
-FUSED = (
-    'c = Reshape(x, cube) f = com.microsoft.FusedConv<activation="Relu">(c, filters, zeros)'
+UNKNOWN = (
+    "c = Reshape(x, cube) f = com.microsoft.ConvTransposeWithDynamicPads(c, spreading, pads, zeros)"
     " r = Reshape(f, flat) h = Add(r, beta)"
 )
 LEFT_OUT = {
-    "a fused convolution": (
-        FUSED,
-        "filters, zeros: onnxtrain does not know com.microsoft::FusedConv\n  - beta: it follows",
+    "a convolution of another domain": (
+        UNKNOWN,
+        "zeros, spreading: onnxtrain does not know com.microsoft::ConvTr.*\n  - beta: it follows",
     ),
-    "a fused bias": ("h = com.microsoft.BiasGelu(x, beta)", "beta: onnxtrain does not know"),
     "a token for missing values": ("m = Less(x, epsilon) h = Where(m, beta, x)", "beta: .* Where"),
     "a sum of three": ("h = Sum(x, x, beta)", "beta: .* Sum"),
     "a weight that is also a limit": (
@@ -167,7 +167,7 @@ def test_weights_of_one_name_in_two_branches_are_not_left_out():
 
 
 def test_a_choice_gives_a_warning_only_for_what_it_covers():
-    ahead = ending_in_last(FUSED)
+    ahead = ending_in_last(UNKNOWN)
     assert fit_and_listen(ahead, "*") == fit_and_listen(ahead, 1) == ({"last"}, [])
     between = ending_in_last("a = MatMul(x, w) h = Sum(a, a, beta)")
     assert "weights_to_train=2 leaves out" in fit_and_listen(between, 2)[1][0]
@@ -185,9 +185,20 @@ def test_settings_masks_and_statistics_give_no_warning():
     assert fit_and_listen(ending_in_last(nodes)) == ({"ones", "zeros", "last"}, [])
 
 
-def test_a_fused_product_trains_both_weights():
-    fused = ending_in_last("h = com.microsoft.FusedMatMul<transB=1>(x, w)")
-    assert fit_and_listen(fused) == ({"w", "last"}, [])
+@pytest.mark.parametrize(
+    ("nodes", "weights"),
+    [
+        ("h = com.microsoft.FusedMatMul<transB=1>(x, w)", {"w"}),
+        ("a = MatMul(x, w) h = com.microsoft.BiasGelu(a, beta)", {"w", "beta"}),
+        (
+            'c = Reshape(x, cube) f = com.microsoft.FusedConv<activation="Relu">(c, filters, zeros)'
+            " r = Reshape(f, flat) h = Add(r, beta)",
+            {"filters", "zeros", "beta"},
+        ),
+    ],
+)
+def test_the_weights_of_fused_nodes_train(nodes, weights):
+    assert fit_and_listen(ending_in_last(nodes)) == (weights | {"last"}, [])
 
 
 def assert_one_step_follows_the_file(make, weights, X, y, trained):

@@ -63,7 +63,7 @@ def test_a_step_is_exported_though_its_width_is_known_only_at_run_time(tmp_path)
 
 def test_a_step_with_an_untyped_operator_is_refused_for_its_domain(tmp_path):
     text = """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
-        g (float[N, 3] x) => (float[N, 1] y) { h = com.microsoft.Gelu(x) y = Gemm(h, W) }"""
+        g (float[N, 3] x) => (float[N, 1] y) { h = com.microsoft.Trilu(x) y = Gemm(h, W) }"""
     estimator = OrtRegressor(parse(text, W=normal(3, 1)), **SGD).fit(X, normal(8))
     with pytest.raises(UnsupportedModelError, match=r"operators of \['com.microsoft'\]"):
         estimator.export_training_step(tmp_path / "step.onnx")

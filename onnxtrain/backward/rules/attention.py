@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from typing import NoReturn
 
 from onnxtrain.backward.registry import NoGradientError, decomposition
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
-from onnxtrain.graph.importer.domains import FUSED, lower, refusal
+from onnxtrain.graph.importer.domains import FUSED, refusal
 
 
 @decomposition(*FUSED)
-def _fused(g: Builder, op: Op) -> Sequence[Value]:
-    if outputs := lower(g, op.kind, op.inputs, op.attributes, n_outputs=len(op.outputs)):
-        return outputs
-    raise NoGradientError(refusal(op))
+def _left_fused(g: Builder, op: Op) -> NoReturn:
+    raise NoGradientError(refusal(op) or "it has a formula only as a node of a model")
 
 
 @decomposition("Attention")
