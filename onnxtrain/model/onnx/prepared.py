@@ -238,7 +238,7 @@ class PreparedModel(ImportedModel):
             if a.shape != b.shape or (a.ndim == 2 and copy in square and not np.array_equal(a, b))
         }
 
-    def with_tensors(self, arrays: Arrays) -> onnx.ModelProto:
+    def with_tensors(self, arrays: Arrays) -> Skeleton:
         return super().with_tensors({**self._tied(arrays, np.transpose), **arrays})
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:

@@ -56,6 +56,7 @@ class LanguageSource(OnnxSource):
         return super().judge(ending, values, classifies)
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
+        self.model.skeleton.check_files()
         self.check_tokens(rows := read_tokens(X, self.inputs))
         return rows
 
