@@ -1,6 +1,7 @@
 """Errors stay a few lines long, however large the model or the data."""
 
 import numpy as np
+import onnx
 import pytest
 
 from onnxtrain import OrtClassifier, OrtRegressor, UnsupportedModelError, inspect_model, utils
@@ -31,7 +32,8 @@ def test_blocking_nodes_are_grouped_by_operator_and_the_report_keeps_each():
         for i in range(40)
     )
     text = f"g (float[N,2] X) => (float[N,1] h40) {{ h0 = MatMul(X, w) {nodes} }}"
-    model = parse(text, w=normal(2, 1), s=np.float32(0.1), z=np.int8(0))
+    float8 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN)
+    model = parse(text, w=normal(2, 1), s=np.float32(0.1), z=np.array(0, float8))
     with pytest.raises(UnsupportedModelError) as caught:
         OrtRegressor(model, ["w"]).fit(X, Y)
     assert "QuantizeLinear node 'quantize_0' and 39 more: " in str(caught.value)

@@ -44,10 +44,19 @@ def _varying_outputs(op: Op, active: set[Value]) -> Iterable[Value]:
         return ()
     if op.bodies:
         return _varying_results(op, varying_inside(op, active))
+    if rule is None and op.kind not in DECOMPOSITIONS:
+        return op.outputs
+    if op.kind == "DynamicQuantizeLinear":
+        return op.outputs[:1]  # The range changes only how the numbers are rounded.
     # An integer is flat, except one that stands for a float, as after QuantizeLinear.
-    explained = rule or op.kind in DECOMPOSITIONS
-    opaque = not explained or not all(may_be_float(x) for x in sources)
-    return [y for y in op.outputs if opaque or may_be_float(y) or is_tiny_float(y.dtype)]
+    on_codes = (rule and rule.quantized) or not all(may_be_float(x) for x in sources)
+    codes = like_the_first(op) if on_codes and op.output.dtype != bool else ()
+    return [y for y in op.outputs if y in codes or may_be_float(y) or is_tiny_float(y.dtype)]
+
+
+def like_the_first(op: Op) -> list[Value]:
+    """The outputs of the first one's type. Any others are indices or counts."""
+    return [y for y in op.outputs if y.dtype == op.output.dtype]
 
 
 def _varying_results(op: Op, inside: set[Value]) -> Iterable[Value]:

@@ -36,6 +36,7 @@ class Rule:
     all_outputs: bool
     ignores: tuple[int, ...]
     selective: bool = False
+    quantized: bool = False
 
 
 RULES: dict[str, Rule] = {}
@@ -51,7 +52,11 @@ class NoGradientError(Exception):
 
 
 def rule(
-    *kinds: str, all_outputs: bool = False, ignores: Sequence[int] = (), selective: bool = False
+    *kinds: str,
+    all_outputs: bool = False,
+    ignores: Sequence[int] = (),
+    selective: bool = False,
+    quantized: bool = False,
 ) -> Callable[[_Rule], _Rule]:
     """Register ``function(g, op, dy) -> gradients`` as the gradient of some operators.
 
@@ -67,10 +72,14 @@ def rule(
     selective : bool
         If true, a fourth argument is the set of operands whose gradients are needed. It serves
         rules that compute them all together.
+    quantized : bool
+        If true, its integers stand for floats, and their gradients are float32. Any other rule is
+        shown float copies of such integers.
     """
 
     def register(function: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(kinds, Rule(function, all_outputs, tuple(ignores), selective)))
+        entry = Rule(function, all_outputs, tuple(ignores), selective, quantized)
+        RULES.update(dict.fromkeys(kinds, entry))
         return function
 
     return register

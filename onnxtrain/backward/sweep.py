@@ -1,9 +1,10 @@
 """The reverse sweep. It prunes, accumulates and undoes broadcasting; rules do only calculus."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from onnxtrain.backward.activity import may_be_float, varying
 from onnxtrain.backward.broadcasting import unbroadcast
+from onnxtrain.backward.quantization import float_twin, stand_in
 from onnxtrain.backward.registry import (
     DECOMPOSITIONS,
     NO_GRADIENT,
@@ -53,12 +54,17 @@ class BlockedError(UnsupportedModelError):
 
 
 def gradients(
-    g: Builder, outputs: Sequence[Value], seeds: Sequence[Value], wrt: Sequence[Value]
+    g: Builder,
+    outputs: Sequence[Value],
+    seeds: Sequence[Value],
+    wrt: Sequence[Value],
+    stop: Container[Value] = (),
 ) -> list[Value | None]:
     """The gradient of ``Σ sum(seed · output)`` with respect to each value of `wrt`.
 
     Each seed has the shape of its output. An entry is None if the outputs do not vary with that
-    value. Inside a subgraph, the sweep stays within it.
+    value. Inside a subgraph, the sweep stays within it, and it never looks behind those in `stop`.
+    An integer that stands for a float, as after QuantizeLinear, has a float32 gradient.
 
     Raises
     ------
@@ -69,7 +75,7 @@ def gradients(
         raise ValueError(
             f"Simplification may have bypassed {listed(merged)}: wrap them in g.distinct."
         )
-    ops, active = _expanded_path(g, outputs, wrt)
+    ops, active = _expanded_path(g, outputs, wrt, stop)
     blocking: dict[str, str] = {}
     totals: dict[Value, Value] = {}
 
@@ -89,7 +95,7 @@ def gradients(
             # Go on with stand-ins, so that one error can list every blocking node.
             inner = error.blocking if isinstance(error, BlockedError) else {repr(op): str(error)}
             blocking = inner | blocking
-            found = [(x, g.like(x)) for x in op.operands if x in active]
+            found = [(x, g.like(stand_in(g, x))) for x in op.operands if x in active]
         for x, gradient in found:
             accumulate(x, gradient)
     if blocking:
@@ -110,12 +116,12 @@ def with_gradient(g: Builder, y: Value, x: Value, gradient: Callable[[Value], Va
 
 
 def _expanded_path(
-    g: Builder, outputs: Sequence[Value], wrt: Sequence[Value]
+    g: Builder, outputs: Sequence[Value], wrt: Sequence[Value], stop: Container[Value]
 ) -> tuple[list[Op], set[Value]]:
     """The operators between `wrt` and `outputs`, once those without a rule are decomposed."""
     tried: set[Op] = set()
     while True:
-        ops = ops_behind(outputs, depth=g.depth)
+        ops = ops_behind(outputs, stop, depth=g.depth)
         active = varying(ops, wrt)
         path = [op for op in ops if any(x in active for x in op.operands)]
         path = [op for op in path if any(y in active for y in op.outputs)]
@@ -155,12 +161,12 @@ def _apply_rule(
     if not rule.all_outputs and any(dy is not None for dy in incoming[1:]):
         raise NoGradientError("only its first output has a gradient")
     sources = {i: x for i, x in enumerate(op.operands) if x in active and i not in rule.ignores}
-    if not all(may_be_float(x) for x in sources.values()):
-        return [(x, g.like(x)) for x in sources.values()]  # A blocking node lies before.
+    if not (rule.quantized or op.bodies or all(may_be_float(x) for x in sources.values())):
+        op = float_twin(g, op, sources)
     # A rule's indices follow from those of the forward pass, which a GPU has had checked.
     outer, g.in_range = g.in_range, True
     try:
-        needed = [set(sources.values())] if rule.selective else []
+        needed = [{op.operands[index] for index in sources}] if rule.selective else []
         result = rule.function(g, op, incoming if rule.all_outputs else incoming[0], *needed)
         given: Sequence[Gradient] = result if isinstance(result, Sequence) else [result]
         found = []
@@ -169,7 +175,8 @@ def _apply_rule(
             if gradient is None:
                 raise NoGradientError(f"it has no gradient with respect to its input {index}")
             if not isinstance(gradient, Zero):
-                found.append((x, unbroadcast(g, gradient() if callable(gradient) else gradient, x)))
+                gradient = gradient() if callable(gradient) else gradient
+                found.append((x, unbroadcast(g, gradient, stand_in(g, x))))
     except UnknownShapeError:
         raise
     except (ValueError, TypeError) as error:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from onnxtrain.graph import Op, Value, ops_behind
 from onnxtrain.graph.control import feedback
+from onnxtrain.graph.importer.domains.quantized.layers import DEQUANTIZE, LAYERS, QUANTIZE
+from onnxtrain.graph.values import look_past
 
 _REARRANGE = frozenset({
     "Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split",
-    "Squeeze", "Tile", "Transpose", "Unsqueeze",
+    "Squeeze", "Tile", "Transpose", "Unsqueeze", *DEQUANTIZE, *QUANTIZE,
 })  # fmt: skip
 # Their sizes or indices may follow the data, and the result still holds only their first input.
 _COPIES = ("Expand", "Reshape", "SequenceAt", "Slice", "Tile")
@@ -65,14 +67,33 @@ class Flow:
                 prepares = op.output in self.stored and not op.bodies and not number
                 if (item := _scanned_item(op, index)) is not None:
                     stack.append(item)
-                elif prepares and op.kind != "DequantizeLinear":
+                elif prepares and not self.is_scaling(op, index):
                     stack.extend(op.outputs)
                 else:
                     yield op, index
 
+    def is_scaling(self, op: Op, index: int) -> bool:
+        """Tell whether an input is a scale or a zero point, also where that is spelled out."""
+        if op.kind in (*QUANTIZE, *DEQUANTIZE):
+            return index > 0
+        if (op.kind, index) not in (("Mul", 0), ("Mul", 1), ("Sub", 1)):
+            return False
+        other = look_past(op.inputs[1 - index], "Sub")
+        if dynamic := other.made_by("DynamicQuantizeLinear"):
+            return other is dynamic.outputs[1]
+        if (cast := other.made_by("Cast")) is None or cast.input.dtype.kind not in "iu":
+            return False
+        if cast.input in self.stored and cast.input.dtype.itemsize == 1:
+            return _size(op.inputs[index]) < _size(other)  # Or it is a mask on a weight.
+        return bool(look_past(other, "Cast", "Add").made_by(*LAYERS))
+
 
 def is_vector(value: Value) -> bool:
-    return math.prod(value.static_shape or ()) > 1
+    return _size(value) > 1
+
+
+def _size(value: Value) -> int:
+    return math.prod(value.static_shape or ())
 
 
 def with_bodies(ops: list[Op]) -> Iterator[Op]:

@@ -8,6 +8,13 @@ import numpy as np
 
 from onnxtrain.graph import Array, Arrays, Op, Tensors, Value
 from onnxtrain.graph.control import feedback
+from onnxtrain.graph.importer.domains.quantized import FORMULAS
+from onnxtrain.graph.importer.domains.quantized.layers import (
+    DEQUANTIZE,
+    LAYERS,
+    QUANTIZE,
+    float_kind,
+)
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES, split_kind
 from onnxtrain.graph.values import is_float, look_past, values_after
 from onnxtrain.model.flow import Flow, is_vector, with_bodies
@@ -17,6 +24,7 @@ Kind: TypeAlias = Literal["kernel", "bias", "scale", "statistic", "fixed"]
 _PRODUCTS = frozenset({"MatMul", "Gemm", "Conv", "ConvTranspose", "DeformConv", "Einsum"})
 _RECURRENT: dict[int, Kind] = {1: "kernel", 2: "kernel", 3: "bias", 7: "kernel"}
 _NORMALIZATION: dict[int, Kind] = {1: "scale", 2: "bias", 3: "statistic", 4: "statistic"}
+_EMBEDDINGS: dict[int, Kind] = {2: "kernel", 3: "kernel", 4: "kernel", 5: "scale", 6: "bias"}
 _BY_POSITION: dict[str, dict[int, Kind]] = {
     "Conv": {1: "kernel", 2: "bias"},
     "ConvTranspose": {1: "kernel", 2: "bias"},
@@ -29,12 +37,14 @@ _BY_POSITION: dict[str, dict[int, Kind]] = {
     "PRelu": {1: "scale"},
     **dict.fromkeys(["LSTM", "GRU", "RNN"], _RECURRENT),
     **{f"{n}Normalization": _NORMALIZATION for n in ("Batch", "Group", "Instance", "Layer", "RMS")},
+    **{kind: {layer.kernel: "kernel"} for kind, layer in LAYERS.items()},
+    **{k: {at.kernel: "kernel", at.bias: "bias"} for k, at in LAYERS.items() if at.bias},
+    "com.microsoft::DynamicQuantizeLSTM": _RECURRENT,
+    "com.microsoft::QAttention": {1: "kernel", 2: "bias"},
+    "com.microsoft::QEmbedLayerNormalization": _EMBEDDINGS,
 }
+_ON_CODES = {f"com.microsoft::QLinear{name}": name for name in ("Add", "Mul")}
 _ROW_OPERANDS = frozenset({("MatMul", 0), ("Gemm", 0), ("Gemm", 2)})
-_QUANTIZE = frozenset({"QuantizeLinear", "DynamicQuantizeLinear"})
-_QUANTIZED = frozenset({
-    "ConvInteger", "DequantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul", *_QUANTIZE,
-})  # fmt: skip
 # The first input that is a setting, as all later ones are. Any other tensor may be a weight.
 _SETTINGS_FROM = {
     **dict.fromkeys(["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], 0),
@@ -47,7 +57,7 @@ _SETTINGS_FROM = {
 
 PREPROCESSING = "it is preprocessing, ahead of the first layer"
 AFTER_FROZEN_LAYER = "it follows a layer that is not trained"
-_IN_QUANTIZED_PART = "it belongs to the quantized part of the model"
+_SCALING = "it is a scale or a zero point of quantization"
 _NUMBER = "it is a single number, such as an epsilon or a scale"
 
 
@@ -140,21 +150,12 @@ class _Graph(Flow):
                 self.learned.update(body.inputs, op.outputs)
             if op.kind in ("Loop", "Scan"):  # It is one layer, as an LSTM is.
                 self.position |= dict.fromkeys(with_bodies([op]), self.position[op])
-        self.first_float_layer = self.find_first_float_layer()
-
-    def find_first_float_layer(self) -> int:
-        """Find where the quantized part ends, with the scales and biases that belong to it."""
-        quantized = [i for i, op in enumerate(self.ops) if op.kind in _QUANTIZE]
-        if not quantized:
-            return 0
-        later = range(quantized[-1], len(self.ops))
-        floats = (i for i in later if self.ops[i].kind in _PRODUCTS and self.is_layer(self.ops[i]))
-        return next(floats, len(self.ops))
 
     def is_layer(self, op: Op) -> bool:
         kinds = _BY_POSITION.get(op.kind, {})
-        weighted = any(x in self.stored and i in kinds for i, x in enumerate(op.inputs))
-        return weighted or op.kind in ("MatMulInteger", "ConvInteger")
+        return op.kind in LAYERS or any(
+            x in self.stored and i in kinds for i, x in enumerate(op.inputs)
+        )
 
     def role(self, value: Value, array: Array) -> Role:
         uses = list(self.uses(value))
@@ -168,8 +169,6 @@ class _Graph(Flow):
         if role.reason and not role.missed and weights and array.size > 1:
             reason = f"{role.reason}, though {weights[0].op!r} reads it as it would a weight"
             role = replace(role, reason=reason, missed=True)
-        if not role.reason and min(layers) < self.first_float_layer:
-            role = replace(role, reason=_IN_QUANTIZED_PART, missed=True)
         if not role.reason and self.is_per_row(value, array):
             reason = "it has a copy for each row of the fixed batch"
             role = replace(role, reason=reason, missed=_looks_learned(array))
@@ -198,6 +197,11 @@ class _Graph(Flow):
                 return Role(kind, "it is a running statistic", op)
             # Exporters expand a 0 or a 1 to stand for a bias or a scale that a layer lacks.
             return Role(kind, "" if array.ndim or op.kind == "PRelu" else _NUMBER, op)
+        if op.kind in _ON_CODES and index in (0, 3):
+            return self.arithmetic_role(op, _ON_CODES[op.kind], op.inputs[3 - index], array)
+        # The other inputs of a quantized operator are its data, which come as codes.
+        if self.is_scaling(op, index) or (op.kind in FORMULAS and is_float(array.dtype)):
+            return Role("fixed", _SCALING, op)
         if op.kind == "Concat":
             return self.token_role(op, index, array)
         recurrent = op.kind in ("LSTM", "GRU", "RNN") and index in (5, 6) and array.ndim > 0
@@ -206,16 +210,24 @@ class _Graph(Flow):
             return Role("bias", op=op, loose=True)  # A first state that is not zero was learned.
         if op.kind not in ("Add", "Sub", "Mul", "Div", "Sum") or len(op.inputs) != 2:
             return self.other_role(op, index, array)
-        other = op.inputs[1 - index]
-        before = producer(other)
-        after_product = before and before.kind in _PRODUCTS and self.is_layer(before)
-        added = after_product and op.kind in ("Add", "Sum") and not _is_mask(array, "bias")
+        return self.arithmetic_role(op, op.kind, op.inputs[1 - index], array)
+
+    def arithmetic_role(self, op: Op, kind: str, other: Value, array: Array) -> Role:
+        before = producer(self.unscaled(other))
+        after_product = before and float_kind(before) in _PRODUCTS and self.is_layer(before)
+        added = after_product and kind in ("Add", "Sum") and not _is_mask(array, "bias")
         if before and added and (array.size > 1 or self.is_lone_bias(before, other, array)):
             return Role("bias", op=before)
         factors = before.inputs if before and before.kind == "Mul" else ()
-        if before and op.kind == "Add" and any(x in self.stored and is_vector(x) for x in factors):
+        if before and kind == "Add" and any(x in self.stored and is_vector(x) for x in factors):
             return self.loose_role("bias", before, array, other)
-        return self.loose_role("scale" if op.kind in ("Mul", "Div") else "bias", op, array, other)
+        return self.loose_role("scale" if kind in ("Mul", "Div") else "bias", op, array, other)
+
+    def unscaled(self, value: Value) -> Value:
+        """Look past the nodes that quantize or dequantize a result."""
+        value = look_past(value, *QUANTIZE, *DEQUANTIZE)
+        scaling = value.made_by("Mul")
+        return scaling.input if scaling and self.is_scaling(scaling, 1) else value
 
     def is_lone_bias(self, product: Op, result: Value, number: Array) -> bool:
         """Tell whether a number that is added to the `result` of `product` is that layer's bias."""
@@ -240,18 +252,12 @@ class _Graph(Flow):
 
     def other_role(self, op: Op, index: int, array: Array) -> Role:
         """Tell a setting from what may be a weight, at an input for which we know of no role."""
-        domain, name = split_kind(op.kind)
+        domain, _ = split_kind(op.kind)
         setting = Role("fixed", f"it is a setting of {op.kind}, not a weight", op)
         if array.size == 1 or domain == "ai.onnx.ml":
             return setting
-        if name in _QUANTIZED:
-            scale = is_float(array.dtype) and (index > 0 or array.ndim < 2)
-            zero_point = name == "DequantizeLinear" and index > 0
-            return (
-                setting
-                if scale or zero_point
-                else Role("fixed", _IN_QUANTIZED_PART, op, missed=True)
-            )
+        if op.kind in FORMULAS:
+            return setting
         if index >= _SETTINGS_FROM.get(op.kind, len(op.inputs)):
             return setting
         if domain:  # The scales and biases of a new layer are all ones or all zeros.

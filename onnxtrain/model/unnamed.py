@@ -5,8 +5,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxtrain.graph import Array, Builder, Value
-from onnxtrain.graph.values import is_float, is_tiny_float
+from onnxtrain.graph.importer.domains.quantized.codes import before_packing
+from onnxtrain.graph.values import is_float
 from onnxtrain.model.roles import Unnamed
+
+QUANTIZED = "it is quantized, so it needs train_quantized=True or adapter=LoRA()"
 
 
 class UnnamedTensors:
@@ -22,17 +25,21 @@ class UnnamedTensors:
         self.found: list[Unnamed] = []
 
     def __call__(self, node: ir.Node, inputs: list[Value], attributes: dict[str, Any]) -> None:
+        is_flat = node.op_type == "MatMulBnb4"  # Its kernel is stored as a vector.
         for index, (source, value) in enumerate(zip(node.inputs, inputs, strict=True)):
             if source is not None and _is_stored(source) and value.constant is not None:
-                inputs[index] = self._stand_in(source, value, value.constant)
+                inputs[index] = self._stand_in(source, value, value.constant, is_flat)
+            elif before_packing(value) is not None:
+                # The node is not to become its formula, where its scales would pass for weights.
+                inputs[index] = self._g.Max(value, value)
 
-    def _stand_in(self, source: ir.Value, value: Value, array: Array) -> Value:
+    def _stand_in(self, source: ir.Value, value: Value, array: Array, is_flat: bool) -> Value:
         name, graph = source.name or "", source.graph
         function = None if graph is None else self._functions.get(graph)
         if function and is_float(array.dtype) and array.dtype.itemsize > 1 and array.size > 1:
             name, reason = f"{function}/{name}", "it is inside a local function"
-        elif array.dtype.itemsize == 1 and array.dtype != bool and array.ndim > 1:
-            reason = f"it is quantized to {'floats' if is_tiny_float(array.dtype) else 'integers'}"
+        elif array.dtype.itemsize == 1 and array.dtype != bool and (array.ndim > 1 or is_flat):
+            reason = QUANTIZED
         else:
             return value
         self.found.append(Unnamed(name, self._g.like(value), array, reason))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+from onnxtrain.graph.importer.domains.quantized.layers import float_kind, kernel_of
 from onnxtrain.graph.values import Op, Value, ops_behind, typical
 
 _PER_NODE = 1e-6
@@ -39,11 +40,14 @@ def _seconds(op: Op) -> float:
 
 
 def _products(op: Op) -> float:
-    if op.kind not in ("Gemm", "MatMul", "Conv", "ConvTranspose") or not op.inputs[1].shape:
+    kind = float_kind(op)
+    if kind not in ("Gemm", "MatMul", "Conv", "ConvTranspose") or not kernel_of(op).shape:
         return 0
-    a, b = op.inputs[:2]
-    if op.kind == "Gemm":
+    a, b = op.input, kernel_of(op)
+    if "K" in op.attributes:  # The weights are packed.
+        return size_of(op.output) * float(op["K" if op.get("transB", 1) else "N"])
+    if kind == "Gemm":
         return math.sqrt(size_of(a) * size_of(b) * size_of(op.output))
-    if op.kind == "MatMul":
+    if kind == "MatMul":
         return size_of(op.output) * typical(b.dims[-min(2, b.rank)])
-    return size_of(op.output if op.kind == "Conv" else a) * size_of(b) / max(typical(b.dims[0]), 1)
+    return size_of(op.output if kind == "Conv" else a) * size_of(b) / max(typical(b.dims[0]), 1)

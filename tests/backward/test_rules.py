@@ -54,7 +54,8 @@ def one_percent_more(values):
     return 1.01 * values if values is not None and values.dtype.kind == "f" else values
 
 
-@pytest.mark.parametrize("kind", sorted(RULES))
+# Rounding defeats central differences, so tests/deployed has the cases of quantized operators.
+@pytest.mark.parametrize("kind", sorted(k for k, rule in RULES.items() if not rule.quantized))
 def test_a_case_notices_a_rule_that_is_one_percent_off(kind, monkeypatch):
     rule = RULES[kind]
 

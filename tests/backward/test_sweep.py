@@ -71,21 +71,33 @@ def test_a_node_off_the_gradients_path_blocks_nothing(nodes):
 
 
 @pytest.mark.parametrize(
-    "nodes",
+    ("nodes", "expected"),
     [
-        "q = QuantizeLinear(w, scale, zero) y = DequantizeLinear(q, scale, zero)",
-        "q = QuantizeLinear(w, scale, zero) t = Transpose(q) f = Cast<to=1>(t) y = Add(f, w)",
-        """q = Scan<num_scan_inputs=1, body=g (row) => (out) {
-            p = Mul(row, w) out = QuantizeLinear(p, scale, zero) }>(x)
-        y = Cast<to=1>(q)""",
-        """q = QuantizeLinear(w, scale, zero)
-        y = Scan<num_scan_inputs=1, body=g (row) => (out) {
-            f = Cast<to=1>(q) out = Mul(row, f) }>(x)""",
+        ("q = QuantizeLinear(w, scale, zero) y = DequantizeLinear(q, scale, zero)", [1, 1]),
+        (
+            "q = QuantizeLinear(w, scale, zero) t = Transpose(q) f = Cast<to=1>(t) y = Add(f, w)",
+            [11, 11],
+        ),
+        (
+            """q = Scan<num_scan_inputs=1, body=g (row) => (out) {
+                p = Mul(row, w) out = QuantizeLinear(p, scale, zero) }>(x)
+            y = Cast<to=1>(q)""",
+            [90, 120],
+        ),
+        (
+            """q = QuantizeLinear(w, scale, zero)
+            y = Scan<num_scan_inputs=1, body=g (row) => (out) {
+                f = Cast<to=1>(q) out = Mul(row, f) }>(x)""",
+            [90, 120],
+        ),
     ],
     ids=["pair", "cast", "out of a body", "into a body"],
 )
-def test_quantization_on_the_path_is_refused_and_never_a_silent_zero(nodes):
-    assert "QuantizeLinear" in kinds(blockers(nodes, **QUANTIZER))
+def test_the_gradient_passes_straight_through_quantization(nodes, expected):
+    g, inputs, y = traced(nodes, **QUANTIZER)
+    (dw,) = gradients(g, [y], [g.full_like(y, 1)], [inputs["w"]])
+    x = np.float32([[1, 2], [3, 4], [5, 6]])
+    np.testing.assert_allclose(run(to_model(g, inputs, {"dw": dw}), x, x[0])[0], expected, 1e-6)
 
 
 def test_a_random_draw_that_the_backward_pass_would_repeat_is_refused():

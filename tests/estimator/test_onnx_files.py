@@ -259,14 +259,14 @@ def test_a_shared_weight_sums_its_gradients():
 def test_operators_without_a_rule():
     model = linear(
         """[ahead] a = com.microsoft.Inverse(pairs) r = Reshape(a, flat) p = MatMul(r, w)
-        [first] q = QuantizeLinear(p, step) [second] d = DequantizeLinear(q, step) y = Add(d, b)""",
-        step=np.float32(0.1), flat=[-1, 4], square=[-1, 2, 2],
+        [first] q = com.microsoft.Trilu(p) [second] d = com.microsoft.Trilu(q) y = Add(d, b)""",
+        flat=[-1, 4], square=[-1, 2, 2],
     )  # fmt: skip
     model.graph.node.insert(0, onnx.helper.make_node("Reshape", ["x", "square"], ["pairs"]))
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     assert list(OrtRegressor(model, ["b"], **STEPS).fit(X, Y).trained_coef_) == ["b"]
     with pytest.raises(
-        UnsupportedModelError, match=r"(?s)'first'.*'second'.*freeze.*register"
+        UnsupportedModelError, match=r"(?s)'first' and 1 more.*freeze.*register"
     ) as error:
         OrtRegressor(model, ["w", "b"]).fit(X, Y)
     assert "ahead" not in str(error.value)
@@ -492,7 +492,7 @@ def test_a_float_head_on_a_quantized_body(head):
         codes=np.int8(W * 30), steps=np.float32([1, 1.1, 0.9]) / 30,
     )  # fmt: skip
     trainer = OrtClassifier(model, head=head, random_state=0).fit(X, CODES)
-    assert list(trainer.trained_coef_) == ["head.weight", "head.bias"]
+    assert list(trainer.trained_coef_) == [*["b"] * (head == "append"), "head.weight", "head.bias"]
     assert trainer.score(X, CODES) > 0.6
     np.testing.assert_array_equal(run(trainer.get_trained_onnx(), X32)[0], trainer.predict(X))
 

@@ -145,10 +145,6 @@ LEFT_OUT = {
         "k = DequantizeLinear(integers, epsilon) h = MatMul(x, k)",
         "integers: it is quantized",
     ),
-    "a weight that the graph quantizes": (
-        "q = QuantizeLinear(w, epsilon) k = DequantizeLinear(q, epsilon) h = MatMul(x, k)",
-        "w: it belongs to the quantized part",
-    ),
 }
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from onnxtrain.backward.activity import varying_inside
+from onnxtrain.backward.quantization import stand_in
 from onnxtrain.backward.registry import ZERO, Gradients, NoGradientError, rule
 from onnxtrain.backward.sweep import BlockedError, gradients
 from onnxtrain.graph import ABSENT, Body, Builder, Op, Value, control
@@ -31,13 +32,17 @@ def _reverse(g: Builder, body: Body, seeded: Sequence[int], wrt: Sequence[Value]
         outputs = call(g, body, [inside[x] for x in body.inputs], inside)
         sources = [inside[x] for x in wrt]
         found = gradients(g, [outputs[i] for i in seeded], arguments[len(body.inputs) :], sources)
-        return [g.full_like(x, 0) if d is None else d for x, d in zip(sources, found, strict=True)]
+        return [_zeros(g, x) if d is None else d for x, d in zip(sources, found, strict=True)]
 
-    reverse = g.body([*body.inputs, *(body.outputs[i] for i in seeded)], sweep)
+    reverse = g.body([*body.inputs, *(stand_in(g, body.outputs[i]) for i in seeded)], sweep)
     if random := _random_ops(reverse):
         reason = "it is in a subgraph, where the backward pass would draw other random numbers"
         raise BlockedError(dict.fromkeys(map(repr, random), reason))
     return reverse
+
+
+def _zeros(g: Builder, x: Value) -> Value:
+    return g.full_like(stand_in(g, x), 0)
 
 
 def _random_ops(body: Body) -> list[Op]:
@@ -54,7 +59,8 @@ def _by_operand(
         of_inputs.get(i) if i < len(op.inputs) else of_captures.get(x)
         for i, x in enumerate(op.operands)
     ]
-    return [ZERO if d is None else g.assume(d, x) for d, x in zip(found, op.operands, strict=True)]
+    pairs = zip(found, op.operands, strict=True)
+    return [ZERO if d is None else g.assume(d, stand_in(g, x)) for d, x in pairs]
 
 
 @rule("If", all_outputs=True, selective=True)
@@ -110,7 +116,7 @@ class _Iteration:
         outputs = (*whole.outputs[:n_own], *of_captures.values())
         self.reverse = Body(whole.inputs, outputs, whole.depth)
         self.d_final = [
-            seeds[o] if o in seeds else g.full_like(op.outputs[o - skipped], 0) for o in carried
+            seeds[o] if o in seeds else _zeros(g, op.outputs[o - skipped]) for o in carried
         ]
         self.d_results = [seeds[o] for o in results]
         read = self.reverse.needed_for(self.reverse.outputs)
@@ -151,7 +157,7 @@ def _scan(g: Builder, op: Op, dys: list[Value | None], needed: set[Value]) -> Gr
             found[i] = arguments[i] + found[i]
         return found
 
-    states = [*back.d_final, *(g.full_like(x, 0) for x in summed)]
+    states = [*back.d_final, *(_zeros(g, x) for x in summed)]
     sequences = [*history.values(), *back.d_results]
     found = iter(control.scan(g, states, sequences, step, reverse=not _is_reversed(op)))
     of_inputs = {i: next(found) for i in back.states}
@@ -219,7 +225,7 @@ def _loop(g: Builder, op: Op, dys: list[Value | None], needed: set[Value]) -> Gr
             found[i] = carried[i] + found[i]
         return [running, *found]
 
-    states = [*back.d_final, *(g.full_like(x, 0) for x in back.captures)]
+    states = [*back.d_final, *(_zeros(g, x) for x in back.captures)]
     found = control.loop(g, count, g.constant(True), states, step)
     of_inputs = dict(zip(back.states, found, strict=False))
     return _by_operand(g, op, of_inputs, dict(zip(back.captures, found[n_states:], strict=True)))

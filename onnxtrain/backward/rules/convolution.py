@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxtrain.backward.quantization import dequantized_after
 from onnxtrain.backward.registry import Gradients, rule
 from onnxtrain.backward.windows import Windows
 from onnxtrain.graph import Builder, Op, Value
@@ -16,7 +17,7 @@ _LONG_RUN = 16
 
 @rule("Conv")
 def _conv(g: Builder, op: Op, dy: Value) -> Gradients:
-    x, w = op.inputs[:2]
+    x, w = (dequantized_after(g, factor, dy) for factor in op.inputs[:2])
     windows = _windows(g, op, image=x, result=op.output)
     return (
         lambda: g.reshape_like(_image_gradient(g, windows, dy, w, op["group"]), x),
@@ -27,7 +28,7 @@ def _conv(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("ConvTranspose")
 def _conv_transpose(g: Builder, op: Op, dy: Value) -> Gradients:
-    x, w = op.inputs[:2]
+    x, w = (dequantized_after(g, factor, dy) for factor in op.inputs[:2])
     windows = _windows(g, op, image=op.output, result=x)
     return (
         lambda: g.reshape_like(windows.convolve(dy, w, op["group"]), x),

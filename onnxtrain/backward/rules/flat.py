@@ -25,14 +25,6 @@ no_gradient(
 
 # The integers that these read may stand for floats, so to call them flat would hide a gradient.
 refuse(
-    "It rounds to integers, which hides the gradient; train the float model and quantize after.",
-    "DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear",
-)  # fmt: skip
-refuse(
-    "It computes on quantized integers; train the float model and quantize after.",
-    "ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul",
-)  # fmt: skip
-refuse(
     "It works on the bits of a number, which hides the gradient.",
     "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
 )  # fmt: skip

@@ -1,5 +1,6 @@
 """Matrix products and determinants."""
 
+from onnxtrain.backward.quantization import dequantized_after
 from onnxtrain.backward.registry import Gradients, NoGradientError, rule
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
@@ -10,7 +11,7 @@ _MAX_DET_ORDER = 64
 
 @rule("Gemm")
 def _gemm(g: Builder, op: Op, dy: Value) -> Gradients:
-    a, b = op.inputs[:2]
+    a, b = (dequantized_after(g, x, dy) for x in op.inputs[:2])
     ta, tb, alpha = op["transA"], op["transB"], op["alpha"]
 
     def da() -> Value:
@@ -28,7 +29,7 @@ def _gemm(g: Builder, op: Op, dy: Value) -> Gradients:
 
 @rule("MatMul")
 def _matmul(g: Builder, op: Op, dy: Value) -> Gradients:
-    a, b = op.inputs
+    a, b = (dequantized_after(g, x, dy) for x in op.inputs)
     if b.shape is not None and b.rank == 2:
         # A layer's weights: one product over all rows, in place of one per matrix and a sum.
         rows, d_rows = _as_matrix(g, a, g.dim(b, 0)), _as_matrix(g, dy, g.dim(b, 1))
