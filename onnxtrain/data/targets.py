@@ -55,7 +55,7 @@ def require_target(y: Any) -> None:
     if y is None:
         raise ValueError(
             "Training requires y to be passed, but the target y is None. For a model that "
-            "computes its own loss, pass learning_loss=None."
+            "computes its own loss, pass learning_loss=None, and for a language model 'next_token'."
         )
 
 

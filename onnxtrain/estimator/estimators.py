@@ -67,6 +67,7 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         ``"auto"`` is the scikit-learn model's own loss or the one that an ONNX file records, else
         log loss to classify and square loss to regress. A dict has a loss for each of several
         outputs. None says that the output is itself the loss, and needs no `y`.
+        ``"next_token"`` is a causal language model's log loss, as a mean over labelled tokens.
     learning_rate : str, float, BaseLearningRate or dict, default="auto"
         A number means ``LearningRateSGD(eta0=number)``. ``"auto"`` is Adam, rehearsed on folds of
         the rows and run only as far as helps the held-out ones, which may be nowhere: `fit` then
@@ -81,7 +82,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         table several times.
     batch_size : int or "auto", default="auto"
         ``"auto"`` is 200, or all rows if there are fewer. With the automatic learning rate, `fit`
-        lowers it as far as makes the batches even.
+        lowers it as far as makes the batches even. For a language model it is as many rows as
+        hold 2,048 tokens, or fewer if the vocabulary is large.
     shuffle : bool, default=True
         Whether each epoch visits the rows in a new order.
     tol : float or None, default=1e-4
@@ -263,7 +265,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
             Targets, labels, a 0/1 matrix of labels, or a label for each position of a sequence or
             image. There, -100 marks a position to leave out. A dict has such targets for several
             outputs, by name. Under the contrastive loss it is a second `X`. A model with an output
-            named "loss" needs none.
+            named "loss" needs none. For ``"next_token"`` it is aligned with the ids in `X`, which
+            are the labels if it is None.
         sample_weight : array-like of shape (n_samples,), optional
         X_val, y_val : optional
             Data for `validation_losses_`, `scoring` and early stopping.
@@ -387,7 +390,11 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         return self._predictions().score(X, y, sample_weight)
 
     def losses(self, X: Any, y: Any = None) -> Array:
-        """Compute the loss of each row, without sample weights and without the penalty."""
+        """Compute the loss of each row, without sample weights and without the penalty.
+
+        For ``"next_token"`` that is the sum over a row's labels, divided by their mean number in a
+        row, so that ``exp(losses(X).mean())`` is the perplexity.
+        """
         return self._predictions().losses(X, y)
 
     def _predictions(self) -> Predictions:

@@ -72,7 +72,7 @@ class TokenCoding(Coding):
         """Compute the share of the labelled tokens that were predicted."""
         require_labels((counts := self.counts(y)).sum(), "X")
         weights = read_sample_weight(sample_weight, len(y))
-        right = (predicted[:, :-1] == y[:, 1:]).sum(1)
+        right = ((predicted[:, :-1] == y[:, 1:]) & (y[:, 1:] != IGNORED)).sum(1)
         return float(np.average(right, weights=weights) / np.average(counts, weights=weights))
 
 

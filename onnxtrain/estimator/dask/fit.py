@@ -16,7 +16,6 @@ from distributed import Client, Future
 from onnxtrain.data.batches import Batches
 from onnxtrain.data.dask import check_rows_apart, is_dask, stack_rows
 from onnxtrain.data.sample_weights import check_mean, class_weights, read_sample_weight, row_weights
-from onnxtrain.data.sequences.frames import SequenceCoding
 from onnxtrain.data.soft_labels import is_soft, with_complement
 from onnxtrain.data.split import Split, count_held, hold_out
 from onnxtrain.data.tables import Dataset, Joined, spread
@@ -71,6 +70,8 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
             "A cluster trains one output against an array y: not several outputs, pairs or a "
             "model's own loss. Call compute() on the data, or give its blocks to fit_batches."
         )
+    for loss in filter(None, losses):
+        _refuse_scheme(loss.scheme)
     require_target(given.y)
     if settings.checkpoint is not None:
         raise ValueError(
@@ -79,6 +80,11 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
         )
     if previous is None:
         refuse_unfitted_steps(settings, "on a cluster")
+
+
+def _refuse_scheme(scheme: str | None) -> None:
+    if scheme:
+        raise ValueError(f"A cluster does not train with {scheme}. Give the blocks to fit_batches.")
 
 
 def _start(
@@ -215,8 +221,7 @@ def _open(
     model, _ = prepare(settings, FitData(X, y, classes=classes), previous, seed)
 
     check_rows_apart(model.mixing)
-    if isinstance(model.coding, SequenceCoding):
-        raise ValueError("A cluster does not train with CTC. Give the blocks to fit_batches.")
+    _refuse_scheme(model.coding.scheme)  # The file may record it.
     if settings.class_weight is not None and model.coding.is_soft(model.coding.read(y)):
         raise ValueError("On a cluster, class_weight needs hard labels. Use sample_weight.")
     n_rows = sum(survey.n_rows for survey in surveys)

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxtrain.data.loaders import count_rows
 from onnxtrain.data.sequences.frames import SequenceCoding
+from onnxtrain.data.sequences.next_tokens import TokenCoding
 from onnxtrain.estimator.monitoring.rows import Ragged, batches_in, joined
 from onnxtrain.estimator.outputs.output import Output, is_paired
 from onnxtrain.estimator.outputs.predictions import Predictions
@@ -38,10 +39,10 @@ class RaggedPredictions(Predictions):
         return super()._score(sample_weight, output, X, y)
 
     def _losses(self, output: Output, X: Any, y: Any) -> Array:
-        losses = super()._losses
-        if (batches := batches_in(X)) is None or is_paired(output.loss):
+        losses, coding = super()._losses, output.coding
+        pads = isinstance(coding, TokenCoding)  # It takes rows of any lengths.
+        if (batches := batches_in(X)) is None or is_paired(output.loss) or pads:
             return losses(output, X, y)
-        coding = output.coding
         if coding.by_index and coding.rank > 1 and not isinstance(coding, SequenceCoding):
             raise _refusal("losses")  # The padded labels no longer fit their batches.
         edges = itertools.pairwise(itertools.accumulate(map(count_rows, batches), initial=0))

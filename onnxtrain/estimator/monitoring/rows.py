@@ -61,7 +61,7 @@ def as_one_batch(batches: Sequence[Batch], outputs: Sequence[Output]) -> Batch:
 
 
 def _joined_targets(ys: Sequence[Any], coding: Coding) -> Any:
-    if not coding.by_index:
+    if not coding.by_index or ys[0] is None:
         return joined(ys)
     arrays = [coding.read(y) for y in ys]
     return joined(arrays, labels=arrays[0].ndim == coding.rank)

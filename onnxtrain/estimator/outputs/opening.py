@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from onnxtrain.data.sequences.tokens import Tokens
 from onnxtrain.data.targets import IGNORED, Coding, require_target
 from onnxtrain.errors import listed, warn
 from onnxtrain.estimator.outputs.output import FileLoss, is_paired, lacks_target
@@ -73,7 +74,8 @@ def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Gener
 def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
     loaded = load_onnx(settings, data.X)
     settings = replace(settings, loss=settings.loss or _implied_loss(settings, loaded.model, data))
-    ys = _targets(settings, loaded.model, data.y)
+    is_text = isinstance(loaded.rows, Tokens)
+    ys = {None: data.y} if is_text else _targets(settings, loaded.model, data.y)
     check_suits(settings, ys)
     each = {name: settings.for_output(name) for name in ys}
     for name, own in each.items():  # Edits come first, since the outputs share one model.

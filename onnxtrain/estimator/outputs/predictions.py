@@ -80,6 +80,8 @@ class Predictions:
                 by_row = -np.asarray(self._losses(replace(output, weight=1), X, y))
             return float(np.average(by_row, weights=read_sample_weight(sample_weight, len(by_row))))
         if isinstance(output.coding, TokenCoding):  # X holds the labels, or says which count.
+            if has_dask(X, y, sample_weight):
+                raise TypeError("For the score of next_token, call compute() on X and y.")
             y = self._reader(output).read(output.source.read_features(self.schema, X), y)
         X, y, sample_weight = in_step(X, y, sample_weight)
         arguments = self._predict(output, X), y, sample_weight

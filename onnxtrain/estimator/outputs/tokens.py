@@ -7,12 +7,13 @@ import numpy as np
 from onnxtrain.data.sequences.next_tokens import TokenCoding
 from onnxtrain.data.sequences.tokens import Tokens, check_vocabulary, ids_input, read_tokens
 from onnxtrain.data.targets import Coding
-from onnxtrain.errors import UnsupportedModelError, listed
+from onnxtrain.errors import UnsupportedModelError, listed, warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Arrays
 from onnxtrain.learning.next_token import NEXT_TOKEN
+from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.language.source import LanguageSource, short_sample
-from onnxtrain.model.onnx.language.ties import find_ties
+from onnxtrain.model.onnx.language.ties import find_ties, left_behind
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.recorded import Recorded
 from onnxtrain.model.onnx.source import OnnxSource
@@ -22,7 +23,8 @@ def reads_tokens(settings: Settings, model: PreparedModel, recorded: Recorded | 
     """Tell whether the loss is that of the next token, and refuse what does not go with it."""
     loss = settings.loss or (recorded and recorded.loss())
     named = [each for each in (settings.losses or {}).values() if each]
-    if model.pasts and not (loss or recorded or named or settings.head or settings.output):
+    outputs = (output.name for output in model.skeleton.proto.graph.output)
+    if model.pasts and not (loss or recorded or named or settings.head or loss_outputs(outputs)):
         raise ValueError(
             "The model takes past keys and values, as a language model does. To train it on token "
             f"ids, pass learning_loss={NEXT_TOKEN!r}."
@@ -63,4 +65,9 @@ def open_tokens(
         check_vocabulary("X", rows.ids, size)  # Or else the sample would fail first.
     source = LanguageSource.open(model, ending, sample, classifies=True)
     source.check_tokens(rows)
+    if stale := left_behind(model, (n for n, role in source.roles.items() if not role.reason)):
+        warn(
+            f"The merged decoder's graph with a past has no tensors equal to {listed(stale)}, so "
+            "it will not follow their training. Export the model as one graph."
+        )
     return source, TokenCoding(np.arange(source.vocabulary), 2)

@@ -1,0 +1,146 @@
+"""Language models as they are exported: the inputs that are filled in, and tied weights."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from onnxtrain import LearningRateAdam, UnsupportedModelError, inspect_model
+from tests.deployed import language_models as lm
+from tests.deployed.test_language import IDS, TEXTS, part, tuner
+from tests.support import normal, parse
+
+
+@pytest.fixture(scope="module")
+def fused():
+    return tuner(lm.genai(), batch_size=8).fit(TEXTS)
+
+
+def test_a_genai_file_trains_and_keeps_its_inputs(fused):
+    saved = fused.get_trained_onnx()
+    assert_allclose(fused.train_losses_, [lm.mean_loss(lm.genai(), TEXTS)], 1e-5)
+    assert_allclose(fused.losses(TEXTS).mean(), lm.mean_loss(saved, TEXTS), 1e-5)
+    assert saved.graph.input == lm.genai().graph.input
+    assert saved.graph.node == lm.genai().graph.node
+
+
+def test_what_group_query_attention_would_not_see_is_refused(fused):
+    with pytest.raises(ValueError, match=r"Row 0 of X has padding ahead.*padding_side='right'"):
+        fused.predict(lm.padded(IDS, "left"))
+    with pytest.raises(ValueError, match="give each text a row of its own"):
+        fused.predict({"input_ids": IDS, "position_ids": np.tile([0, 1, 2], (8, 2))})
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_both_graphs_of_a_merged_decoder_get_the_trained_weights(inside):
+    model = tuner(lm.merged(inside), batch_size=8).fit(IDS)
+    saved = model.get_trained_onnx()
+    assert len(model.trained_coef_) == len(lm.weights())
+    assert lm.mean_loss(saved, IDS) < model.train_losses_[0] - 0.1
+    assert_allclose(lm.logits_of(saved, IDS, use_cache=True), lm.logits_of(saved, IDS), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_merged_decoder_whose_graphs_differ_is_warned_of():
+    model = lm.merged(inside=True)
+    cached = next(a.g for a in model.graph.node[0].attribute if a.name == "then_branch")
+    tensor = next(t for t in cached.initializer if t.name.endswith("Wo"))
+    tensor.raw_data = normal(lm.WIDTH, lm.WIDTH).tobytes()
+    with pytest.warns(UserWarning, match=r"no tensors equal to \['else_branch.Wo'\]"):
+        tuner(model).fit(IDS)
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(UnsupportedModelError, match="not causal"):
+        tuner(lm.optimum(causal=False)).fit(IDS)
+
+
+def bigram(inputs="", nodes="logits = MatMul(x, W)", rows="N, T", logits="N, T, 23"):
+    text = f"""bigram (int64[{rows}] tokens {inputs}) => (float[{logits}] logits) {{
+        x = Gather(E, tokens)
+        {nodes}
+    }}"""
+    return parse(text, E=normal(23, 4), W=normal(4, 23))
+
+
+@pytest.mark.parametrize(
+    ("past", "nodes"),
+    [
+        ("float[batch, past_len, size] past_key_0", "joined = Concat<axis=1>(past_key_0, x)"),
+        (
+            "float[2, batch, 1, past_len, 4] past_0",
+            """zero = Constant<value_int=0>()
+            keys = Gather(past_0, zero)
+            axes = Constant<value_ints=[1]>()
+            flat = Squeeze(keys, axes)
+            joined = Concat<axis=1>(flat, x)""",
+        ),
+    ],
+    ids=["named size", "stacked"],
+)
+def test_other_forms_of_a_past_are_left_empty(past, nodes):
+    model = bigram(f", {past}", f"{nodes} logits = MatMul(joined, W)", "batch, T", "batch, U, 23")
+    assert_allclose(tuner(model).fit(IDS).train_losses_, tuner(bigram()).fit(IDS).train_losses_)
+
+
+def test_a_file_of_fixed_sizes_trains():
+    fixed = tuner(bigram(rows="1, 6", logits="1, 6, 23")).fit(TEXTS)
+    assert_allclose(fixed.losses(TEXTS), tuner(bigram()).fit(TEXTS).losses(TEXTS), 1e-5)
+
+
+def test_the_logits_of_only_the_last_position_are_refused():
+    nodes = "end = Constant<value_ints=[-1]>() h = Gather<axis=1>(x, end) logits = MatMul(h, W)"
+    with pytest.raises(UnsupportedModelError, match="Export the logits of every position"):
+        tuner(bigram(nodes=nodes, logits="N, 1, 23")).fit(IDS)
+
+
+@pytest.mark.slow
+def test_another_loss_takes_a_given_past_and_ties_nothing():
+    past = normal(8, lm.HEADS, 2, lm.HEAD)
+    X = {"input_ids": IDS, "attention_mask": np.ones((8, 8)), "position_ids": IDS % 5}
+    model = tuner(learning_loss="log_loss").fit(X | dict.fromkeys(lm.PAST, past), IDS)
+    assert not np.allclose(model.trained_coef_["head"], model.trained_coef_["E"].T)
+    other = model.decision_function(X | dict.fromkeys(lm.PAST, 2 * past))
+    assert not np.allclose(other, model.decision_function(X | dict.fromkeys(lm.PAST, past)))
+
+
+def test_inspect_model_needs_no_past():
+    assert inspect_model(lm.optimum()).trainable
+
+
+def torch_losses(batches, learns_positions, rate):
+    """Train the same model in PyTorch, with the loss that transformers computes."""
+    torch = pytest.importorskip("torch")
+    w = {name: torch.tensor(x, requires_grad=True) for name, x in lm.weights().items()}
+    optimizer, losses = torch.optim.Adam(w.values(), rate), []
+    for X in batches:
+        ids, mask = torch.tensor(X["input_ids"]), torch.tensor(X["attention_mask"])
+        x = w["E"][ids] + learns_positions * w["P"][(mask.cumsum(1) - 1).clamp(min=0)]
+        h = torch.nn.functional.rms_norm(x, [lm.WIDTH], w["scale"], 1e-5)
+        q, k, v = ((h @ w[f"W{n}"]).unflatten(2, (lm.HEADS, -1)).transpose(1, 2) for n in "qkv")
+        allowed = torch.ones(ids.shape[1], ids.shape[1]).tril().bool() & mask.bool()[:, None, None]
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, allowed)
+        logits = (x + mixed.transpose(1, 2).flatten(2) @ w["Wo"]) @ w["E"].T
+        labels = torch.tensor(lm.labels_of(X))
+        loss = torch.nn.functional.cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses, w["E"].detach().numpy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "side"), [(lm.genai, "right"), (lm.optimum, "left"), (lm.merged, "right")]
+)
+def test_training_follows_pytorch_on_batches_of_unequal_labels(make, side):
+    X = lm.padded(lm.texts(30, 7), side)
+    batches = [part(X, slice(start, start + 3)) for start in range(0, 30, 3)]
+    expected, table = torch_losses(batches, make is not lm.genai, 0.01)
+    model = tuner(make(), learning_rate=LearningRateAdam(0.01, learning_rate="constant"))
+    for batch in batches:
+        model.partial_fit(batch)
+    assert_allclose(model.train_losses_, expected, 1e-4)
+    saved = lm.stored(model.get_trained_onnx())
+    assert_allclose(saved["E"], table, atol=1e-4)
+    assert_array_equal(saved.get("head", saved["E"].T), saved["E"].T)
