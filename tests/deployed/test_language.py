@@ -222,13 +222,24 @@ def test_an_interrupted_fit_resumes_from_its_checkpoint(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_defaults_learn_a_language_as_far_as_it_can_be_predicted():
-    def chains(n_rows, seed):
-        """Each token is the last plus 1 or 2, so the least perplexity is 2."""
+def test_the_defaults_learn_a_language_and_then_tune_it_on_a_few_rows():
+    def chains(n_rows, chance, seed):
+        """Each token is the last plus 2 with this chance, and else plus 1."""
         rng = np.random.default_rng(seed)
-        start = rng.integers(0, lm.VOCABULARY, (n_rows, 1))
-        return (start + rng.integers(1, 3, (n_rows, 16)).cumsum(1)) % lm.VOCABULARY
+        steps = 1 + (rng.random((n_rows, 16)) < chance)
+        return (rng.integers(0, lm.VOCABULARY, (n_rows, 1)) + steps.cumsum(1)) % lm.VOCABULARY
 
-    model = OrtClassifier(lm.optimum(tied=False), learning_loss="next_token", random_state=0)
-    model.fit(chains(200, 0))
-    assert 1.99 < np.exp(model.losses(chains(200, 1)).mean()) < 2.2
+    def perplexity(model, chance):
+        return np.exp(model.losses(chains(300, chance, seed=9)).mean())
+
+    # The least perplexities are 2 and 1.38.
+    base = OrtClassifier(lm.genai(), learning_loss="next_token", random_state=0)
+    assert perplexity(base.fit(chains(200, 0.5, seed=0)), 0.5) < 2.2
+    tuned = OrtClassifier(base.get_trained_onnx(), random_state=0).fit(chains(30, 0.9, seed=1))
+    assert perplexity(tuned, 0.9) < 1.6 < 1.9 < perplexity(base, 0.9)
+
+
+@pytest.mark.slow
+def test_the_automatic_batch_size_goes_by_the_tokens():
+    model = tuner(batch_size="auto").fit(lm.texts(200, 32))
+    assert_same_weights(model, tuner(batch_size=64).fit(lm.texts(200, 32)))

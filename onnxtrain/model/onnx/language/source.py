@@ -57,6 +57,7 @@ class LanguageSource(OnnxSource):
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         self.model.skeleton.check_files()
+        self.model.skeleton.check_files()
         self.check_tokens(rows := read_tokens(X, self.inputs))
         return rows
 
