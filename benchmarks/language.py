@@ -185,9 +185,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    print(
-        "| fit | step | ratio | load, fit and save | ratio | peak memory | ratio | last epoch's loss |"
-    )
+    print("| fit | step | ratio | load, fit and save | ratio | peak memory | ratio | loss |")
     print("| --- | --: | --: | --: | --: | --: | --: | --: |")
     for job in arguments.jobs:
         fits = fits_for(job, arguments.folder, arguments.batches)

@@ -197,6 +197,11 @@ def _check_parameters(estimator: Any) -> None:
     check_adapter(estimator.adapter)
     if estimator.adapter is not None and estimator.reinitialize:
         raise ValueError("An adapter starts from the model's weights, so leave reinitialize off.")
+    if estimator.adapter and estimator.train_quantized and estimator.weights_to_train is None:
+        raise ValueError(
+            "With an adapter, train_quantized applies only to what weights_to_train names. Name "
+            "some weights, or leave one of the two out."
+        )
 
 
 def _loss(parameter: Any) -> BaseLearningLoss | None:

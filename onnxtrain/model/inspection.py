@@ -14,11 +14,13 @@ from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.io.skeleton import Skeleton
+from onnxtrain.model.lora import LoRA, check_adapter
 from onnxtrain.model.onnx.edits.embedding import added_embedding
+from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, weightless_nodes
-from onnxtrain.model.onnx.rehearsal import WHOLE_MODEL, rehearse
+from onnxtrain.model.onnx.rehearsal import USUAL_LENGTH, WHOLE_MODEL, rehearse
 from onnxtrain.model.selection import Selection, shared_weights
 
 _MOST_NAMES = 6
@@ -51,6 +53,10 @@ class ModelReport:
         The weights that start out equal to another but train apart from it, each with the relation.
     notes : tuple of str
         How rows are read, if that is unusual, and the warnings that `fit` would give.
+    options : dict of str to tuple of int
+        For the parameters "as given", and for each other option under which something would
+        train: the number of values that train, and an estimate of the bytes that a fit by Adam
+        takes, as a fixed part and a part for each row of a batch. Free sizes count as 128.
     """
 
     inputs: dict[str, str]
@@ -64,10 +70,11 @@ class ModelReport:
     shared: dict[str, list[str]] = field(default_factory=dict)
     untied: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    options: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Earlier releases pickled fewer fields."""
-        vars(self).update({"shared": {}, "untied": {}} | state)
+        vars(self).update({"shared": {}, "untied": {}, "options": {}} | state)
 
     @property
     def trainable(self) -> bool:
@@ -89,6 +96,12 @@ class ModelReport:
             "Not trained": [f"{_some(names)}: {reason}" for reason, names in by_reason.items()],
             "Shared": [f"{name}: read by {_some(nodes)}" for name, nodes in self.shared.items()],
             "Untied": [f"{name}: {relation}" for name, relation in self.untied.items()],
+            f"Options, with memory under Adam (free sizes count as {USUAL_LENGTH})": _aligned(
+                {
+                    name: f"{count:,} values, {_size(fixed)} and {_size(per_row)} for each row"
+                    for name, (count, fixed, per_row) in self.options.items()
+                }
+            ),
             "Notes": list(self.notes),
             "Blocked at": by_operator(self.blocking),
         }
@@ -101,6 +114,8 @@ class ModelReport:
         return f"{self.scores}: {'the scores of classes' if self.classifies else 'plain numbers'}"
 
     def _verdict(self) -> str:
+        if not self.trained and self.options:
+            return f"Nothing would train as it is. Pass {' or '.join(self.options)}."
         if not self.trained:
             return "The model has no weights that would train."
         if WHOLE_MODEL in self.blocking:
@@ -115,6 +130,9 @@ def inspect_model(
     weights_to_train: Selection = None,
     output: str | None = None,
     constant_inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    adapter: LoRA | None = None,
+    train_quantized: bool = False,
 ) -> ModelReport:
     """Report which weights of an ONNX model would train, why others would not, and what blocks.
 
@@ -123,7 +141,7 @@ def inspect_model(
     Parameters
     ----------
     model : onnx.ModelProto, bytes or path
-    weights_to_train, output, constant_inputs : optional
+    weights_to_train, output, constant_inputs, adapter, train_quantized : optional
         As in `OrtGradientForwardBackwardOptimizer`.
 
     Returns
@@ -133,18 +151,23 @@ def inspect_model(
     prepared = PreparedModel.open(model, constants=constant_inputs)
     if not isinstance(output, str | None):
         raise TypeError("output must be one name. Inspect several outputs one at a time.")
+    check_adapter(adapter)
+    options = Options(adapter, train_quantized)
     output = output or added_embedding(prepared)
-    report = _report(prepared, weights_to_train, output)
+    report = _report(prepared, weights_to_train, output, options)
     # Where the file leaves its axis of rows in doubt, `fit` lets the data choose.
     for other in prepared.other_readings() if WHOLE_MODEL in report.blocking else ():
         with contextlib.suppress(UnsupportedModelError):
-            if WHOLE_MODEL not in (found := _report(other, weights_to_train, output)).blocking:
+            if (
+                WHOLE_MODEL
+                not in (found := _report(other, weights_to_train, output, options)).blocking
+            ):
                 return found
     return report
 
 
 def _report(
-    prepared: PreparedModel, weights_to_train: Selection, output: str | None
+    prepared: PreparedModel, weights_to_train: Selection, output: str | None, options: Options
 ) -> ModelReport:
     proto, names = prepared.skeleton.proto, {*prepared.inputs, *prepared.constants}
     inputs = {x.name: _type(x.type) for x in proto.graph.input if x.name in names}
@@ -157,15 +180,15 @@ def _report(
         roles = prepared.roles(prepared.name_of(ending.scores))
     except (UnsupportedModelError, ValueError):
         if output is None and len(losses) == 1:
-            return _report(prepared, weights_to_train, losses[0])
+            return _report(prepared, weights_to_train, losses[0], options)
         if output is not None or not (weightless := _weightless_nodes(prepared)):
             raise
         return ModelReport(inputs, outputs, None, False, None, {}, {}, weightless)
-    trial = rehearse(prepared, ending, classifies, roles, weights_to_train)
+    trial = rehearse(prepared, ending, classifies, weights_to_train, options)
     own_loss = [f"Without y, fit minimizes the output {name!r} itself." for name in losses[:1]]
     frozen = {
         name: role.reason or "it is not selected"
-        for name, role in trial.roles.items()
+        for name, role in trial.source.roles.items()
         if name not in trial.trained
     }
     return ModelReport(
@@ -174,12 +197,14 @@ def _report(
         prepared.name_of(ending.scores),
         classifies,
         None if ending.classes is None else ending.classes.tolist(),
-        {name: prepared.arrays[name].shape for name in trial.trained},
-        frozen | _quantized(proto),
+        {name: trial.source.arrays[name].shape for name in trial.trained},
+        {name: why for name, why in _quantized(proto).items() if name not in trial.trained}
+        | frozen,
         trial.blocking | (_weightless_nodes(prepared) if lacks_weights(prepared) else {}),
         shared_weights(roles),
         untied_weights(roles, prepared.arrays, prepared.copies),
         (*trial.notes, *own_loss),
+        trial.estimates,
     )
 
 
@@ -209,6 +234,12 @@ def _type(declared: onnx.TypeProto) -> str:
     )
     shape = f"[{', '.join(sizes)}]" if tensor.HasField("shape") else ""
     return f"{'string' if dtype.kind == 'O' else dtype}{shape}"
+
+
+def _size(n_bytes: int) -> str:
+    return (
+        f"{n_bytes / 2**20:,.0f} MiB" if n_bytes >= 2**20 else f"{math.ceil(n_bytes / 2**10)} KiB"
+    )
 
 
 def _aligned(entries: Mapping[str, str]) -> list[str]:

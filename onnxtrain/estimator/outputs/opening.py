@@ -27,6 +27,7 @@ from onnxtrain.graph.garbage import collect_dropped_models, collected_afterwards
 from onnxtrain.learning import BaseLearningLoss
 from onnxtrain.model.onnx.doubts import mode_notes
 from onnxtrain.model.onnx.edits.embedding import added_embedding, with_embedding
+from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.joint import JointSource
 from onnxtrain.model.onnx.prepared import PreparedModel
@@ -60,8 +61,11 @@ def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Gener
     if settings.extends:
         parts = {None: with_new_labels(settings, parts[None], classes, settings.output, {})}
     source = opened = joined(parts)
-    if settings.adapter and isinstance(source, OnnxSource):
-        source = source.with_lora(settings.adapter, bool(settings.head or settings.extends), rng)
+    if isinstance(source, OnnxSource):
+        options, new_head = Options(settings.adapter, settings.train_quantized), settings.head
+        source, notes = options.apply(source, bool(new_head or settings.extends), rng)
+        for note in notes:
+            warn(note)
     if settings.reinitialize:
         trained = {name: source.arrays[name] for name in source.select(settings.weights_to_train)}
         source = source.with_params(draw_weights(trained, source.roles, rng))

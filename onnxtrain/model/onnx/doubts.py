@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxtrain.data.tables import Rows
 from onnxtrain.errors import listed
-from onnxtrain.graph import Array
+from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.outputs import unread_labels
@@ -55,6 +55,20 @@ def review_result(batching: Batching, features: Rows) -> list[str]:
     return [
         f"The trained file overflows: its 16-bit {name!r} is not finite on some training rows, "
         "though predict, which has 32 bits, may be. Scale X or y down, or use a float32 file."
+    ]
+
+
+def review_codes(model: PreparedModel, params: Arrays) -> list[str]:
+    """Warn if the float copies of quantized kernels moved, but none far enough to round anew."""
+    copies = {name: x for name, x in model.quantized.items() if name in params}
+    kernels = {name: x for name, x in copies.items() if x.stored.itemsize < 4}
+    if all(np.array_equal(params[name], model.arrays[name]) for name in kernels):
+        return []
+    if any((x.encode(params[name]) != x.stored).any() for name, x in kernels.items()):
+        return []
+    return [
+        "No quantized weight moved far enough to round to another integer. Raise learning_rate or "
+        "max_iter."
     ]
 
 

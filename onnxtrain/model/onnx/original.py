@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxtrain.data.tables import Rows, spread
 from onnxtrain.graph import Array, Arrays, Builder, ops_behind
+from onnxtrain.graph.importer.domains import quantized
 from onnxtrain.graph.values import values_after
 from onnxtrain.model.onnx.inputs.pasts import past_sizes
 from onnxtrain.model.onnx.inputs.trials import likely_lengths
@@ -120,7 +121,8 @@ def _stays_small(model: PreparedModel, length: int) -> bool:
 
 def made_up_samples(model: PreparedModel) -> Iterator[dict[str, Array]]:
     """Make up rows that the file accepts, for each likely size of their free axes."""
-    if any(x.op and not x.builder.schema(x.op.kind) for x in model.tensors.values()):
+    made = (x for x in model.tensors.values() if x.op and x.op.kind not in quantized.LOWERINGS)
+    if any(x.op and not x.builder.schema(x.op.kind) for x in made):
         return  # Operators that ONNX does not define may crash on what they do not expect.
     original, rng = (
         Original(model, model.skeleton.proto.graph.output[0].name),

@@ -14,13 +14,15 @@ from onnxtrain.data.sequences.tokens import MASK, POSITIONS, ids_input
 from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Builder, DType, Tensors, Value
+from onnxtrain.graph.garbage import count_model
+from onnxtrain.graph.importer.domains import SETTINGS
 from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_skeleton
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.schemas import ELEMENTWISE, read_type, to_dtype
+from onnxtrain.graph.schemas import ELEMENTWISE, make_kind, read_type, to_dtype
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.endings.links import Ending
@@ -33,6 +35,7 @@ from onnxtrain.model.onnx.inputs.layouts import Layout, find_layouts
 from onnxtrain.model.onnx.inputs.pasts import USE_CACHE, find_pasts, past_sizes
 from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
+from onnxtrain.model.quantized import QuantizedWeight, quantized_weights, untrainable_weights
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
 
@@ -73,6 +76,8 @@ class PreparedModel(ImportedModel):
         self.ties: dict[str, str] = {}
         #: The shape for one row of each input that is left empty.
         self.pasts: dict[str, tuple[int, ...]] = {}
+        #: The quantized tensors that have a float copy among `arrays`.
+        self.quantized: dict[str, QuantizedWeight] = {}
         largest = max(self.arrays.values(), key=lambda array: array.size, default=np.float32(0))
         self.dtype: DType = dtype or (_FLOAT64 if largest.dtype == _FLOAT64 else _FLOAT32)
         replaced = (*_HALVES, _FLOAT32, _FLOAT64) if dtype else _HALVES
@@ -125,11 +130,19 @@ class PreparedModel(ImportedModel):
             if len(declared[name].shape or ()) == len(ids.shape or ()):
                 self.declared[name] = replace(declared[name], shape=ids.shape)
 
+    def add_float_copies(self) -> None:
+        """Let the quantized tensors train, ahead of any use of the model."""
+        self.quantized = quantized_weights(self)
+        self.arrays |= {name: weight.floats() for name, weight in self.quantized.items()}
+        count_model(self.arrays[name] for name in self.quantized)
+
     def edited(self, model: onnx.ModelProto | Skeleton) -> Self:
         """Prepare a model with the same inputs as this one, in the same way. It may be hollow."""
         skeleton = model if isinstance(model, Skeleton) else self.skeleton.edited(model)
         prepared = type(self)(skeleton, self.requested_dtype, self.constants)
         prepared.leave_empty(self.pasts)
+        if self.quantized:
+            prepared.add_float_copies()
         prepared.layout = self.layout
         prepared.ties = {a: b for a, b in self.ties.items() if {a, b} <= prepared.arrays.keys()}
         return prepared
@@ -140,7 +153,7 @@ class PreparedModel(ImportedModel):
 
     @property
     def is_quantized(self) -> bool:
-        return any("Quantize" in op_type for op_type in self.op_types)
+        return any("Quantize" in op_type or op_type == "MatMulNBits" for op_type in self.op_types)
 
     @property
     def has_halves(self) -> bool:
@@ -204,6 +217,11 @@ class PreparedModel(ImportedModel):
         # A weight trains in one precision, but is read in whichever its part of the model uses.
         stored = {name: self.arrays[name].dtype for name in given if name in self.arrays}
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
+        for name in (name for name in self.quantized if name in cast):
+            weight, known = self.quantized[name], given[name].constant
+            cast[name] = (
+                weight.codes(g, cast[name]) if known is None else g.constant(weight.encode(known))
+            )
         fixed = {n: g.constant(x, self.precision.get(x.dtype)) for n, x in self.constants.items()}
         given = {**fixed, **given, **cast}
         given = self._tied(given, lambda x: g.Transpose(x, perm=[1, 0])) | given
@@ -239,7 +257,10 @@ class PreparedModel(ImportedModel):
         }
 
     def with_tensors(self, arrays: Arrays) -> Skeleton:
-        return super().with_tensors({**self._tied(arrays, np.transpose), **arrays})
+        codes = {
+            name: x.encode(arrays[name]) for name, x in self.quantized.items() if name in arrays
+        }
+        return super().with_tensors({**self._tied(arrays, np.transpose), **arrays, **codes})
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         inputs = self.layout.declare(g, self.declared_batch or "rows")
@@ -291,6 +312,9 @@ class PreparedModel(ImportedModel):
         kernels = {
             name for name, role in roles.items() if role.kind == "kernel" and not role.reason
         }
+        for name, reason in self._known_reasons().items():
+            if name in roles:
+                roles[name] = replace(roles[name], reason=reason)
         provenance = Provenance(self.skeleton.proto)
         for name, reason in self._exporters_constants(roles, kernels, provenance).items():
             if (roles[name].missed or not roles[name].reason) and name not in self.slots:
@@ -306,6 +330,15 @@ class PreparedModel(ImportedModel):
                 only = (n for n in roles if roles[n].reason in (PREPROCESSING, AFTER_FROZEN_LAYER))
                 roles |= {name: replace(roles[name], reason="", missed=False) for name in only}
         return roles
+
+    def _known_reasons(self) -> dict[str, str]:
+        """Say why some tensors do not train, where the nodes tell more than their formulas."""
+        reasons = untrainable_weights(self) if self.quantized else {}
+        for node in self.model.graph.all_nodes():
+            for index in SETTINGS.get(make_kind(node.domain, node.op_type), ()):
+                if index < len(node.inputs) and (value := node.inputs[index]) and value.name:
+                    reasons[value.name] = f"it is a setting of {node.op_type}, not a weight"
+        return reasons
 
     def _exporters_constants(
         self, roles: Mapping[str, Role], kernels: set[str], provenance: Provenance

@@ -1,26 +1,35 @@
 """Open a model as `fit` does and build its gradient, without the user's data."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnxtrain.backward.sweep import BlockedError, gradients
-from onnxtrain.data.tables import BatchShape, types_of
+from onnxtrain.data.tables import BatchShape, RowType, types_of
 from onnxtrain.data.targets import Coding
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Builder, Tensors, Value
+from onnxtrain.model.lora import LoRA
+from onnxtrain.model.memory import Estimate, estimate
 from onnxtrain.model.network import SCORES
+from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.doubts import mode_notes
+from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.original import count_rows, made_up_samples
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
-from onnxtrain.model.roles import Role
-from onnxtrain.model.selection import Selection, select_weights, selection_notes
+from onnxtrain.model.selection import Selection
 from onnxtrain.runtime import Session
 
 #: What blocks, if it is no one node or weight.
 WHOLE_MODEL = "the model"
+AS_GIVEN = "as given"
+#: What the estimates take for a size that the file leaves free.
+USUAL_LENGTH = 128
 _NOT_RUN = "The file was not run on made-up rows. Only fit can check it against onnxruntime."
 
 
@@ -28,41 +37,76 @@ _NOT_RUN = "The file was not run on made-up rows. Only fit can check it against 
 class Rehearsal:
     """What a fit would train, what would stop it, and what it would warn of."""
 
-    roles: Mapping[str, Role]
+    source: OnnxSource
     trained: Sequence[str]
     blocking: dict[str, str]
     notes: tuple[str, ...]
+    estimates: dict[str, Estimate]
 
 
 def rehearse(
     model: PreparedModel,
     ending: Ending,
     classifies: bool,
-    roles: Mapping[str, Role],
     selection: Selection,
+    options: Options,
 ) -> Rehearsal:
-    """`roles` stand in for those of the opened model, if it cannot be opened."""
     source, sample, blocking, notes = None, None, {}, [_NOT_RUN]
     try:
         if opened := _open(model, ending, classifies):
             source, sample = opened
-            roles, notes = source.roles, [*_describe_rows(source), *source.notes]
+            notes = [*_describe_rows(source), *source.notes]
     except (UnsupportedModelError, ValueError) as error:
         blocking, notes = {WHOLE_MODEL: str(error)}, []
-    if selection is None and all(role.reason for role in roles.values()):
-        return Rehearsal(roles, [], blocking, tuple(notes))
-    trained = select_weights(roles, selection)
+    # A model that cannot be opened still has its roles, and its gradient for the declared shapes.
+    unchecked = Batching(model, model.name_of(ending.scores), "plain", 1)
+    plain = source or OnnxSource(unchecked, "identity", None, None)
+    source, warnings = options.apply(plain, False, np.random.default_rng(0))
+    estimates = dict(_estimates(plain, source, selection, options, sample)) if sample else {}
+    if selection is None and all(role.reason for role in source.roles.values()):
+        return Rehearsal(source, [], blocking, (*notes, *warnings), estimates)
+    trained = source.select(selection)
     try:
-        if source is None or sample is None:
-            blocking |= _blocking_as_declared(model, model.name_of(ending.scores), trained)
+        if sample is None:
+            blocking |= _blocking_as_declared(source.model, unchecked.scores, trained)
         else:
             blocking |= _blocking_on(source, trained, sample)
     except BlockedError as error:
         blocking |= error.blocking
     except (UnsupportedModelError, ValueError) as error:
         blocking.setdefault(WHOLE_MODEL, str(error))
-    notes += [*mode_notes(model), *selection_notes(roles, selection)]
-    return Rehearsal(roles, trained, blocking, tuple(notes))
+    notes += [*warnings, *mode_notes(model), *source.selection_notes(selection)]
+    return Rehearsal(source, trained, blocking, tuple(notes), estimates)
+
+
+def _estimates(
+    plain: OnnxSource, given: OnnxSource, selection: Selection, options: Options, sample: Arrays
+) -> Iterator[tuple[str, Estimate]]:
+    """Yield an estimate for the parameters as given, and for each option that would train."""
+    model, rng = plain.model, np.random.default_rng(0)
+    others = {"adapter=LoRA()": Options(adapter=LoRA())} if options.adapter is None else {}
+    if model.is_quantized and not options.train_quantized:
+        others["train_quantized=True"] = Options(train_quantized=True)
+    stored = model.skeleton.serialized().n_bytes
+    for name, other in {AS_GIVEN: None, **others}.items():
+        with suppress(UnsupportedModelError, ValueError):
+            source = other.apply(plain, False, rng)[0] if other else given
+            network = source.network(Coding(None, 1), source.select(None if other else selection))
+            for types in (_at_usual_length(model, sample), types_of(sample)):
+                with suppress(ValueError):  # The graph may not take that length.
+                    found = estimate(network, types, count_rows(sample), stored)
+                    yield name, found
+                    break
+
+
+def _at_usual_length(model: PreparedModel, sample: Arrays) -> dict[str, RowType]:
+    """Raise each free size of the sample's rows to `USUAL_LENGTH`."""
+    types = {}
+    for name, x in types_of(sample).items():
+        pairs = zip(x.shape or (), model.inputs[name].shape or x.shape or (), strict=True)
+        sizes = (max(int(n), USUAL_LENGTH) if isinstance(free, str) else n for n, free in pairs)
+        types[name] = RowType(x.dtype, tuple(sizes))
+    return types
 
 
 def _open(

@@ -15,16 +15,13 @@ from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.graph.io.skeleton import Skeleton
-from onnxtrain.model.lora import LoRA, patterns_of
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
 from onnxtrain.model.onnx.batch_search import find_batching, find_shared
 from onnxtrain.model.onnx.batching import Batching
 from onnxtrain.model.onnx.dense import Dense
-from onnxtrain.model.onnx.doubts import review_model, review_result
-from onnxtrain.model.onnx.edits.lora.attach import attach
+from onnxtrain.model.onnx.doubts import review_codes, review_model, review_result
 from onnxtrain.model.onnx.edits.lora.export import adapted_kernel, merged, separated
 from onnxtrain.model.onnx.edits.lora.record import Adaptation
-from onnxtrain.model.onnx.edits.lora.targets import choose, linear_layers
 from onnxtrain.model.onnx.edits.pipeline import prepend
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.probabilities import past_the_bounds, scores_of
@@ -179,7 +176,7 @@ class OnnxSource(Source):
         if self.model.has_halves and not notes:
             for batching in self.with_params(params).batchings:
                 notes += review_result(batching, features)
-        return notes
+        return notes + review_codes(self.model, params)
 
     def with_params(self, params: Arrays) -> Self:
         return self.on(self.model.edited(self.model.with_tensors(self.changed(params))))
@@ -214,14 +211,6 @@ class OnnxSource(Source):
         leave_training_mode(base.proto, self.model.constants)
         return base, factors
 
-    def with_lora(self, lora: LoRA, new_head: bool, rng: np.random.Generator) -> Self:
-        """Add low-rank updates. With `new_head`, the last layer trains in full instead."""
-        head = self.select(1) if new_head else []
-        outputs = [batching.scores for batching in self.batchings]
-        layers, refused = linear_layers(self.model, self.roles, outputs)
-        targets = choose([x for x in layers if x.kernel not in head], refused, patterns_of(lora))
-        return self.on(self.model.edited(attach(self.model, targets, lora, head, rng)))
-
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         self.model.skeleton.check_files()  # Sessions read mapped weights at each run.
         return super().read_features(schema, X)
@@ -250,6 +239,7 @@ class OnnxSource(Source):
             "constants": self.model.constants,
             "pasts": self.model.pasts,
             "ties": self.model.ties,
+            "float_copies": bool(self.model.quantized),
             "row_axes": dict(self.model.layout.axes),
             **self.save_output(),
         }
@@ -270,6 +260,8 @@ class OnnxSource(Source):
         )
         model = PreparedModel(skeleton, dtype and np.dtype(dtype), state.get("constants"))
         model.leave_empty(state.get("pasts", {}))
+        if state.get("float_copies"):
+            model.add_float_copies()
         model.ties = state.get("ties", {})
         axes = state.get("row_axes", dict.fromkeys(model.declared, 0))
         model.layout = Layout(model.declared, axes)

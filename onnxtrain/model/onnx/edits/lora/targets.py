@@ -15,6 +15,7 @@ from onnxtrain.model.onnx.edits.lora.products import Product, Products
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.roles import Role
 
+TIED = "it is tied to an embedding"
 _FACTORS = (".lora_A", ".lora_B")
 
 
@@ -54,7 +55,7 @@ def linear_layers(
             *(role.aliases if role else ()),
         ]
         if name in ties or name in ties.values() or (multiplies and "Gather" in "".join(readers)):
-            refused[name] = "it is tied to an embedding"
+            refused[name] = TIED
         elif products:
             found.append(
                 Target(name, names, products[0].shape, products[0].transposed, floats, products)
