@@ -22,7 +22,7 @@ _DATA = "a CSV, TSV, .csv.gz, .xlsx, Parquet, Feather or .npz file, or a folder 
 
 
 class Component(NamedTuple):
-    """A loss, penalty or rate, from ``NAME`` or ``NAME:KEY=VALUE,...``."""
+    """A loss, penalty, rate or adapter, from ``NAME`` or ``NAME:KEY=VALUE,...``."""
 
     name: Any
     parameters: dict[str, Any]
@@ -69,6 +69,11 @@ def _fit(parser: ArgumentParser) -> None:
     _add_target(parser)
     add("-o", "--output", metavar="FILE", required=True, help="where to save the trained model")
     _add_overwrite(parser)
+    add(
+        "--save-adapter",
+        metavar="FILE",
+        help="save what --adapter learns as an .onnx_adapter file, and leave it out of the model",
+    )
     add("--plot", metavar="FILE", help="save the loss curve as .png, .svg or .pdf")
     add("--sample-weight", metavar="COLUMN", help="the column with each row's weight")
     held_out = parser.add_mutually_exclusive_group().add_argument
@@ -86,7 +91,7 @@ def _fit(parser: ArgumentParser) -> None:
     _add_new_model(
         parser.add_argument_group("a new model, made from the table if MODEL is left out")
     )
-    _add_model(parser)
+    _add_adaptation(_add_model(parser))
     _add_training(parser.add_argument_group("training", argument_default=SUPPRESS))
     _add_device(parser)
 
@@ -103,7 +108,7 @@ def _add_new_model(group: Any) -> None:
     _add_columns(group, "--categorical", "take this column's values as categories")
 
 
-def _add_model(parser: ArgumentParser) -> None:
+def _add_model(parser: ArgumentParser) -> Any:
     model = parser.add_argument_group("model", argument_default=SUPPRESS)
     _add_task(model)
     _add_weights(model)
@@ -116,6 +121,32 @@ def _add_model(parser: ArgumentParser) -> None:
     add("--reinitialize", action="store_true", help="start from random weights")
     add("--train-mode", action="store_true", help="let Dropout and BatchNormalization train")
     add("--dtype", choices=["float32", "float64"], help="the precision (default: the model's)")
+    return model
+
+
+def _add_adaptation(group: Any) -> list[Action]:
+    add = group.add_argument
+    return [
+        add(
+            "--adapter",
+            type=Component.parse,
+            default=None,
+            help="train low-rank updates only: lora, or for example lora:rank=4,alpha=8",
+        ),
+        add(
+            "--adapter-targets",
+            metavar="LAYERS",
+            action="append",
+            default=None,
+            help="a name or glob pattern, repeated for more (default: every linear layer)",
+        ),
+        add(
+            "--train-quantized",
+            action="store_true",
+            default=False,
+            help="train quantized weights too, and save them as integers again",
+        ),
+    ]
 
 
 def _add_components(group: Any, rules: str) -> None:
@@ -123,7 +154,7 @@ def _add_components(group: Any, rules: str) -> None:
     for name, examples in {
         "rate": f"{rules}, sgd, nesterov, adam:eta0=1e-4, or a number for SGD's step",
         "loss": "auto (default), log_loss, squared_error, hinge, huber:delta=2, gamma, "
-        "quantile:quantile=0.9, tweedie:power=1.5, ...",
+        "quantile:quantile=0.9, tweedie:power=1.5, next_token, ...",
         "penalty": "none (default), or for example elastic:l1=0,l2=1e-4",
     }.items():
         add(f"--learning-{name}", metavar=name.upper(), type=Component.parse, help=examples)
@@ -154,16 +185,17 @@ def _predict(parser: ArgumentParser) -> None:
     _add_overwrite(parser)
     add("--probabilities", action="store_true", help="add the probability of each class")
     _add_columns(parser, "--keep", "copy this column, such as an id, to the result")
-    _add_use(parser)
+    _add_use(parser, "next_token, for a language model that does not record it")
 
 
 def _score(parser: ArgumentParser) -> None:
     _add_target(parser)
-    _add_use(parser)
+    _add_use(parser, "the loss to measure, such as next_token (default: as in the last fit)")
 
 
 def _inspect(parser: ArgumentParser) -> None:
     _add_weights(parser)
+    _add_adaptation(parser)
     _add_tensors(parser)
 
 
@@ -172,7 +204,8 @@ def _export_step(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="where to save it")
     _add_overwrite(parser)
     _add_data(parser)
-    _add_model(parser)
+    for action in _add_adaptation(_add_model(parser)):
+        action.help = SUPPRESS  # The command knows them only to say why it refuses them.
     step = parser.add_argument_group("step", argument_default=SUPPRESS)
     _add_components(step, "adam (default)")
     add = step.add_argument
@@ -195,9 +228,10 @@ _COMMANDS: dict[str, tuple[str, str, Callable[[ArgumentParser], None]]] = {
 }
 
 
-def _add_use(parser: ArgumentParser) -> None:
+def _add_use(parser: ArgumentParser, loss: str) -> None:
     _add_data(parser)
-    _add_task(parser.add_argument_group("model"))
+    _add_task(model := parser.add_argument_group("model"))
+    model.add_argument("--learning-loss", metavar="LOSS", type=Component.parse, help=loss)
     _add_device(parser)
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxtrain.cli.messages import counted, listed, say
 from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
 from onnxtrain.cli.tables import Column, Dialect, Table, read_table
+from onnxtrain.cli.tokens import TokenColumns
 from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import IGNORED
 from onnxtrain.data.text import Vocabulary
@@ -31,6 +32,19 @@ class Examples:
         return Examples({name: x[rows] for name, x in self.X.items()}, self.y[rows], weights)
 
 
+class Labelled(NamedTuple):
+    """The command's table, as a model takes it."""
+
+    #: With its task settled.
+    model: SavedModel
+    #: The names of the columns used.
+    features: list[str]
+    targets: list[str]
+    examples: Examples
+    #: Reads the same columns of another table.
+    read: Callable[[Table], Examples]
+
+
 def open_table(
     path: str, arguments: Namespace, empty_rows: bool = False, sheet: str | None = None
 ) -> Table:
@@ -42,13 +56,16 @@ def open_table(
     return table
 
 
-def read_labelled(
-    model: SavedModel, arguments: Namespace
-) -> tuple[SavedModel, list[Column], list[Column], Examples]:
-    """Read the command's table. Return the model with its task settled, and the columns used."""
+def read_labelled(model: SavedModel, arguments: Namespace) -> Labelled:
+    if model.record.reads_tokens:
+        return _read_tokens(model, arguments)
     if not (names := arguments.target or model.record.targets):
-        raise ValueError("The model does not record its target, so name it: --target COLUMN.")
+        raise ValueError(
+            "The model does not record its target, so name it: --target COLUMN."
+            + " For a language model, pass --learning-loss next_token." * model.takes_ids
+        )
     table = open_table(arguments.data, arguments)
+    model = model.given(table.columns)
     targets = table.select(names, "the target")
     head = getattr(arguments, "head", None)
     # Where nothing else tells the task, a target of text can only be labels.
@@ -62,12 +79,23 @@ def read_labelled(
     features = choose_features(table, model, arguments, [*targets, *weighing])
     X = read_inputs(table, model, features)
     advice = ". To add it, pass --head extend" * (arguments.command == "fit")
-    return (
-        model,
-        features,
-        targets,
-        Examples(X, read_targets(model, targets, None, advice), weights),
-    )
+    y = read_targets(model, targets, None, advice)
+    fed, predicted = [column.name for column in features], [column.name for column in targets]
+
+    def read(other: Table) -> Examples:
+        inputs = [other.column(name, "a feature of the model") for name in fed]
+        outputs = [other.column(name, "the target") for name in predicted]
+        known = np.unique(y) if y.dtype == object else None
+        return Examples(read_inputs(other, model, inputs), read_targets(model, outputs, known))
+
+    return Labelled(model, fed, predicted, Examples(X, y, weights), read)
+
+
+def _read_tokens(model: SavedModel, arguments: Namespace) -> Labelled:
+    weighing, weights = read_weights(table := open_table(arguments.data, arguments), arguments)
+    columns = TokenColumns.choose(table, model, arguments, weighing)
+    data, targets = Examples(*columns.read(table), weights), [*filter(None, [columns.labels])]
+    return Labelled(model, columns.features, targets, data, lambda x: Examples(*columns.read(x)))
 
 
 def read_weights(table: Table, arguments: Namespace) -> tuple[list[Column], Array | None]:

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 _FLAGS = {
     r"\bOrtClassifier\b": "--task classification",
     r"\bOrtRegressor\b": "--task regression",
-    r"\b(head|dtype|learning_rate)='(\w+)'": r"--\1 \2",
+    r"\b(head|dtype|learning_rate|learning_loss)='(\w+)'": r"--\1 \2",
     r"\b(max_iter|weights_to_train|validation_fraction)=(?=\d)": r"--\1 ",
     r"\bconstant_inputs=\{'(.*?)': \.\.\.\}": r"--constant \1=VALUE",
     r"\bconstant_inputs\['(.*?)'\]": r"--constant \1",
     r"(?<![\w'])constant_inputs\b": "--constant",
-    r"\btrain_mode=True": "--train-mode",
+    r"\b(train_mode|train_quantized)=True": r"--\1",
+    r"\badapter=LoRA\((\.\.\.)?\)": "--adapter lora",
     r"(?<![\w'])output=": "--output-tensor",
     r"(?<![\w'-])(weights_to_train|learning_loss)\b": r"--\1",
 }

@@ -1,7 +1,7 @@
 """What `fit` notes in a model's metadata, so that the other commands use it as it was trained."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 import onnx
@@ -10,6 +10,8 @@ from onnxtrain.cli.messages import say
 from onnxtrain.data.targets import Link
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.learning import BaseLearningLoss
+from onnxtrain.learning.losses import stored_name, stored_parameters
+from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.metadata import FORMAT, KEY, digest, read_entry, write_entry
 
 
@@ -30,7 +32,6 @@ class Record:
     link: Link | None = None
     #: The estimator's parameters of these names. The loss is its class's name and parameters.
     output: str | None = None
-    weights_to_train: list[str] | int | None = None
     learning_loss: tuple[str, dict[str, Any]] | None = None
     constant_inputs: dict[str, Any] = field(default_factory=dict)
 
@@ -40,6 +41,14 @@ class Record:
             return "auto"
         name, parameters = self.learning_loss
         return BaseLearningLoss.select(name, **parameters)
+
+    @property
+    def reads_tokens(self) -> bool:
+        return self.learning_loss is not None and self.learning_loss[0] == NEXT_TOKEN
+
+    def with_loss(self, loss: BaseLearningLoss) -> Self:
+        name = stored_name(loss) or type(loss).__name__
+        return replace(self, learning_loss=(name, stored_parameters(loss)))
 
     @classmethod
     def read(cls, model: Skeleton, path: str) -> Self:

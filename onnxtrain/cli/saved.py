@@ -2,13 +2,17 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from onnxtrain.cli.messages import say
+from onnxtrain.cli.parameters import component
 from onnxtrain.cli.record import Record
+from onnxtrain.data.sequences.tokens import IDS, ids_input
 from onnxtrain.data.targets import Coding
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
@@ -21,6 +25,7 @@ from onnxtrain.graph.values import look_past
 from onnxtrain.learning import CTCLearningLoss
 from onnxtrain.model.metadata import revise_entry
 from onnxtrain.model.onnx.endings.links import Ending
+from onnxtrain.model.onnx.inputs.pasts import find_pasts
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
@@ -33,10 +38,17 @@ def refuse_ctc(loss: object) -> None:
         raise ValueError("With CTC, the command line only predicts. Train and score in Python.")
 
 
+def _without_pasts(model: PreparedModel, given: Collection[str] = ()) -> PreparedModel:
+    """Leave a decoder's past keys and values empty, as the estimator does unless they are given."""
+    if ids_input(model.declared):
+        model.leave_empty(find_pasts(model.declared, given, model.trace))
+    return model
+
+
 @dataclass(frozen=True)
 class SavedModel:
     prepared: PreparedModel
-    #: The file's own, without whatever the flags have overruled.
+    #: The file's own, as the flags have overruled it.
     record: Record
     #: Whether the last layer is about to change, so that its classes no longer count.
     new_head: bool = False
@@ -44,22 +56,43 @@ class SavedModel:
     new_labels: tuple[Any, ...] = ()
 
     @classmethod
-    def open(cls, arguments: Namespace, task: str | None = None) -> Self:
-        """Open the command's model. `task` is the one that a loss implies."""
+    def open(cls, arguments: Namespace) -> Self:
+        loss = component(arguments, "learning_loss")
         proto = (skeleton := load_skeleton(arguments.model)).proto
         record = Record.read(skeleton, arguments.model)
         if record.labels:  # The estimator gets their positions, and must not take those for them.
             revise_entry(proto, labels=None)
         constants = record.constants_for(proto, arguments.constant_inputs)
-        task = arguments.task or task or record.task
+        task = arguments.task or (loss and loss.task) or record.task
+        had_tokens = record.reads_tokens
         output = arguments.output_tensor or record.output
         head, dtype = getattr(arguments, "head", None), getattr(arguments, "dtype", None)
         new_head = head in ("replace", "append")
         if new_head or (task, output) != (record.task, record.output):
             labels = record.labels if task == record.task and not new_head else None
             record = Record(task, record.features, record.targets, labels, output=output)
+        record = replace(record.with_loss(loss) if loss else record, constant_inputs=constants)
+        if record.reads_tokens != had_tokens:  # The last fit's columns had another meaning.
+            record = replace(record, features=[], targets=[])
         prepared = PreparedModel(skeleton, dtype and np.dtype(dtype), constants)
-        return cls(prepared, replace(record, constant_inputs=constants), new_head)
+        return cls(_without_pasts(prepared), record, new_head)
+
+    def given(self, columns: Collection[str]) -> Self:
+        """Take those past keys and values as inputs again that a table has `columns` for."""
+        if not (old := self.prepared).pasts.keys() & columns:
+            return self
+        prepared = PreparedModel(old.skeleton, old.requested_dtype, self.record.constant_inputs)
+        return replace(self, prepared=_without_pasts(prepared, columns))
+
+    def tell_of_a_missing_adapter(self) -> None:
+        """A base model has inputs for LoRA's factors, which are empty by default."""
+        graph = self.prepared.skeleton.proto.graph
+        empty = {tensor.name for tensor in graph.initializer if 0 in tensor.dims}
+        if any(x.name in empty and "lora" in x.name.lower() for x in graph.input):
+            say(
+                "warning: this is a base model, and is used without its adapter file. For a model "
+                "that includes what LoRA has learned, fit without --save-adapter."
+            )
 
     @cached_property
     def task(self) -> str | None:
@@ -77,7 +110,7 @@ class SavedModel:
     @property
     def classes(self) -> Array | None:
         """The label of each score, if the graph or the record gives them."""
-        if self.new_head or self.task != CLASSIFICATION:
+        if self.new_head or self.task != CLASSIFICATION or self.record.reads_tokens:
             return None
         known = self.record.labels if self.ending.classes is None else self.ending.classes
         if known is None:
@@ -88,6 +121,10 @@ class SavedModel:
     def hides_labels(self) -> bool:
         """Whether only the record has the labels. The estimator then gets their positions."""
         return self.classes is not None and self.ending.classes is None
+
+    @property
+    def takes_ids(self) -> bool:
+        return bool(self.prepared.pasts) or IDS in self.prepared.declared
 
     @cached_property
     def categories(self) -> dict[str, list[Any]]:

@@ -1,7 +1,6 @@
 """``onnxtrain fit``."""
 
 import math
-import sys
 from argparse import Namespace
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +11,10 @@ import numpy as np
 
 from onnxtrain.atomic import atomic_write
 from onnxtrain.cli import examples, files, metrics
-from onnxtrain.cli.arguments import selection
 from onnxtrain.cli.examples import Examples
 from onnxtrain.cli.messages import counted, listed, say
 from onnxtrain.cli.new_model import NewModel
+from onnxtrain.cli.parameters import estimator_parameters
 from onnxtrain.cli.record import Record
 from onnxtrain.cli.saved import CLASSIFICATION, REGRESSION, SavedModel, refuse_ctc
 from onnxtrain.cli.tables import Table
@@ -26,22 +25,14 @@ from onnxtrain.estimator.fitted_model import FittedModel
 from onnxtrain.estimator.monitoring.monitor import Monitor
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
-from onnxtrain.graph.io.save import save_model
-from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
-from onnxtrain.learning.losses import stored_parameters
+from onnxtrain.learning.next_token import NEXT_TOKEN
+from onnxtrain.model.saving import save_trained
 
-_SAME_NAME = (
-    "max_iter", "batch_size", "shuffle", "tol", "n_iter_no_change", "early_stopping",
-    "class_weight", "random_state", "verbose", "reinitialize", "head", "train_mode", "dtype",
-    "device", "n_threads", "jit", "checkpoint", "scoring", "accumulate_steps",
+_FOR_A_FILE = (
+    "head", "output_tensor", "constant_inputs", "weights_to_train", "train_mode", "adapter",
+    "train_quantized",
 )  # fmt: skip
-_FOR_A_FILE = ("head", "output_tensor", "constant_inputs", "weights_to_train", "train_mode")
 _FOR_A_NEW_MODEL = ("architecture", "hidden_layer_sizes", "categorical")
-_COMPONENTS: dict[str, Any] = {
-    "learning_loss": BaseLearningLoss,
-    "learning_penalty": BaseLearningPenalty,
-    "learning_rate": BaseLearningRate,
-}
 
 
 class _Job(NamedTuple):
@@ -59,42 +50,52 @@ def run(arguments: Namespace) -> None:
     _check_flags(arguments)
     files.check_outputs(arguments)
     files.check_model_name(arguments.output)
+    files.check_model_name(arguments.save_adapter or "", "an adapter", ".onnx_adapter")
     if arguments.validation_sheet is not None and arguments.validation_data is None:
         arguments.validation_data = arguments.data
     figure = None if arguments.plot is None else _blank_figure(arguments.plot)
     parameters = estimator_parameters(arguments)
-    loss = parameters.get("learning_loss")
-    begin = _from_table if arguments.model is None else _from_file
-    job = begin(arguments, None if loss is None else loss.task, parameters)
+    refuse_ctc(parameters.get("learning_loss"))
+    job = (_from_table if arguments.model is None else _from_file)(arguments, parameters)
 
-    settings, training, held_out = job.settings, job.training, job.held_out
-    measured = {}
-    if job.saved is not None:
-        start = metrics.untrained(settings, training)
-        metrics.tell_label_order(job.saved, start.coding)
-        measured["before"] = metrics.measure(start, held_out or training, settings.backend)
-        del start  # It holds a copy of the model.
-    outcome = _train(settings, training, held_out)
+    outcome = _train(job.settings, job.training, job.held_out)
     fitted, state = outcome.model, outcome.model.state
-    trained = fitted.source.to_skeleton(state.params)
     record = _record(job, fitted)
-    record.write(trained)
-    save_model(trained, arguments.output)
+    save_trained(
+        fitted.source, state.params, record.write, arguments.output, arguments.save_adapter
+    )
     outcome.close()  # Until now, the checkpoint was all that a failure would have left.
+    del outcome  # Measuring needs none of its trainer's memory.
 
-    epochs, rows = counted(state.epoch, "epoch"), counted(len(training.y), "row")
-    print(f"Trained for {epochs} on {rows}, and saved {arguments.output}.")
-    print(f"Features: {listed(record.features)}")
-    if (labels := fitted.coding.labels) is not None and not record.indicators:
-        print(f"Classes: {listed(record.labels or np.sort(labels).tolist())}")
-    print(f"On {counted(len(held_out.y), 'held-out row') if held_out else 'the training rows'}:")
-    measured["after"] = metrics.measure(fitted, held_out or training, settings.backend)
-    metrics.print_metrics(measured)
+    epochs, rows = counted(state.epoch, "epoch"), counted(len(job.training.y), "row")
+    print(f"Trained for {epochs} on {rows}, and saved {_saved_files(arguments, job)}.")
+    _report(job, fitted, record)
     if figure is not None:
         curves = {"train_losses": state.train_losses, "validation_losses": state.validation_losses}
         LossCurveDisplay(**curves, name=None).plot(figure.subplots())
         with atomic_write(arguments.plot) as file:
             figure.savefig(file, format=Path(arguments.plot).suffix[1:], dpi=150)
+
+
+def _saved_files(arguments: Namespace, job: _Job) -> str:
+    is_large = job.saved and not job.saved.prepared.skeleton.fits_protobuf
+    data = files.data_files(arguments.output) if is_large else []
+    return " and ".join(map(str, filter(None, [arguments.output, *data, arguments.save_adapter])))
+
+
+def _report(job: _Job, fitted: FittedModel, record: Record) -> None:
+    print(f"Features: {listed(record.features)}")
+    labels, held_out = fitted.coding.labels, job.held_out
+    if labels is not None and not (record.indicators or record.reads_tokens):
+        print(f"Classes: {listed(record.labels or np.sort(labels).tolist())}")
+    print(f"On {counted(len(held_out.y), 'held-out row') if held_out else 'the training rows'}:")
+    weights = {"after": fitted.state.params}
+    if job.saved is not None:
+        metrics.tell_label_order(job.saved, fitted.coding)
+        weights = {"before": {}, **weights}  # The source still has those that training began with.
+    measure = partial(metrics.measure, fitted.output, fitted.schema)
+    rows, backend = held_out or job.training, job.settings.backend
+    metrics.print_metrics({when: measure(each, rows, backend) for when, each in weights.items()})
 
 
 def _check_flags(arguments: Namespace) -> None:
@@ -106,8 +107,12 @@ def _check_flags(arguments: Namespace) -> None:
         if getattr(arguments, name, None):
             needs = "needs a MODEL" if is_new else "is for a new model. Leave it out, or MODEL"
             raise ValueError(f"--{name} {needs}.")
+    if is_new and getattr(arguments, "learning_loss", [None])[0] == NEXT_TOKEN:
+        raise ValueError(f"--learning-loss {NEXT_TOKEN} needs a MODEL.")
     if is_new and not arguments.target:
         raise ValueError("Name the column that the new model is to predict: --target COLUMN.")
+    if arguments.save_adapter is not None and arguments.adapter is None:
+        raise ValueError("--save-adapter needs --adapter lora.")
     if "scoring" in arguments and "early_stopping" not in arguments:
         raise ValueError("--scoring needs --early-stopping, which follows it.")
     if arguments.architecture == "linear" and arguments.hidden_layer_sizes:
@@ -123,41 +128,18 @@ def _blank_figure(path: str) -> Any:
     return Figure(layout="constrained")
 
 
-def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
-    given: dict[str, Any] = {"verbose": sys.stderr.isatty()} | vars(arguments)
-    parameters = {name: given[name] for name in _SAME_NAME if name in given}
-    parameters["weights_to_train"] = selection(arguments.weights_to_train)
-    for name, base in _COMPONENTS.items():
-        if name in given and given[name] != ("auto", {}):
-            try:
-                parameters[name] = base.select(given[name].name, **given[name].parameters)
-                parameters[name].check()
-            except (ValueError, TypeError) as error:
-                reason = str(error).replace(f" or a {base.__name__}", "")
-                raise ValueError(f"--{name.replace('_', '-')}: {reason}") from None
-    refuse_ctc(parameters.get("learning_loss"))
-    return parameters
-
-
-def _from_file(arguments: Namespace, task: str | None, parameters: dict[str, Any]) -> _Job:
-    model, features, targets, data = examples.read_labelled(
-        SavedModel.open(arguments, task), arguments
-    )
-
-    def read(table: Table) -> Examples:
-        inputs = [table.column(column.name, "a feature of the model") for column in features]
-        outputs = [table.column(column.name, "the target") for column in targets]
-        known = np.unique(data.y) if data.y.dtype == object else None
-        X = examples.read_inputs(table, model, inputs)
-        return Examples(X, examples.read_targets(model, outputs, known))
-
+def _from_file(arguments: Namespace, parameters: dict[str, Any]) -> _Job:
+    if not (model := SavedModel.open(arguments)).prepared.skeleton.fits_protobuf:
+        files.check_data_file(arguments)
+    model.tell_of_a_missing_adapter()
+    model, features, targets, data, read = examples.read_labelled(model, arguments)
     training, held_out = _hold_out(data, model.task, arguments, read)
-    names = [column.name for column in features], [column.name for column in targets]
-    return _Job(model.settings(**parameters), training, held_out, *names, model)
+    return _Job(model.settings(**parameters), training, held_out, features, targets, model)
 
 
-def _from_table(arguments: Namespace, task: str | None, parameters: dict[str, Any]) -> _Job:
-    model, data = NewModel.plan(arguments, task)
+def _from_table(arguments: Namespace, parameters: dict[str, Any]) -> _Job:
+    loss = parameters.get("learning_loss")
+    model, data = NewModel.plan(arguments, loss and loss.task)
     read = partial(model.read, known=np.unique(data.y))
     training, held_out = _hold_out(data, model.task, arguments, read)
     settings = model.settings(training, **parameters)
@@ -220,7 +202,7 @@ def _train(settings: Settings, training: Examples, held_out: Examples | None) ->
 
 
 def _record(job: _Job, fitted: FittedModel) -> Record:
-    coding, saved, chosen = fitted.coding, job.saved, job.settings.weights_to_train
+    coding, saved = fitted.coding, job.saved
     labels = saved.classes if saved and saved.hides_labels else coding.labels
     implied = (
         labels is None
@@ -237,7 +219,5 @@ def _record(job: _Job, fitted: FittedModel) -> Record:
         class_axis=int(coding.class_axis),
         link=fitted.link,
         output=saved.record.output if saved and not saved.new_head else None,
-        weights_to_train=chosen if isinstance(chosen, list) else None,
-        learning_loss=(type(fitted.loss).__name__, stored_parameters(fitted.loss)),
         constant_inputs=saved.record.constant_inputs if saved else {},
-    )
+    ).with_loss(fitted.loss)

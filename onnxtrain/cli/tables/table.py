@@ -93,6 +93,12 @@ class Column(ABC):
         self.refuse(changed, f"{{}} does not fit the model's input, which is {dtype}")
         return cast
 
+    def lists(self) -> tuple[Array, Array] | None:
+        """If each row is a list of numbers, return all those in one array, and each row's count."""
+        if len(self.shape) != 1:
+            return None
+        return (values := self.numbers()).ravel(), np.full(len(values), self.shape[0])
+
     def labels(self, known: Array | None = None, advice: str = "") -> Array:
         """Return the values as class labels, which must be among the `known` ones, if any."""
         values = self._labels_like(known)

@@ -78,6 +78,14 @@ class ArrowColumn(TypedColumn):
         #: What pandas noted in the file, in order to give the column its dtype again.
         self.pandas = pandas
 
+    def lists(self) -> tuple[Array, Array] | None:
+        """Unlike an array, these may differ in length."""
+        if not hasattr(rows := self.values.combine_chunks(), "value_lengths"):
+            return None
+        if (values := rows.flatten().to_numpy(zero_copy_only=False)).dtype.kind not in "biuf":
+            return None
+        return values, rows.value_lengths().fill_null(0).to_numpy()
+
 
 def read_npz(path: str) -> Table:
     """Each array is a column, with the rows on its first axis."""
