@@ -57,6 +57,11 @@ def _mul(g: Builder, op: Op, dy: Value) -> Gradients:
     a, b = op.inputs
     if a is b:
         return guarded(g, dy, 2 * dy * a, a), ZERO
+    for x, gate in ((a, b), (b, a)):
+        if (sigmoid := gate.made_by("Sigmoid")) and sigmoid.input is x:
+            # SiLU. Its derivative does without x, which is the widest tensor of a language model.
+            dx = masked(g, dy, dy * (gate + op.output * (1 - gate)), x)
+            return (dx, ZERO) if x is a else (ZERO, dx)
 
     def times(factor: Value) -> Value:
         plain = factor.scalar is not None and math.isfinite(factor.scalar)
