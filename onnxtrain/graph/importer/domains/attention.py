@@ -45,6 +45,8 @@ def _attention(
         past_present_share_buffer=past_present_share_buffer,
         past_sequence_length=past_sequence_length,
     )
+    if mask_index is not ABSENT and mask_index.rank > 3:
+        raise unhandled(f"input mask_index with {mask_index.rank} axes")
     packed = x @ weights if bias is ABSENT else x @ weights + bias
     widths = list(qkv_hidden_sizes) or [width_of(packed) // 3] * 3
     q, k, v = (to_heads(g, part, num_heads) for part in split(g, packed, widths, 2))
@@ -81,7 +83,7 @@ def _multi_head_attention(
 ) -> Sequence[Value]:
     refuse_given(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if value is ABSENT:
-        raise unhandled(f"packed input {'query' if key is ABSENT else 'key'}")
+        raise unhandled(f"input {'query' if key is ABSENT else 'key'} with packed values")
     parts = [query, key, value]
     if bias is not ABSENT:
         widths = [width_of(query), width_of(query), width_of(bias) - 2 * width_of(query)]
@@ -118,8 +120,6 @@ def _masked(g: Builder, scores: Value, bias: Value, mask: Value, fill: float, la
 
 def _seen(g: Builder, mask: Value, keys: Value, scores: Value) -> Value:
     """Read a mask of zeros and ones, or one that has each row's end and then maybe its start."""
-    if mask.rank > 3:
-        raise unhandled(f"mask with {mask.rank} axes")
     if mask.rank > 1:
         return g.Unsqueeze(mask > 0, [1, 2] if mask.rank == 2 else [1])
     bounds = g.Unsqueeze(g.cast(mask, np.int64), [1, 2, 3])

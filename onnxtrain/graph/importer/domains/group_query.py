@@ -66,6 +66,8 @@ def _group_query_attention(
         q_norm_weight=q_norm_weight,
         k_norm_weight=k_norm_weight,
     )
+    if qk_output not in (0, 1, 2):
+        raise unhandled(f"attribute qk_output={qk_output}")
     if local_window_size == 0:  # It meant no window, and now means no keys.
         raise unhandled("attribute local_window_size=0")
     if key is ABSENT:
