@@ -11,9 +11,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxtrain.data.targets import Outputs
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Array, DType, Op
+from onnxtrain.graph.importer.domains.quantized.layers import LAYERS, QUANTIZE, kernel_of
 from onnxtrain.graph.io.editor import Editor, claim, rename
 from onnxtrain.graph.io.protos import copy_model, tensor_names, to_ir
-from onnxtrain.graph.schemas import attributes_of, to_element_type
+from onnxtrain.graph.schemas import attributes_of, split_kind, to_element_type
+from onnxtrain.graph.values import is_float, look_past
 from onnxtrain.model.onnx.edits.pooling import pool, to_last_axis, to_rows_first
 from onnxtrain.model.onnx.edits.site import Site
 
@@ -26,7 +28,10 @@ def attach(
     model.ir_version = max(model.ir_version, 4)  # Earlier ones list weights as inputs.
     edit = Editor(model, "head")
     dtype = site.dtype
-    x = _replace_convolution(site, edit, outputs.width, rng) if site.replaced else site.features
+    if site.replaced:
+        x = _replace_convolution(site, edit, outputs.width, rng)
+    else:
+        x = _as_floats(site, edit, site.features)
     x = to_rows_first(site, edit, edit.op("Cast", x, to=to_element_type(dtype)))
     x = to_last_axis(site, edit, x) if per_position else pool(site, edit, x, dtype)
     if not site.replaced:
@@ -66,19 +71,34 @@ def ending_in(
     return ir.to_proto(pruned)
 
 
+def _as_floats(site: Site, edit: Editor, name: str) -> str:
+    """Dequantize what the replaced layer read, if it read codes."""
+    op = site.layer
+    is_static = op and op.kind.endswith(("QGemm", "QLinearConv", "QLinearMatMul"))
+    if op is None or not is_static or is_float(site.model.tensor(name).dtype):
+        return name
+    return edit.op("DequantizeLinear", name, *_node(site, edit, op).input[1:3])
+
+
 def _replace_convolution(site: Site, edit: Editor, width: int, rng: np.random.Generator) -> str:
     """Give the last convolution `width` fresh filters, and repeat any upsampling after it."""
     op, *followers = site.replaced
-    old = op.inputs[1]
-    if old.static_shape is None or op["group"] != 1:
+    old = kernel_of(op)
+    if old.static_shape is None or op.get("group", 1) != 1 or op.get("channels_last"):
         raise UnsupportedModelError(f"{op!r} cannot be replaced. Use head='append' with output=.")
     shape, axis = list(old.static_shape), int(op.kind == "ConvTranspose")
     shape[axis] = width
-    dtype = site.model.arrays.get(old.name, old).dtype
+    dtype = site.dtype if op.kind in LAYERS else site.model.arrays.get(old.name, old).dtype
     kernel = _draw(rng, tuple(shape), math.prod(shape) // width, dtype)
     node = _node(site, edit, op)
-    node.input[1:] = edit.constant(kernel, "weight"), edit.constant(np.zeros(width, dtype), "bias")
+    fresh = edit.constant(kernel, "weight"), edit.constant(np.zeros(width, dtype), "bias")
     x: str = node.output[0]
+    if op.kind in LAYERS:
+        image = site.model.name_of(look_past(op.input, *QUANTIZE))
+        window = {name: a for name, a in attributes_of(node).items() if name != "channels_last"}
+        x = edit.op("Conv", _as_floats(site, edit, image), *fresh, **window)
+    else:
+        node.input[1:] = fresh
     for info in edit.graph.output:
         if info.name == x:
             info.type.tensor_type.ClearField("shape")
@@ -96,7 +116,7 @@ def _replace_convolution(site: Site, edit: Editor, width: int, rng: np.random.Ge
 def _node(site: Site, edit: Editor, op: Op) -> onnx.NodeProto:
     name = site.model.name_of(op.output)
     node = next((node for node in edit.graph.node if name in node.output), None)
-    if node is None or node.op_type not in (op.kind, "Upsample"):
+    if node is None or node.op_type not in (split_kind(op.kind)[1], "Upsample"):
         raise UnsupportedModelError(
             f"{op!r} lies inside a function, so it cannot be replaced. Use head='append'."
         )

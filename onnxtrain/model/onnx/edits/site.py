@@ -8,6 +8,12 @@ import numpy as np
 
 from onnxtrain.errors import UnsupportedModelError, warn
 from onnxtrain.graph import Arrays, DType, Op, Value, ops_behind
+from onnxtrain.graph.importer.domains.quantized.layers import (
+    DEQUANTIZE,
+    QUANTIZE,
+    float_kind,
+    kernel_of,
+)
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.onnx.batch_search import measure
 from onnxtrain.model.onnx.batching import Batching
@@ -15,8 +21,8 @@ from onnxtrain.model.onnx.endings.channels import likely_channel_axis
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
-_LINEAR = ("Gemm", "MatMul", "MatMulInteger", *_CONVOLUTIONS)
-_REQUANTIZE = ("DynamicQuantizeLinear", "Cast")
+_LINEAR = ("Gemm", "MatMul", *_CONVOLUTIONS)
+_REQUANTIZE = (*QUANTIZE, "Cast")
 
 
 @dataclass
@@ -34,16 +40,19 @@ class Site:
     replaced: Sequence[Op] = ()
     #: The axis of the features that holds the rows. A head gives its results with them first.
     axis: int = 0
+    #: The layer that is replaced, if any.
+    layer: Op | None = None
 
     @classmethod
     def find(cls, model: PreparedModel, kind: str, output: str | None, sample: Arrays) -> Self:
         replaced: list[Op] = []
+        layer = None
         if kind == "append":
             features = model.ending(output, classifies=False).scores
         else:
             ops = ops_behind([model.ending(output, classifies=True).scores])
             layer = _last_linear_layer(model, ops)
-            if layer.kind in _CONVOLUTIONS:
+            if float_kind(layer) in _CONVOLUTIONS:
                 replaced = _with_followers(layer, ops)
             features = look_past(replaced[-1].output if replaced else layer.input, *_REQUANTIZE)
         name = model.name_of(features)
@@ -61,7 +70,7 @@ class Site:
             first = False
         else:
             first = _channels_first(model, found) if kind == "append" else bool(replaced)
-        return cls(model, found.scores, found.row_shape, first, sample, replaced, found.axis)
+        return cls(model, found.scores, found.row_shape, first, sample, replaced, found.axis, layer)
 
     @property
     def dtype(self) -> DType:
@@ -93,7 +102,9 @@ def _with_followers(convolution: Op, ops: Sequence[Op]) -> list[Op]:
     for op in ops[ops.index(convolution) :]:
         last = chain[-1].output
         bias = op.kind == "Add" and last in op.inputs and any(map(_is_stored, op.inputs))
-        if bias or (op.kind in ("BatchNormalization", "Resize") and op.input is last):
+        scaling = convolution.kind == "ConvInteger" and op.kind in ("Cast", "Mul")
+        follows = scaling or op.kind in ("BatchNormalization", "Resize", *QUANTIZE, *DEQUANTIZE)
+        if bias or (follows and op.input is last):
             chain.append(op)
     return chain
 
@@ -104,11 +115,13 @@ def _is_stored(value: Value) -> bool:
 
 def _last_linear_layer(model: PreparedModel, ops: Sequence[Op]) -> Op:
     from_data = values_after(map(model.tensor, model.inputs), ops)
-    products = (op for op in ops if op.kind in _LINEAR and op.input in from_data)
-    if not (layers := [op for op in products if op.inputs[1] not in from_data]):
+    products = (op for op in ops if float_kind(op) in _LINEAR and op.input in from_data)
+    if not (layers := [op for op in products if kernel_of(op) not in from_data]):
         raise UnsupportedModelError("The model has no linear layer to replace. Use head='append'.")
     last = layers[-1]
     stop = {last.output, *(op.output for op in ops if op.kind == "Shape")}
+    if dynamic := last.input.made_by("DynamicQuantizeLinear"):
+        stop.add(dynamic.outputs[1])  # This scale goes around the product.
     if beside := [op for op in ops_behind(ops[-1].outputs, stop) if op in layers]:
         raise UnsupportedModelError(
             f"The model ends in parallel layers, {beside[-1]!r} and {last!r}, so none is the last. "

@@ -13,8 +13,10 @@ import numpy as np
 from onnxtrain.graph.builder import Builder, Lowering
 from onnxtrain.graph.importer.domains.quantized import blockwise, fused, linear
 from onnxtrain.graph.importer.domains.quantized.codes import before_packing
+from onnxtrain.graph.importer.domains.quantized.layers import DEQUANTIZE, QUANTIZE
 from onnxtrain.graph.importer.domains.unhandled import accepted_inputs
-from onnxtrain.graph.values import UNKNOWN, Value
+from onnxtrain.graph.schemas import RESHAPES
+from onnxtrain.graph.values import UNKNOWN, Value, look_past
 
 FORMULAS: dict[str, Lowering] = linear.FORMULAS | blockwise.FORMULAS | fused.FORMULAS
 
@@ -26,6 +28,17 @@ def build_formula(
     formula = FORMULAS[kind]
     results = formula(g, *accepted_inputs(formula, inputs, attributes), **attributes)
     return [results] if isinstance(results, Value) else results or ()
+
+
+def unrounded_probabilities(value: Value) -> Value:
+    """The result of a Softmax or a Sigmoid, if `value` is that after rounding. Else `value`."""
+    g, codes = value.builder, value.op.input if value.op and value.made_by(*DEQUANTIZE) else value
+    if kernel := codes.made_by("com.microsoft::QLinearSigmoid", "com.microsoft::QLinearSoftmax"):
+        (codes,) = build_formula(g, kernel.kind, kernel.inputs, kernel.attributes)
+    if not value.made_by(*DEQUANTIZE) or (rounding := codes.made_by(*QUANTIZE)) is None:
+        return value
+    exact = unrounded_probabilities(rounding.input)
+    return exact if look_past(exact, *RESHAPES).made_by("Sigmoid", "Softmax") else value
 
 
 def _kernel(kind: str, g: Builder, *inputs: Value, **attributes: Any) -> Sequence[Value]:
