@@ -67,6 +67,12 @@ def bigram(inputs="", nodes="logits = MatMul(x, W)", rows="N, T", logits="N, T, 
     [
         ("float[batch, past_len, size] past_key_0", "joined = Concat<axis=1>(past_key_0, x)"),
         (
+            'float["batch x heads", 4, past_len] past_key_0',
+            """turned = Transpose<perm=[0, 2, 1]>(x)
+            keys = Concat<axis=2>(past_key_0, turned)
+            joined = Transpose<perm=[0, 2, 1]>(keys)""",
+        ),
+        (
             "float[2, batch, 1, past_len, 4] past_0",
             """zero = Constant<value_int=0>()
             keys = Gather(past_0, zero)
@@ -75,7 +81,7 @@ def bigram(inputs="", nodes="logits = MatMul(x, W)", rows="N, T", logits="N, T, 
             joined = Concat<axis=1>(flat, x)""",
         ),
     ],
-    ids=["named size", "stacked"],
+    ids=["named size", "heads among the rows", "stacked"],
 )
 def test_other_forms_of_a_past_are_left_empty(past, nodes):
     model = bigram(f", {past}", f"{nodes} logits = MatMul(joined, W)", "batch, T", "batch, U, 23")
@@ -144,3 +150,37 @@ def test_training_follows_pytorch_on_batches_of_unequal_labels(make, side):
     saved = lm.stored(model.get_trained_onnx())
     assert_allclose(saved["E"], table, atol=1e-4)
     assert_array_equal(saved.get("head", saved["E"].T), saved["E"].T)
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_distilgpt2_follows_transformers(tmp_path):
+    torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
+    twin = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.pad_token = tokenizer.eos_token
+    X = tokenizer(["The file is the model.", "It trains."], padding=True, return_tensors="pt")
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.twin = twin
+
+        def forward(self, input_ids, attention_mask):
+            return self.twin(input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+    sizes, path = {0: "batch", 1: "sequence"}, tmp_path / "model.onnx"
+    names = {"input_names": list(X), "output_names": ["logits"], "dynamo": False}
+    torch.onnx.export(
+        Logits().eval(), (*X.values(),), path, dynamic_axes=dict.fromkeys(X, sizes), **names
+    )
+    model = tuner(path, learning_rate=LearningRateAdam(1e-4), max_iter=3).fit(X)
+
+    optimizer, expected = torch.optim.Adam(twin.parameters(), 1e-4), []
+    for _ in range(3):
+        loss = twin(**X, labels=X.input_ids.where(X.attention_mask > 0, -100)).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    assert_allclose(model.train_losses_, expected, atol=1e-3)

@@ -78,8 +78,7 @@ def _edited(settings: Settings, parts: Parts, classes: Any, rng: np.random.Gener
 def _open_onnx(settings: Settings, data: FitData, rng: np.random.Generator) -> Parts:
     loaded = load_onnx(settings, data.X)
     settings = replace(settings, loss=settings.loss or _implied_loss(settings, loaded.model, data))
-    is_text = isinstance(loaded.rows, Tokens)
-    ys = {None: data.y} if is_text else _targets(settings, loaded.model, data.y)
+    ys = _targets(settings, loaded, data.y)
     check_suits(settings, ys)
     each = {name: settings.for_output(name) for name in ys}
     for name, own in each.items():  # Edits come first, since the outputs share one model.
@@ -131,10 +130,11 @@ def _implied_loss(
     return loss
 
 
-def _targets(settings: Settings, model: PreparedModel, y: Any) -> dict[str | None, Any]:
+def _targets(settings: Settings, loaded: Loaded, y: Any) -> dict[str | None, Any]:
     """Split y by output, with None for those that are losses."""
-    named = settings.losses or {}
-    parts = None if lacks_target(settings.loss) else by_output(y, frames=bool(named))
+    model, named = loaded.model, settings.losses or {}
+    whole = lacks_target(settings.loss) or isinstance(loaded.rows, Tokens)
+    parts = None if whole else by_output(y, frames=bool(named))
     if parts is None and not named:
         return {None: y}
     own = {name: None for name, loss in named.items() if isinstance(loss, FileLoss)}

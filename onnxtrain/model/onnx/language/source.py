@@ -23,7 +23,7 @@ from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
 
-# The tokens in a row of the sample. Each has a score for the whole vocabulary.
+# The most tokens in a row of the sample. Each has a score for the whole vocabulary.
 _LENGTH = 8
 # A later token may change the scores at an earlier one by this share of the change at its own.
 _ROUNDING = 1e-4
@@ -90,7 +90,8 @@ def short_sample(model: PreparedModel, rows: Rows) -> dict[str, Array]:
     """Make a few short rows without padding. The last two differ only in their later tokens."""
     sample, name = sample_for(model, rows), ids_input(model.inputs) or ""
     shape = sample[name].shape
-    length = _LENGTH if isinstance((model.inputs[name].shape or "?")[0], str) else shape[1]
+    is_free = isinstance((model.inputs[name].shape or "?")[0], str)
+    length = min(max(shape[1], 2), _LENGTH) if is_free else shape[1]
     columns = np.arange(length) % shape[1]
     sample = {key: x[:, columns] if x.shape == shape else x for key, x in sample.items()}
     for key, row in ((MASK, 1), (POSITIONS, np.arange(length))):
