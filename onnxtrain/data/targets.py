@@ -191,7 +191,7 @@ class Coding:
     normalizes: bool | None = None
     #: Whether a regressor's y has a shape of its own, which only a user's loss makes sense of.
     own_shape: bool = False
-    #: The `scheme` of the only loss that reads such targets, if they are not one for each score.
+    #: The `scheme_of` the only loss that reads such targets, if they are not one for each score.
     scheme: ClassVar[str | None] = None
 
     @classmethod

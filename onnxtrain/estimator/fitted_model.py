@@ -26,7 +26,7 @@ from onnxtrain.graph.rows import Mixing
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.learning.groups import Groups
-from onnxtrain.learning.losses import NAMES, stored_name
+from onnxtrain.learning.losses import NAMES, scheme_of, stored_name
 from onnxtrain.model.network import Network
 from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.format_1 import review_format_1
@@ -279,7 +279,7 @@ def _save_output(output: Output) -> dict[str, Any]:
 
 def _load_output(source: Source, saved: Mapping[str, Any]) -> Output:
     name, loss = saved.get("name"), _rebuild(saved["loss"]) or FileLoss()
-    kind = {each.scheme: each for each in (Coding, SequenceCoding, TokenCoding)}[loss.scheme]
+    kind = {each.scheme: each for each in (Coding, SequenceCoding, TokenCoding)}[scheme_of(loss)]
     coding, weight = kind(**saved["coding"]), saved.get("weight", 1.0)
     return Output(name, source.parts[name], coding, loss, saved["target_shape"], weight)
 

@@ -11,7 +11,7 @@ from onnxtrain.data.targets import Coding, Link
 from onnxtrain.errors import warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import Opened
-from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.learning.losses import reads_logarithm, scheme_of
 from onnxtrain.model.onnx.recorded import followed
 from onnxtrain.model.sklearn.objectives import DataScale, loss_of, penalty_of
 from onnxtrain.model.sklearn.source import SklearnSource
@@ -26,10 +26,9 @@ def resolve_loss(settings: Settings, opened: Opened, scale: DataScale) -> learni
     loss = copy.copy(settings.loss)
     if loss is None and settings.predictor is not None:
         loss = loss_of(settings.predictor, scale)
-    if loss is None and opened.loss is None and isinstance(coding, SequenceCoding):
-        loss = learning.CTCLearningLoss(coding.blank)  # That of the fit which is continued.
-    if loss is None and opened.loss is None and coding.scheme:
-        loss = learning.BaseLearningLoss.select(coding.scheme)
+    if loss is None and opened.loss is None and coding.scheme:  # The fit is continued.
+        options = {"blank": coding.blank} if isinstance(coding, SequenceCoding) else {}
+        loss = learning.BaseLearningLoss.select(coding.scheme, **options)
     loss = _completed(loss or followed(opened.loss, link), link, coding)
     _check_loss(loss, link, coding)
     return loss
@@ -59,7 +58,7 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
     if loss.task == "classification" and coding.labels is None:
         raise ValueError(f"{name} is for classifiers, but this is a regressor.")
     blank = loss.blank if isinstance(loss, learning.CTCLearningLoss) else None
-    if (loss.scheme, blank) != (coding.scheme, getattr(coding, "blank", None)):
+    if (scheme_of(loss), blank) != (coding.scheme, getattr(coding, "blank", None)):
         raise ValueError(
             f"{loss!r} reads y in another way than the last fit did, which therefore cannot be "
             "continued. Call fit with warm_start=False to start again."
@@ -71,7 +70,7 @@ def _check_loss(loss: learning.BaseLearningLoss, link: Link, coding: Coding) -> 
             f"{name} would fit the logarithm of this model's prediction to y. Use the Poisson or "
             "the gamma loss, Tweedie's with link='log', or a subclass of one of them."
         )
-    if coding.labels is None or link == "identity" or loss.task is None or loss.scheme:
+    if coding.labels is None or link == "identity" or loss.task is None or scheme_of(loss):
         return
     if isinstance(loss, learning.NegLogLearningLoss):
         one_column = len(coding.labels) == 2 and link == "logistic"

@@ -51,7 +51,7 @@ from onnxtrain.estimator.tasks import is_onnx, stated_task
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.load import load_skeleton
 from onnxtrain.learning import BaseLearningLoss, CTCLearningLoss, NegLogLearningLoss
-from onnxtrain.learning.losses import reads_logarithm
+from onnxtrain.learning.losses import reads_logarithm, scheme_of
 from onnxtrain.learning.next_token import NextTokenLoss
 from onnxtrain.model.extension import Extension
 from onnxtrain.model.metadata import check_feature_order
@@ -123,7 +123,7 @@ class Loaded:
 
 def open_sklearn(settings: Settings, data: FitData, rng: np.random.Generator) -> Opened:
     """Make a private copy of a scikit-learn model, or a linear one. `rng` draws any new weights."""
-    if settings.loss and (scheme := settings.loss.scheme):
+    if scheme := scheme_of(settings.loss):
         raise ValueError(f"{scheme} needs an ONNX model that gives scores for each position.")
     stated = stated_task(settings.model, settings.loss)
     classifies = stated if settings.classifies is None else settings.classifies

@@ -31,7 +31,7 @@ class CTCLearningLoss(BaseLearningLoss):
     """
 
     task = "classification"
-    scheme = "CTC"
+    _onnxtrain_scheme = "CTC"
 
     def __init__(self, blank: int = 0) -> None:
         self.blank = blank

@@ -40,8 +40,8 @@ class BaseLearningLoss(LearningComponent, ABC):
 
     task: ClassVar[Task | None] = None
     n_outputs: int | None = None
-    #: Names a loss of ours that takes class indices, and matches them to the scores by itself.
-    scheme: ClassVar[str | None] = None
+    # It is private, since a user's loss may well have a parameter named "scheme".
+    _onnxtrain_scheme: ClassVar[str | None] = None
 
     @abstractmethod
     def loss(self, g: Builder, predicted: Value, expected: Value) -> Value:
@@ -363,6 +363,11 @@ def _half_deviance(g: Builder, log_mean: Value, y: Value, power: float) -> Value
 def is_ours(loss: BaseLearningLoss) -> bool:
     """Tell whether a loss's formula is this package's, and not a user's."""
     return type(loss).loss.__module__.startswith(f"{__package__}.")
+
+
+def scheme_of(loss: BaseLearningLoss | None) -> str | None:
+    """Name a loss that takes class indices, and matches them to the scores in a way of its own."""
+    return None if loss is None else loss._onnxtrain_scheme
 
 
 def may_rest_at_zero(loss: BaseLearningLoss) -> bool:

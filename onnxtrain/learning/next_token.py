@@ -15,7 +15,7 @@ class NextTokenLoss(BaseLearningLoss):
     """The negative log likelihood of a row's labelled tokens. Users know it only by its name."""
 
     task = "classification"
-    scheme = NEXT_TOKEN
+    _onnxtrain_scheme = NEXT_TOKEN
 
     def _batch(self, *_: object) -> NoReturn:
         raise TypeError("next_token does not work in a hand-written loop. Use partial_fit.")

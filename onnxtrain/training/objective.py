@@ -16,7 +16,7 @@ from onnxtrain.learning import (
     BaseLearningPenalty,
     ContrastiveLearningLoss,
 )
-from onnxtrain.learning.losses import is_ours, weighted_losses
+from onnxtrain.learning.losses import is_ours, scheme_of, weighted_losses
 from onnxtrain.model.network import Network
 
 
@@ -41,7 +41,7 @@ class Term:
             scores = g.distinct(scores)  # No mere stand-in: what is fed may hold a mask.
         if self.target not in targets:
             losses = weighted_losses(g, self.loss, scores, target, None)
-        elif self.loss.scheme:
+        elif scheme_of(self.loss):
             losses = weighted_losses(g, self.loss, scores, g.Squeeze(target, [2]), None)
         elif self.own_shape:
             losses = self._unmatched(g, scores, target)

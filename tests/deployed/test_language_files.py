@@ -93,6 +93,11 @@ def test_a_file_of_fixed_sizes_trains():
     assert_allclose(fixed.losses(TEXTS), tuner(bigram()).fit(TEXTS).losses(TEXTS), 1e-5)
 
 
+def test_left_padding_is_refused_where_the_file_takes_no_mask():
+    with pytest.raises(ValueError, match="padding only on the right"):
+        tuner(bigram()).fit(lm.padded(IDS, "left"))
+
+
 def test_the_logits_of_only_the_last_position_are_refused():
     nodes = "end = Constant<value_ints=[-1]>() h = Gather<axis=1>(x, end) logits = MatMul(h, W)"
     with pytest.raises(UnsupportedModelError, match="Export the logits of every position"):

@@ -22,6 +22,7 @@ from onnxtrain.errors import warn
 from onnxtrain.estimator.outputs.tokens import load_tokens, open_tokens
 from onnxtrain.estimator.tasks import gives_probabilities
 from onnxtrain.graph import Array, Arrays
+from onnxtrain.learning.losses import scheme_of
 from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.onnx.original import sample_for
 from onnxtrain.model.onnx.source import OnnxSource
@@ -41,7 +42,7 @@ def run(arguments: Namespace) -> None:
     if output:
         files.check_outputs(arguments)
         writing.check_format(output)
-    if (loss := component(arguments, "learning_loss")) and loss.scheme != NEXT_TOKEN:
+    if (loss := component(arguments, "learning_loss")) and scheme_of(loss) != NEXT_TOKEN:
         raise ValueError(f"predict takes no other --learning-loss than {NEXT_TOKEN}.")
     model = SavedModel.open(arguments)
     model.tell_of_a_missing_adapter()

@@ -32,6 +32,7 @@ from onnxtrain.estimator.sources import FitData, refuse_unfitted_steps
 from onnxtrain.estimator.tasks import guess_classifies
 from onnxtrain.graph import Array
 from onnxtrain.graph.io.load import load_model
+from onnxtrain.learning.losses import scheme_of
 from onnxtrain.model.sklearn.objectives import DataScale, balances_by_count
 from onnxtrain.training.dask.blocks import Block, current_client, find_blocks, take_rows
 from onnxtrain.training.dask.trainer import DaskTrainer, ShardedBatches
@@ -70,8 +71,8 @@ def _check(settings: Settings, given: FitData, previous: FittedModel | None) -> 
             "A cluster trains one output against an array y: not several outputs, pairs or a "
             "model's own loss. Call compute() on the data, or give its blocks to fit_batches."
         )
-    for loss in filter(None, losses):
-        _refuse_scheme(loss.scheme)
+    for loss in losses:
+        _refuse_scheme(scheme_of(loss))
     require_target(given.y)
     if settings.checkpoint is not None:
         raise ValueError(

@@ -10,6 +10,7 @@ from onnxtrain.data.targets import Coding
 from onnxtrain.errors import UnsupportedModelError, listed, warn
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Arrays
+from onnxtrain.learning.losses import scheme_of
 from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.language.source import LanguageSource, short_sample
@@ -21,7 +22,7 @@ from onnxtrain.model.onnx.source import OnnxSource
 
 def reads_tokens(settings: Settings, model: PreparedModel, recorded: Recorded | None) -> bool:
     """Tell whether the loss is that of the next token, and refuse what does not go with it."""
-    loss = settings.loss or (recorded and recorded.loss())
+    loss = settings.loss or (recorded.loss() if recorded else None)
     named = [each for each in (settings.losses or {}).values() if each]
     outputs = (output.name for output in model.skeleton.proto.graph.output)
     if model.pasts and not (loss or recorded or named or settings.head or loss_outputs(outputs)):
@@ -29,7 +30,7 @@ def reads_tokens(settings: Settings, model: PreparedModel, recorded: Recorded | 
             "The model takes past keys and values, as a language model does. To train it on token "
             f"ids, pass learning_loss={NEXT_TOKEN!r}."
         )
-    if not any(each and each.scheme == NEXT_TOKEN for each in (loss, *named)):
+    if NEXT_TOKEN not in map(scheme_of, (loss, *named)):
         return False
     refused = {
         "A dict of losses": named,

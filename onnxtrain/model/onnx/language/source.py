@@ -27,11 +27,12 @@ from onnxtrain.model.onnx.source import OnnxSource
 _LENGTH = 8
 # A later token may change the scores at an earlier one by this share of the change at its own.
 _ROUNDING = 1e-4
+_COUNTING = ("CumSum", "ReduceSum", "Shape")
 
 
 @dataclass
 class LanguageSource(OnnxSource):
-    """It must be opened on a `short_sample`."""
+    """Open it on a `short_sample`, whose last rows show whether the model is causal."""
 
     @property
     def vocabulary(self) -> int:
@@ -57,7 +58,6 @@ class LanguageSource(OnnxSource):
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         self.model.skeleton.check_files()
-        self.model.skeleton.check_files()
         self.check_tokens(rows := read_tokens(X, self.inputs))
         return rows
 
@@ -72,11 +72,11 @@ class LanguageSource(OnnxSource):
 
     @cached_property
     def _reads_mask(self) -> bool:
-        """Whether the mask says which tokens to attend to. GroupQueryAttention takes its sum."""
-        if MASK not in self.inputs:
+        """Whether the mask says which tokens to attend to, and not only how many there are."""
+        if MASK not in self.inputs or "GroupQueryAttention" in self.model.op_types:
             return False
         scores = self.model.tensor(self.batching.scores)
-        sums = {op.output for op in ops_behind([scores]) if op.kind in ("ReduceSum", "Shape")}
+        sums = {op.output for op in ops_behind([scores]) if op.kind in _COUNTING}
         return any(self.model.tensor(MASK) in op.operands for op in ops_behind([scores], sums))
 
     def review(self, params: Arrays, features: Rows) -> list[str]:
