@@ -27,6 +27,12 @@ def test_rule_for_an_operator_of_another_domain():
     assert_close(results(derivative, x=X, y_grad=DY)["x_grad"], quick_gelu_gradient())
 
 
+def test_a_rule_takes_the_place_of_a_built_in_formula():
+    register_gradient("com.microsoft::QuickGelu")(lambda g, op, dy: 3 * dy)
+    derivative = onnx_derivative(parse(HEADER + QUICK_GELU))
+    assert_close(results(derivative, x=X, y_grad=DY)["x_grad"], 3 * DY)
+
+
 def test_the_estimator_uses_a_registered_rule():
     register_gradient("Round")(lambda g, op, dy: dy)
     w = normal(3, 2)

@@ -211,6 +211,24 @@ def test_a_blocked_layout_is_refused_with_advice(tmp_path):
     assert head.train_losses_[0] == pytest.approx(loss_of(model, {"x": x}, y), rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        "h = ms.RotaryEmbedding(p, at, cos, sin)",
+        """h, k, v = ms.GroupQueryAttention<num_heads=1, kv_num_heads=1, do_rotary=1>
+        (p, p, p, "", "", ends, total, cos, sin)""",
+    ],
+    ids=["RotaryEmbedding", "GroupQueryAttention"],
+)
+def test_rotary_caches_do_not_train(node):
+    nodes = f"""p = MatMul(x, first) at = Constant<value=int64[1] {{0}}>() n = Shape<end=1>(x)
+        ends = ConstantOfShape<value=int32[1] {{4}}>(n) total = Constant<value=int32 {{5}}>()
+        {node} {POOLED}"""
+    model = model_of("float[N, 5, 3] x", nodes, first=(3, 16), cos=(9, 8), sin=(9, 8), last=(16, 2))
+    trainer = OrtRegressor(model, **SGD).fit(normal(6, 5, 3), normal(6, 2))
+    assert set(trainer.trained_coef_) == {"first", "last"}
+
+
 def test_the_settings_are_the_rotary_caches():
     schemas = [s for s in get_all_operator_schema() if f"{s.domain}::{s.name}" in FUSED]
     caches = {

@@ -73,6 +73,7 @@ def test_every_lowering_has_a_case():
     assert lowered == {case.op_type for case in CASES}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if "S" in str(case.inputs)], ids=str)
 def test_the_result_keeps_the_symbols_of_the_inputs(case):
     _, outputs = traced(case, SYMBOLIC)
@@ -81,6 +82,7 @@ def test_the_result_keeps_the_symbols_of_the_inputs(case):
         assert all(isinstance(dim, int) or dim in SIZES for dim in outputs[0].dims)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if "B" in str(case.inputs)], ids=str)
 def test_rows_mix_only_where_the_kernel_reads_across_them(case):
     axes = {k: dims.index("B") for k, dims in case.dims(SYMBOLIC).items() if "B" in dims}

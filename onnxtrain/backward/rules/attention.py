@@ -8,6 +8,7 @@ from onnxtrain.backward.registry import NoGradientError, decomposition
 from onnxtrain.backward.rules.gathering import along, counting
 from onnxtrain.graph import Builder, Op, Value
 from onnxtrain.graph.importer.domains import FUSED, refusal
+from onnxtrain.graph.importer.domains.heads import grouped_product
 
 
 @decomposition(*FUSED)
@@ -25,15 +26,8 @@ def _attention(g: Builder, op: Op) -> list[Value]:
     if op.optional(4) is not None:
         k, v = g.Concat(op.inputs[4], k, axis=2), g.Concat(op.inputs[5], v, axis=2)
 
-    def product(a: Value, b: Value) -> Value:
-        # The query heads that share a key head go through it as one tall matrix.
-        batch, heads, length, width = (g.dim(a, axis) for axis in range(4))
-        rows = g.sizes([heads]) / g.dim(b, 1) * length
-        tall = g.reshape(a, [batch, g.dim(b, 1), rows, width])
-        return g.reshape(tall @ b, [batch, heads, length, g.dim(b, 3)])
-
     scale = op.get("scale") or g.cast(g.Gather(g.Shape(q), 3), q.dtype) ** -0.5
-    scores = product(q * scale, g.Transpose(k, perm=[0, 1, 3, 2]))
+    scores = grouped_product(g, q * scale, g.Transpose(k, perm=[0, 1, 3, 2]))
     capped = g.Tanh(scores / op["softcap"]) * op["softcap"] if op["softcap"] > 0 else scores
     bias, sees = _bias(g, op, scores), g.constant(1, q.dtype)
     biased = logits = capped if bias is None else capped + bias
@@ -42,7 +36,7 @@ def _attention(g: Builder, op: Op) -> list[Value]:
         sighted = g.ReduceMax(bias, [-1]) > -math.inf
         logits, sees = capped + g.Where(sighted, bias, 0), g.cast(sighted, q.dtype)
     weights = g.Softmax(logits, axis=-1)
-    y = product(weights, v) * sees
+    y = grouped_product(g, weights, v) * sees
     if packed:
         y = g.reshape(g.Transpose(y, perm=[0, 2, 1, 3]), [0, 0, -1])
     return [y, k, v, (scores, capped, biased, weights * sees)[op["qk_matmul_output_mode"]]]

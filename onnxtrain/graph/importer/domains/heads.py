@@ -36,8 +36,9 @@ def grouped_product(g: Builder, a: Value, b: Value) -> Value:
     """``a @ b``, where the heads of `a` that share one of `b` go through it as one tall matrix."""
     if a.dims[1] == b.dims[1]:
         return a @ b
-    tall = g.reshape(a, [g.dim(a, 0), g.dim(b, 1), -1, g.dim(a, 3)])
-    return g.reshape(tall @ b, [*(g.dim(a, axis) for axis in range(3)), g.dim(b, 3)])
+    batch, heads, length, width = (g.dim(a, axis) for axis in range(4))
+    tall = g.reshape(a, [batch, g.dim(b, 1), g.sizes([heads]) / g.dim(b, 1) * length, width])
+    return g.reshape(tall @ b, [batch, heads, length, g.dim(b, 3)])
 
 
 def scaled_scores(g: Builder, q: Value, k: Value, scale: float) -> Value:
