@@ -44,7 +44,7 @@ def columns_of(text):
 
 
 def metrics_of(text):
-    rows = (line.split() for line in text.splitlines()[-2:])
+    rows = (line.split() for line in text.splitlines()[-3 if "perplexity" in text else -2 :])
     return {name: [float(value) for value in values] for name, *values in rows}
 
 

@@ -31,6 +31,9 @@ def test_the_report_reads_well(succeed):
         "Not trained\n"
         "  half: it is a single number, such as an epsilon or a scale\n"
         "  A: it is not selected\n\n"
+        "Options, with memory under Adam (free sizes count as 128)\n"
+        "  as given        8 values, 1 KiB and 1 KiB for each row\n"
+        "  --adapter lora  104 values, 2 KiB and 1 KiB for each row\n\n"
         "The model can be trained.\n"
     )
 

@@ -2,20 +2,26 @@
 
 import json
 from argparse import Namespace
+from dataclasses import replace
 
 from onnxtrain.cli.arguments import selection
-from onnxtrain.cli.messages import listed
+from onnxtrain.cli.messages import listed, with_flags
+from onnxtrain.cli.parameters import adapter
 from onnxtrain.cli.record import Record
 from onnxtrain.graph.io.load import load_skeleton
+from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.inspection import inspect_model
 
 
 def run(arguments: Namespace) -> None:
+    lora, quantized = adapter(arguments), arguments.train_quantized
     model = load_skeleton(arguments.model)
     record = Record.read(model, arguments.model)
     output = arguments.output_tensor or record.output
     constants = record.constants_for(model.proto, arguments.constant_inputs)
-    print(inspect_model(model, selection(arguments.weights_to_train), output, constants))
+    chosen = selection(arguments.weights_to_train)
+    found = inspect_model(model, chosen, output, constants, adapter=lora, train_quantized=quantized)
+    print(replace(found, options={with_flags(name): x for name, x in found.options.items()}))
     if record.task is not None or record.features:
         print(f"\nFitted for {record.task}" if record.task else "\nFitted on")
         recorded = {"features": record.features, "target": record.targets, "labels": record.labels}
@@ -26,4 +32,4 @@ def run(arguments: Namespace) -> None:
             if values:
                 print(f"  {name:8}  {listed(values)}")
         if record.learning_loss is not None:
-            print(f"  {'loss':8}  {record.loss!r}")
+            print(f"  {'loss':8}  {NEXT_TOKEN if record.reads_tokens else repr(record.loss)}")
