@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxtrain.cli.messages import counted, listed, say
-from onnxtrain.cli.saved import CLASSIFICATION, SavedModel
+from onnxtrain.cli.saved import CLASSIFICATION, NEXT_TOKEN_ADVICE, SavedModel
 from onnxtrain.cli.tables import Column, Dialect, Table, read_table
 from onnxtrain.cli.tokens import TokenColumns
+from onnxtrain.data.sequences.tokens import ids_input
 from onnxtrain.data.tables import RowType
 from onnxtrain.data.targets import IGNORED
 from onnxtrain.data.text import Vocabulary
@@ -60,9 +61,9 @@ def read_labelled(model: SavedModel, arguments: Namespace) -> Labelled:
     if model.record.reads_tokens:
         return _read_tokens(model, arguments)
     if not (names := arguments.target or model.record.targets):
+        advice = f" {NEXT_TOKEN_ADVICE}" * bool(ids_input(model.prepared.declared))
         raise ValueError(
-            "The model does not record its target, so name it: --target COLUMN."
-            + " For a language model, pass --learning-loss next_token." * model.takes_ids
+            f"The model does not record its target, so name it: --target COLUMN.{advice}"
         )
     table = open_table(arguments.data, arguments)
     model = model.given(table.columns)

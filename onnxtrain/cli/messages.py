@@ -15,6 +15,7 @@ _FLAGS = {
     r"(?<![\w'])constant_inputs\b": "--constant",
     r"\b(train_mode|train_quantized)=True": r"--\1",
     r"\badapter=LoRA\((\.\.\.)?\)": "--adapter lora",
+    r"\btargets=(?=')": "--adapter-targets ",
     r"(?<![\w'])output=": "--output-tensor",
     r"(?<![\w'-])(weights_to_train|learning_loss)\b": r"--\1",
 }

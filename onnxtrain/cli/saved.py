@@ -12,7 +12,7 @@ import numpy as np
 from onnxtrain.cli.messages import say
 from onnxtrain.cli.parameters import component
 from onnxtrain.cli.record import Record
-from onnxtrain.data.sequences.tokens import IDS, ids_input
+from onnxtrain.data.sequences.tokens import ids_input
 from onnxtrain.data.targets import Coding
 from onnxtrain.data.text import Vocabularies
 from onnxtrain.estimator.estimators import OrtClassifier, OrtRegressor
@@ -31,6 +31,7 @@ from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
+NEXT_TOKEN_ADVICE = "For a language model, pass --learning-loss next_token."
 
 
 def refuse_ctc(loss: object) -> None:
@@ -79,10 +80,13 @@ class SavedModel:
 
     def given(self, columns: Collection[str]) -> Self:
         """Take those past keys and values as inputs again that a table has `columns` for."""
-        if not (old := self.prepared).pasts.keys() & columns:
-            return self
-        prepared = PreparedModel(old.skeleton, old.requested_dtype, self.record.constant_inputs)
-        return replace(self, prepared=_without_pasts(prepared, columns))
+        model, record = self.prepared, self.record
+        if model.pasts.keys() & columns:
+            model = PreparedModel(model.skeleton, model.requested_dtype, record.constant_inputs)
+            model = _without_pasts(model, columns)
+        if model.pasts and not (record.task or record.output or self.new_head):
+            raise ValueError(f"The model takes past keys and values. {NEXT_TOKEN_ADVICE}")
+        return self if model is self.prepared else replace(self, prepared=model)
 
     def tell_of_a_missing_adapter(self) -> None:
         """A base model has inputs for LoRA's factors, which are empty by default."""
@@ -121,10 +125,6 @@ class SavedModel:
     def hides_labels(self) -> bool:
         """Whether only the record has the labels. The estimator then gets their positions."""
         return self.classes is not None and self.ending.classes is None
-
-    @property
-    def takes_ids(self) -> bool:
-        return bool(self.prepared.pasts) or IDS in self.prepared.declared
 
     @cached_property
     def categories(self) -> dict[str, list[Any]]:

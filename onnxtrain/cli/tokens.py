@@ -42,12 +42,11 @@ class TokenColumns:
             likely = filter(None, map(table.find, [*model.record.features[:1], own, IDS]))
             ids = next(likely, None) or table.column(IDS, "the token ids, unless --features says")
         labels = _choose_labels(table, model, arguments, ignored)
-        labels = None if labels is ids else labels
         used = [ids, *others.values(), labels, *ignored, *also_used]
         if unused := [name for name, column in table.columns.items() if column not in used]:
             say(f"{table.path}: left out {listed(unused)}, which the model does not take.")
-        labels = labels if "target" in arguments else None
-        return cls(ids.name, {n: c.name for n, c in others.items()}, labels and labels.name)
+        target = labels.name if labels and labels is not ids and "target" in arguments else None
+        return cls(ids.name, {name: column.name for name, column in others.items()}, target)
 
     @property
     def features(self) -> list[str]:

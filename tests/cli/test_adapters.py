@@ -78,7 +78,7 @@ def test_a_file_without_float_weights(succeed, flag):
         w = DequantizeLinear(codes, scale) y = Gemm(x, w) }"""
     codes = (20 * normal(128, 1)).astype(np.int8)
     onnx.save(parse(text, codes=codes, scale=np.float32(0.005)), "model.onnx")
-    assert flag in succeed("inspect model.onnx").out.splitlines()[-1]
+    assert flag in succeed("inspect model.onnx").out
     assert succeed(f"inspect model.onnx {flag}").out.endswith("The model can be trained.\n")
     check_use(succeed, succeed(f"{FIT} {flag}"))
 
@@ -90,6 +90,7 @@ def test_a_large_model(succeed, large):
     assert "has changed" not in succeed("inspect out.onnx").err
 
 
+@pytest.mark.slow
 def test_the_outputs_of_a_large_model_are_checked_first(succeed, fail, large):
     assert "keeps its weights" in fail(f"{FIT} -o model.onnx.data")
     assert "will keep its weights" in fail(f"{FIT} --adapter lora --save-adapter out.onnx.data")

@@ -7,7 +7,7 @@ import pytest
 from onnxtrain.estimator.outputs.output import Output
 from tests.cli.samples import metrics_of
 from tests.deployed import language_models as tiny
-from tests.support import require_extra
+from tests.support import normal, parse, require_extra
 
 IDS = tiny.texts()
 X = tiny.padded(IDS)
@@ -80,6 +80,21 @@ def test_a_column_named_labels_is_the_target_until_it_is_gone(succeed):
     scored = succeed("score out.onnx plain.npz")
     assert "every token counts" in scored.err
     assert column(scored) == expected("out.onnx", tiny.labels_of(X))
+
+
+@pytest.mark.slow
+def test_a_past_is_empty_unless_the_table_has_it(succeed):
+    text = """g (int64[N, T] input_ids, float[N, P, 2] past) => (float[N, 2] y) {
+        new = Gather(table, input_ids)
+        all = Concat<axis=1>(past, new)
+        y = ReduceSum<keepdims=0>(all, axes) }"""
+    table, past = normal(tiny.VOCABULARY, 2), normal(len(IDS), 3, 2)
+    onnx.save(parse(text, table=table, axes=np.array([1])), "model.onnx")
+    for columns, earlier in (({}, 0), ({"past": past}, past.sum(1))):
+        np.savez("data.npz", input_ids=IDS, **columns)
+        succeed("predict model.onnx data.npz --task regression -o p.npz")
+        predicted = np.load("p.npz")["prediction"]
+        np.testing.assert_allclose(predicted, table[IDS].sum(1) + earlier, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from onnxtrain.cli.parameters import adapter
 from onnxtrain.cli.record import Record
 from onnxtrain.graph.io.load import load_skeleton
 from onnxtrain.learning.next_token import NEXT_TOKEN
-from onnxtrain.model.inspection import inspect_model
+from onnxtrain.model.inspection import ModelReport, inspect_model
 
 
 def run(arguments: Namespace) -> None:
@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
     constants = record.constants_for(model.proto, arguments.constant_inputs)
     chosen = selection(arguments.weights_to_train)
     found = inspect_model(model, chosen, output, constants, adapter=lora, train_quantized=quantized)
-    print(replace(found, options={with_flags(name): x for name, x in found.options.items()}))
+    print(_in_flags(found))
     if record.task is not None or record.features:
         print(f"\nFitted for {record.task}" if record.task else "\nFitted on")
         recorded = {"features": record.features, "target": record.targets, "labels": record.labels}
@@ -33,3 +33,13 @@ def run(arguments: Namespace) -> None:
                 print(f"  {name:8}  {listed(values)}")
         if record.learning_loss is not None:
             print(f"  {'loss':8}  {NEXT_TOKEN if record.reads_tokens else repr(record.loss)}")
+
+
+def _in_flags(report: ModelReport) -> ModelReport:
+    """Put the advice in the words of the command line, and leave the tensors' names alone."""
+    return replace(
+        report,
+        frozen={name: with_flags(reason) for name, reason in report.frozen.items()},
+        notes=tuple(map(with_flags, report.notes)),
+        options={with_flags(option): sizes for option, sizes in report.options.items()},
+    )

@@ -56,8 +56,6 @@ def run(arguments: Namespace) -> None:
         results = [_next_tokens(model, X, backend)]
     else:
         model = model.given(table.columns)
-        if model.prepared.pasts and not (model.record.task or model.record.output):
-            raise ValueError(f"For a language model, pass --learning-loss {NEXT_TOKEN}.")
         features = examples.choose_features(table, model, arguments, also_used=to_keep)
         X = examples.read_inputs(table, model, features)
         results = _predict(model, X, backend, arguments.probabilities)
