@@ -52,7 +52,7 @@ def main():
     train_texts, test_texts, y_train, y_test = load()
     X_train, X_test = tokenize(train_texts), tokenize(test_texts)
 
-    # Integer weights cannot train, so this fits the head alone. The body sees each text once.
+    # With only the head to train, the body sees each text once.
     quantized = hf_hub_download(REPOSITORY, "onnx/model_quantized.onnx")
     trainer = OrtClassifier(quantized, "head.*", head="append", early_stopping=True, random_state=0)
     trainer.fit(X_train, y_train)

@@ -178,6 +178,8 @@ def train_model(
     callbacks = [each for each in (bar, *hooks, checkpoint) if each]
     state = (checkpoint and checkpoint.saved) or start
     end, interrupted = train(trainer, state, data, schedule, callbacks, score)
+    if isinstance(trainer, LocalTrainer) and not settings.partial:
+        trainer.programs.release()  # What follows would take its memory on top.
     # "auto" may go back to the start, for which a loader's first batches are no reason.
     blind = isinstance(data.train, Stream) and not (data.train.typical or settings.rule)
     if interrupted is None and not (settings.partial or end.stopped or blind):

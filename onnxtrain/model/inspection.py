@@ -19,6 +19,7 @@ from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
+from onnxtrain.model.onnx.language.ties import find_ties
 from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, weightless_nodes
 from onnxtrain.model.onnx.rehearsal import USUAL_LENGTH, WHOLE_MODEL, rehearse
 from onnxtrain.model.selection import Selection, shared_weights
@@ -154,6 +155,8 @@ def inspect_model(
     check_adapter(adapter)
     options = Options(adapter, train_quantized)
     output = output or added_embedding(prepared)
+    if prepared.pasts:
+        prepared.ties = find_ties(prepared)
     report = _report(prepared, weights_to_train, output, options)
     # Where the file leaves its axis of rows in doubt, `fit` lets the data choose.
     for other in prepared.other_readings() if WHOLE_MODEL in report.blocking else ():
@@ -185,7 +188,9 @@ def _report(
             raise
         return ModelReport(inputs, outputs, None, False, None, {}, {}, weightless)
     trial = rehearse(prepared, ending, classifies, weights_to_train, options)
-    own_loss = [f"Without y, fit minimizes the output {name!r} itself." for name in losses[:1]]
+    advice = [f"Without y, fit minimizes the output {name!r} itself." for name in losses[:1]]
+    if prepared.pasts:
+        advice.append("It takes past keys and values. Train it with learning_loss='next_token'.")
     frozen = {
         name: role.reason or "it is not selected"
         for name, role in trial.source.roles.items()
@@ -203,7 +208,7 @@ def _report(
         trial.blocking | (_weightless_nodes(prepared) if lacks_weights(prepared) else {}),
         shared_weights(roles),
         untied_weights(roles, prepared.arrays, prepared.copies),
-        (*trial.notes, *own_loss),
+        (*trial.notes, *advice),
         trial.estimates,
     )
 

@@ -203,11 +203,11 @@ class Source(ABC):
             "Raise learning_rate or max_iter, or train a file with more precise weights."
         ]
 
-    def changed(self, params: Arrays) -> dict[str, Array]:
+    def changed(self, params: Arrays, copy: bool = True) -> dict[str, Array]:
         """Cast the weights that moved to their stored precision. The rest keep every bit."""
         with np.errstate(over="ignore"):
             moved = {
-                name: array.astype(self.arrays[name].dtype)
+                name: array.astype(self.arrays[name].dtype, copy=copy)
                 for name, array in params.items()
                 if not np.array_equal(array, np.asarray(self.arrays[name], array.dtype))
             }

@@ -38,6 +38,8 @@ class Program:
     #: Whether it can make denormal numbers, which are very slow to compute with.
     makes_denormals: bool = True
     assumptions: Assumptions = field(default_factory=Assumptions)
+    #: Frees the memory that runs have taken. The next one then takes longer to start.
+    release: Callable[[], object] | None = None
 
     def sized(self, sizes: Sizes) -> Program:
         """Fit a program whose sizes vary to one shape of batch."""

@@ -18,6 +18,7 @@ from onnxtrain.training.step import Recipe, build_step, fragile_nodes
 
 # Steps that are compiled whole cannot share a program, and take little memory.
 _CACHED_WHOLE_STEPS = 64
+_LONG_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -82,6 +83,12 @@ class Programs:
             examples, release = like if len(like) > FEW_SHAPES else [], self._evaluators.clear
             self._shared_losses[family] = Sharing(compile, examples, release, "evaluation")
         return self._shared_losses[family].get(shape, own).losses(params, data)
+
+    def release(self) -> None:
+        """Free the memory of the steps that take longer to run than to open again."""
+        for program in [*self._steps.values(), *(x.graph for x in self._shared_steps.values())]:
+            if program and program.release and program.seconds > _LONG_SECONDS:
+                program.release()
 
     def _compiler(self, shape: BatchShape) -> Callable[[BatchShape], Program]:
         # No closure over self: a circle would keep the sessions until Python's next collection.

@@ -53,15 +53,15 @@ class Sharing(Generic[_T]):
         self._compile, self._release, self._what = compile, release, what
         self._examples = [*filter(_can_share, expected)][:_MOST_EXPECTED]
         #: Serves the examples, and all shapes that agree with what those have in common.
-        self._graph: _T | None = None
+        self.graph: _T | None = None
         self._fitted: dict[BatchShape, _T | None] = {}
         self._has_failed = False
 
     def get(self, shape: BatchShape, own: Callable[[], _Own]) -> _T | _Own:
         """Give the shared graph, fitted to `shape`, or else what `own` gives."""
-        if not _can_share(shape) or (self._graph is None and self._has_failed):
+        if not _can_share(shape) or (self.graph is None and self._has_failed):
             return own()
-        if self._graph is None and len(examples := self._with(shape)) <= FEW_SHAPES:
+        if self.graph is None and len(examples := self._with(shape)) <= FEW_SHAPES:
             graph, self._examples = own(), examples
             return graph
         return cached(self._fitted, shape, partial(self._fit, shape, own), _CACHED_SIZES) or own()
@@ -74,7 +74,7 @@ class Sharing(Generic[_T]):
         if fitted := self._fitted_to(shape):
             return fitted
         try:
-            self._graph = self._compile(_common(examples := self._with(shape)))
+            self.graph = self._compile(_common(examples := self._with(shape)))
         except (ValueError, TypeError, UnsupportedModelError) as error:
             cause = shortened(error).rstrip(".")
         else:
@@ -92,10 +92,10 @@ class Sharing(Generic[_T]):
         return None
 
     def _fitted_to(self, shape: BatchShape) -> _T | None:
-        if self._graph is None:
+        if self.graph is None:
             return None
-        sizes = self._graph.assumptions.sizes(_sizes(_common(self._examples)), _sizes(shape))
-        return None if sizes is None else self._graph.sized(sizes)
+        sizes = self.graph.assumptions.sizes(_sizes(_common(self._examples)), _sizes(shape))
+        return None if sizes is None else self.graph.sized(sizes)
 
 
 def family_of(shape: BatchShape) -> BatchShape:

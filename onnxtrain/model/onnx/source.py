@@ -199,7 +199,7 @@ class OnnxSource(Source):
         return self.to_skeleton(params).whole()
 
     def to_skeleton(self, params: Arrays) -> Skeleton:
-        model, changed, lora = self.model, self.changed(params), self.adaptation
+        model, changed, lora = self.model, self.changed(params, copy=False), self.adaptation
         trained = merged(model, lora, changed) if lora else model.with_tensors(changed)
         leave_training_mode(trained.proto, model.constants)
         return trained

@@ -61,7 +61,7 @@ def compile_update(tuned: Tuned, threads: int) -> Program:
             own = {name: x[n, ...] for name, x in fed.items()} if tuned.steps_per_call else fed
             update(arrays, session.run(fixed | own))
 
-    return _program(tuned, step, run, batch)
+    return replace(_program(tuned, step, run, batch), release=session.disown)
 
 
 def _check(step: StepGraph) -> None:

@@ -75,6 +75,7 @@ def compile_step(tuned: Tuned, device: Device, n_threads: int | None) -> Program
         {name: step.batch[name].dims for name in batch},
         steps,
         tuned.seconds,
+        release=session.disown,
     )
 
 

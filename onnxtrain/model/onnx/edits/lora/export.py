@@ -34,6 +34,11 @@ def separated(
     model: PreparedModel, adaptation: Adaptation, changed: Arrays
 ) -> tuple[Skeleton, dict[str, Array]]:
     """Make the factors inputs whose default has rank 0, and give their values apart."""
+    if twice := [x.kernel for x in adaptation.layers if x.kernel in model.ties.values()]:
+        raise ValueError(
+            f"The file stores {twice[0]!r} twice, and an adapter would reach only one copy. Save "
+            "the merged model, without adapter=."
+        )
     factors = {name: changed.get(name, model.arrays[name]) for name in adaptation.factors}
     skeleton = model.with_tensors({n: x for n, x in changed.items() if n not in factors})
     proto, downs = skeleton.proto, {layer.down for layer in adaptation.layers}

@@ -39,33 +39,26 @@ def linear_layers(
 ) -> tuple[list[Target], dict[str, str]]:
     """List the layers ahead of `outputs` that can be adapted, and why any others cannot."""
     index, found, refused = Products(model.skeleton.proto), [], {}
-    needed, ties = _needed(model.skeleton.proto.graph, outputs), model.ties
+    needed = _needed(model.skeleton.proto.graph, outputs)
     for name, tensor in index.stored.items():
         floats, role = is_float(to_dtype(tensor.data_type)), roles.get(name)
         if name not in needed or not tensor.dims or any(mark in name for mark in _FACTORS):
             continue
         if floats and (role is None or role.kind != "kernel" or role.reason):
             continue
-        products = index.of(name) or []
-        readers = {op.kind for op in role.readers} if role else set()
-        multiplies = any("MatMul" in kind or "Gemm" in kind or kind == "Einsum" for kind in readers)
-        names = [
-            name,
-            *(node.name for node in index.readers[name]),
-            *(role.aliases if role else ()),
-        ]
-        if name in ties or name in ties.values() or (multiplies and "Gather" in "".join(readers)):
+        names = [name, *(n.name for n in index.readers[name]), *(role.aliases if role else ())]
+        readers = " ".join(op.kind for op in (role.readers if role else ()))
+        multiplies = any(kind in readers for kind in ("MatMul", "Gemm", "Einsum", "Attention"))
+        if multiplies and "Gather" in readers:
             refused[name] = TIED
-        elif products:
-            found.append(
-                Target(name, names, products[0].shape, products[0].transposed, floats, products)
-            )
+        elif products := index.of(name):
+            first = products[0]
+            found.append(Target(name, names, first.shape, first.transposed, floats, products))
         elif multiplies and floats and len(tensor.dims) == 2 and name not in model.slots:
-            rows, columns = tensor.dims
             turned = bool(role and role.op and role.op.get("transB"))
-            shape = (columns, rows) if turned else (rows, columns)
-            found.append(Target(name, names, shape, turned, True, ()))
-        elif multiplies or any("Attention" in kind for kind in readers):
+            n_in, n_out = tensor.dims[:: -1 if turned else 1]
+            found.append(Target(name, names, (n_in, n_out), turned, True, ()))
+        elif multiplies:
             refused[name] = "its layer cannot take a side branch"
     order = {name: place for place, name in enumerate(needed)}
     return sorted(found, key=lambda target: -order[target.kernel]), refused
