@@ -14,6 +14,8 @@ nav:
   - scikit-learn models: scikit-learn.md
   - Exporting: exporting.md
   - Fine-tuning ONNX files: fine-tuning.md
+  - Optimized, quantized and large files: deployed.md
+  - Language models: language-models.md
   - What is trained and predicted: guarantees.md
   - Losses, penalties and rates: learning.md
   - Training jobs: jobs.md

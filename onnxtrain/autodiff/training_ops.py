@@ -17,7 +17,8 @@ def lower_gradient_ops(model: ModelLike) -> onnx.ModelProto:
 
     These are BroadcastGradientArgs, FusedMatMul, LogSoftmaxGrad, LogSoftmaxGrad_13,
     ReduceSumTraining, ReluGrad, Scale, SigmoidGrad, SoftmaxCrossEntropyLossGrad, SoftmaxGrad,
-    SoftmaxGrad_13 and TanhGrad. The results of a YieldOp become inputs. Any others stay.
+    SoftmaxGrad_13 and TanhGrad. The results of a YieldOp become inputs. The operators that
+    onnxruntime fuses are rewritten too, and any others stay.
 
     Parameters
     ----------

@@ -13,6 +13,7 @@ import numpy as np
 from onnxtrain.errors import UnsupportedModelError, listed, shortened
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.model.roles import Role
+from onnxtrain.model.unnamed import QUANTIZED
 
 Selection: TypeAlias = str | Iterable[str] | int | None
 
@@ -21,6 +22,11 @@ def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]
     """List the names that ``weights_to_train=selection`` stands for, in the order of the layers."""
     trainable = [name for name, role in roles.items() if not role.reason]
     if selection is None or isinstance(selection, numbers.Integral):
+        if not trainable and any(role.reason == QUANTIZED for role in roles.values()):
+            raise UnsupportedModelError(
+                "The model has no float weights to train, only quantized ones. Pass "
+                "adapter=LoRA() or train_quantized=True."
+            )
         if not trainable:
             likely_first = sorted(roles.items(), key=lambda item: not item[1].missed)
             found = _by_reason({name: role for name, role in likely_first if role.named})

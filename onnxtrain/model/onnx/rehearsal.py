@@ -22,6 +22,7 @@ from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.original import count_rows, made_up_samples
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.source import OnnxSource
+from onnxtrain.model.quantized import quantized_weights
 from onnxtrain.model.selection import Selection
 from onnxtrain.runtime import Session
 
@@ -85,7 +86,7 @@ def _estimates(
     """Yield an estimate for the parameters as given, and for each option that would train."""
     model, rng = plain.model, np.random.default_rng(0)
     others = {"adapter=LoRA()": Options(adapter=LoRA())} if options.adapter is None else {}
-    if model.is_quantized and not options.train_quantized:
+    if not options.train_quantized and quantized_weights(model):
         others["train_quantized=True"] = Options(train_quantized=True)
     stored = model.skeleton.serialized().n_bytes
     for name, other in {AS_GIVEN: None, **others}.items():
