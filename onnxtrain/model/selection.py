@@ -17,16 +17,15 @@ from onnxtrain.model.unnamed import QUANTIZED
 
 Selection: TypeAlias = str | Iterable[str] | int | None
 
+_ADVICE = "For the quantized ones, pass adapter=LoRA() or train_quantized=True."
+
 
 def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]:
     """List the names that ``weights_to_train=selection`` stands for, in the order of the layers."""
     trainable = [name for name, role in roles.items() if not role.reason]
     if selection is None or isinstance(selection, numbers.Integral):
         if not trainable and any(role.reason == QUANTIZED for role in roles.values()):
-            raise UnsupportedModelError(
-                "The model has no float weights to train, only quantized ones. Pass "
-                "adapter=LoRA() or train_quantized=True."
-            )
+            raise UnsupportedModelError(f"The model has no float weights to train. {_ADVICE}")
         if not trainable:
             likely_first = sorted(roles.items(), key=lambda item: not item[1].missed)
             found = _by_reason({name: role for name, role in likely_first if role.named})
@@ -92,13 +91,15 @@ def shared_weights(roles: Mapping[str, Role]) -> dict[str, list[str]]:
 
 def _last_layers(roles: Mapping[str, Role], trainable: list[str], count: int) -> list[str]:
     """A layer is a kernel, with the biases and normalizations between it and the next."""
-    kernels = {roles[name].layer for name in trainable if roles[name].kind == "kernel"}
+    counted = (role for role in roles.values() if role.reason in ("", QUANTIZED))
+    kernels = {role.layer for role in counted if role.kind == "kernel"}
     layers = sorted(kernels or {roles[name].layer for name in trainable})
     if not 1 <= count <= len(layers):
         raise ValueError(f"weights_to_train={count}, but the model has {len(layers)} layers.")
-    return [
-        name for name in trainable if count == len(layers) or roles[name].layer >= layers[-count]
-    ]
+    first = -math.inf if count == len(layers) else layers[-count]
+    if not (chosen := [name for name in trainable if roles[name].layer >= first]):
+        raise UnsupportedModelError(f"The last layers have no float weights to train. {_ADVICE}")
+    return chosen
 
 
 def _matching(roles: Mapping[str, Role], trainable: list[str], pattern: str) -> list[str]:

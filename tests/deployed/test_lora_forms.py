@@ -93,3 +93,11 @@ def test_a_file_with_nothing_to_train_names_the_options():
     )
     onnx.checker.check_model(model)
     assert str(inspect_model(model)).endswith("Pass adapter=LoRA() or train_quantized=True.")
+
+
+def test_a_new_head_is_the_one_last_layer_of_a_quantized_body():
+    model, head = quantized("dynamic"), {"head.weight", "head.bias"}
+    adapted = fit(model, head="append", max_iter=1).trained_coef_
+    assert {name for name in adapted if "lora" not in name} == head
+    plain = OrtClassifier(model, 1, head="append", learning_rate=0.1, max_iter=1).fit(X, Y)
+    assert set(plain.trained_coef_) == head

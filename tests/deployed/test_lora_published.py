@@ -95,7 +95,8 @@ def test_distilgpt2_follows_peft(tmp_path):
             self.twin = twin
 
         def forward(self, input_ids):
-            return self.twin(input_ids, use_cache=False).logits
+            mask = torch.ones_like(input_ids)
+            return self.twin(input_ids, attention_mask=mask, use_cache=False).logits
 
     path, sizes = tmp_path / "model.onnx", {"input_ids": {0: "batch", 1: "sequence"}}
     example, options = (torch.tensor(ids),), {"input_names": ["input_ids"], "dynamo": False}
@@ -123,4 +124,3 @@ def test_distilgpt2_follows_peft(tmp_path):
         expected.append(loss.item())
     assert expected[-1] < expected[0] - 0.5
     np.testing.assert_allclose(trainer.train_losses_, expected, atol=1e-3)
-    print("DIFF", np.abs(trainer.train_losses_ - expected).max())

@@ -88,7 +88,11 @@ class Batching:
         if self.method == "reshaped":
             hook = free_reshapes(g, model.model.graph, inputs, self.size, _count_rows(g, inputs))
         moved = {n: control.move_axis(g, x, 0, model.layout.axes[n]) for n, x in inputs.items()}
-        return model.trace(g, {**moved, **params}, mode, hook, outputs=[self.scores, *others])
+        # MatMulNBits rounds its input only in predict, so the first check can try the formulas.
+        rounds = model.is_quantized if params else model.rounds_activations
+        kernels = rounds and all(x.constant is not None for x in params.values())
+        given = {**moved, **params}
+        return model.trace(g, given, mode, hook, kernels, outputs=[self.scores, *others])
 
     def rows_first(self, g: Builder, scores: Value, inputs: Tensors) -> Value:
         """Lay out the file's scores for `inputs` as a batch."""

@@ -36,6 +36,7 @@ from onnxtrain.model.onnx.inputs.pasts import USE_CACHE, find_pasts, past_sizes
 from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.quantized import QuantizedWeight, quantized_weights, untrainable_weights
+from onnxtrain.model.quantized.kernels import build_kernel
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
 from onnxtrain.model.unnamed import UnnamedTensors
 
@@ -153,7 +154,13 @@ class PreparedModel(ImportedModel):
 
     @property
     def is_quantized(self) -> bool:
-        return any("Quantize" in op_type or op_type == "MatMulNBits" for op_type in self.op_types)
+        return self.rounds_activations or "MatMulNBits" in self.op_types
+
+    @property
+    def rounds_activations(self) -> bool:
+        return any(
+            op_type.endswith("QuantizeLinear") or "DynamicQ" in op_type for op_type in self.op_types
+        )
 
     @property
     def has_halves(self) -> bool:
@@ -202,9 +209,13 @@ class PreparedModel(ImportedModel):
         given: Tensors,
         mode: TrainMode | None = None,
         hook: Hook | None = None,
+        kernels: bool = False,
         **options: Any,
     ) -> dict[str, Value]:
-        """Build the model's tensors in its precision, and in inference mode if `mode` is None."""
+        """Build the model's tensors in its precision, and in inference mode if `mode` is None.
+
+        With `kernels`, fused nodes are not read as their formulas, and so have no gradient.
+        """
 
         def build(
             node: ir.Node, inputs: list[Value], attributes: dict[str, Any]
@@ -212,6 +223,8 @@ class PreparedModel(ImportedModel):
             results = hook(node, inputs, attributes) if hook else None
             if self.pasts and node.op_type == "Concat":  # Joining an empty past would copy.
                 inputs[:] = [x for x in inputs if 0 not in (x.shape or ())] or inputs
+            if kernels and not results:
+                results = build_kernel(g, node, inputs, attributes)
             return results or build_in_mode(g, node, inputs, attributes, mode)
 
         # A weight trains in one precision, but is read in whichever its part of the model uses.
