@@ -47,7 +47,7 @@ def _varying_outputs(op: Op, active: set[Value]) -> Iterable[Value]:
     if rule is None and op.kind not in DECOMPOSITIONS:
         return op.outputs
     if op.kind == "DynamicQuantizeLinear":
-        return op.outputs[:1]  # The range changes only how the numbers are rounded.
+        return op.outputs[:2]  # Its zero point is flat.
     # An integer is flat, except one that stands for a float, as after QuantizeLinear.
     on_codes = (rule and rule.quantized) or not all(may_be_float(x) for x in sources)
     codes = like_the_first(op) if on_codes and op.output.dtype != bool else ()

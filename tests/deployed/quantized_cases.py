@@ -45,7 +45,13 @@ def run_kernels(model, x, **others):
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options)
         return session.run(None, {"x": x} | others)
-    except (native.Fail, native.InvalidArgument, native.InvalidGraph, native.NotImplemented):
+    except (
+        native.Fail,
+        native.InvalidArgument,
+        native.InvalidGraph,
+        native.NotImplemented,
+        native.RuntimeException,
+    ):
         if not IS_OLD:
             raise
         pytest.skip("this onnxruntime lacks the kernel")
@@ -138,7 +144,8 @@ CASES = {
         "a = Abs(x) q = QuantizeLinear(a, s) y = DequantizeLinear(q, s)", (3, 4)
     ),
     "stored codes": floats(
-        "d = DequantizeLinear<axis=1>(w, k, n) e = Transpose(d) y = Gemm<transB=1>(x, e)",
+        "d = DequantizeLinear<axis=1>(w, k, n) e = Transpose<perm=[1, 0]>(d) "
+        "y = Gemm<transB=1>(x, e)",
         (3, 6), **DENSE,
     ),
     "stored filters": floats(

@@ -1,5 +1,6 @@
 """A tiny network, in each form that onnxruntime's quantizers write."""
 
+import copy
 import functools
 import logging
 import tempfile
@@ -10,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from tests.deployed.quantized_cases import CASES, run_kernels
 from tests.support import normal, parse
 
 X = normal(96, 1, 6, 6)
@@ -42,17 +44,19 @@ class Reader:
 
 
 def _static(form, **options):
-    def quantize(tools, model, path):
+    def write(tools, model, path):
+        run_kernels(CASES["QLinearMatMul"].model, CASES["QLinearMatMul"].x)  # It may skip the test.
         rows = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or len(X)
         reader = Reader(np.split(X, len(X) // rows))
+        onnx.save(model, source := path.with_name("float.onnx"))
         tools.quantize_static(
-            model, path, reader, getattr(tools.QuantFormat, form), reduce_range=True,
+            source, path, reader, getattr(tools.QuantFormat, form), reduce_range=True,
             activation_type=tools.QuantType.QUInt8,
             op_types_to_quantize=["Conv", "Relu", "MaxPool", "MatMul", "Add", "Gemm", "Softmax"],
             **options,
         )  # fmt: skip
 
-    return quantize
+    return write
 
 
 def _dynamic(tools, model, path):
@@ -107,11 +111,15 @@ FORMS = {
 @functools.cache
 def quantized(form, rows="N", ending="Identity"):
     """Callers share the result, and must not change it."""
+    return quantize(form, network(rows, ending))
+
+
+def quantize(form, model):
     tools = pytest.importorskip("onnxruntime.quantization", exc_type=ImportError)
     logging.disable(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            FORMS[form](tools, network(rows, ending), path := Path(folder, "model.onnx"))
+            FORMS[form](tools, copy.deepcopy(model), path := Path(folder, "model.onnx"))
             return onnx.load(path)
     finally:
         logging.disable(logging.NOTSET)

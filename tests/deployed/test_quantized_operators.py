@@ -3,6 +3,8 @@
 import re
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from onnxtrain.backward import gradients
@@ -135,7 +137,7 @@ def test_a_product_has_no_gradient_at_the_ends_of_its_range(product):
     w, narrow = weights(6, 4), {"t": np.float32(0.004), "u": np.uint8(0)}
     model = model_of(nodes, (20, 6), w=w, k=np.float32(0.01), n=np.int8(0), **RANGES | narrow)
     x, dy = np.clip(normal(20, 6), -3, 3), normal(20, 4)
-    result = np.round(run(model, x)[0] / 0.004)
+    result = np.round(run_kernels(model, x)[0] / 0.004)
     assert {0, 255} < {*result.flat}
     expected = (dy * (result > 0) * (result < 255)) @ w.T * 0.01
     np.testing.assert_allclose(gradient(model, x, dy), expected, atol=1e-5)
@@ -181,3 +183,26 @@ def test_what_is_not_handled_is_refused_by_name(nodes, message):
     g, x, y = traced(model_of(nodes, (1, 2, 2, 16), **RANGES, **stored), (1, 2, 2, 16))
     with pytest.raises(UnsupportedModelError, match=message):
         gradients(g, [y], [g.input("dy", np.float32, y.shape)], [x])
+
+
+@pytest.mark.parametrize(
+    "name", ["stored filters", "QLinearConv", "MatMulInteger", "MatMulNBits", "MatMulBnb4 of FP4"]
+)
+def test_the_backward_pass_dequantizes_only_once_it_has_its_gradient(name, tmp_path):
+    """Else onnxruntime would fold the floats into the session, or keep the forward pass's."""
+    case = CASES[name]
+    g, x, y = traced(case.model, case.shape)
+    dy = g.like(y)
+    model = to_model(g, {"x": x, "dy": dy}, {"dx": gradients(g, [y], [dy], [x])[0]})
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    graph = onnx.load(options.optimized_model_filepath).graph
+    waiting = {"dy"}
+    for node in graph.node:
+        waiting.update(node.output if waiting.intersection(node.input) else ())
+    products = [
+        n for n in graph.node if n.output[0] in waiting and re.search("Conv|Gemm|MatMul", n.op_type)
+    ]
+    assert products[0].input[1] in waiting

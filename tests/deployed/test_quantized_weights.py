@@ -24,7 +24,8 @@ NAMES = [
     "stored codes", "stored filters", "MatMulInteger", "ConvInteger", "MatMulIntegerToFloat",
     "DynamicQuantizeMatMul", "QLinearMatMul", "QLinearConv", "QGemm", "QGemm to floats",
     "GatherBlockQuantized with zero points", "QAttention", "QEmbedLayerNormalization",
-    "DynamicQuantizeLSTM", *(name for name in CASES if "MatMulNBits" in name),
+    "DynamicQuantizeLSTM", "stored blocks of 4 bits",
+    *(name for name in CASES if "MatMulNBits" in name),
 ]  # fmt: skip
 cases = pytest.mark.parametrize("case", [*map(CASES.get, NAMES), TIED], ids=[*NAMES, "tied"])
 
@@ -110,7 +111,7 @@ def test_a_block_whose_scale_is_zero_keeps_its_codes():
     ("model", "reason"),
     [
         (CASES["MatMulBnb4 of NF4"].model, "not evenly spaced"),
-        (CASES["stored blocks of 4 bits"].model, "stored as int4"),
+        (CASES["GatherBlockQuantized of int4"].model, "stored as int4"),
         (model_of("y = DequantizeLinear(w, x)", (), w=codes(2, 2)), "computed at run time"),
         (
             model_of("y = DequantizeLinear(w, s)", (), w=np.int32([2**28 + 1]), s=scales()),

@@ -154,7 +154,8 @@ def _check_step(case, start, saved, trained):
     """Compare the step on the last batch with the slope of the file's loss on that batch."""
     stored = tensors(start), tensors(saved)
     before, after = ({name: to_array(each[name]) for name in sorted(trained)} for each in stored)
-    if any(array.dtype == np.float16 for array in after.values()):
+    quantizes = any("QuantizeLinear" in node.op_type for node in start.graph.node)
+    if quantizes or any(array.dtype == np.float16 for array in after.values()):
         return  # Rounding hides the gradient.
     gradient = {name: (before[name].astype(float) - after[name]) / case.rate for name in before}
     rng = np.random.default_rng(0)

@@ -255,7 +255,8 @@ FILES = {
         integers(6, below=15),
     ),
     "minilm": _minilm("onnx/model.onnx", rate=1e-5),
-    "quantized minilm": _minilm("onnx/model_quantized.onnx", refusal="its weights are quantized"),
+    # One code that rounds the other way changes its results by 5%, as onnxruntime's optimizer does.
+    "quantized minilm": _minilm("onnx/model_quantized.onnx", rate=1e-5, tolerance=0.1),
     "iris": RealFile(
         "onnxruntime",
         "logreg_iris.onnx",

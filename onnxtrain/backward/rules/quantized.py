@@ -23,10 +23,12 @@ from onnxtrain.graph.values import look_past
 _MOST_WEIGHTS = 2**23
 
 
-@rule("DynamicQuantizeLinear", quantized=True)
-def _dynamic_quantize(g: Builder, op: Op, dy: Value) -> Gradients:
-    """Its range holds every number, so nothing is clipped."""
-    return dy / g.multi(op.kind, 3, op.input)[1]
+@rule("DynamicQuantizeLinear", all_outputs=True, quantized=True)
+def _dynamic_quantize(g: Builder, op: Op, dys: Sequence[Value | None]) -> Gradients:
+    """Nothing is clipped, and the scale cancels out once the codes are multiplied by it."""
+    if dys[0] is None:
+        raise NoGradientError("its scale has no gradient apart from its codes")
+    return dys[0] / g.multi(op.kind, 3, op.input)[1]
 
 
 @rule(*FORMULAS, all_outputs=True, selective=True, quantized=True)
@@ -96,8 +98,10 @@ def _times_weights(g: Builder, op: Op, dy: Value) -> Value:
         flat = (g.reshape(x, [-1]) for x in (scales, zeros))
         weights = dequantize(g, g.reshape(codes, [-1, size]), next(flat), next(flat), axis=0)
         parts.append(rows @ g.reshape(weights, [n, -1]))
-    fields = g.reshape(g.Concat(*parts, axis=1), [-1, 8 // bits, size * bits // 8])
-    dx = g.reshape(g.Transpose(fields, perm=[0, 2, 1]), [-1, n_blocks * size])
+    # Transpose would call on the threads for each block, so a permutation matrix does it.
+    order = np.eye(size)[np.arange(size).reshape(-1, 8 // bits).T.ravel()]
+    blocks_of_dx = g.reshape(g.Concat(*parts, axis=1), [-1, size]) @ g.constant(order, dy.dtype)
+    dx = g.reshape(blocks_of_dx, [-1, n_blocks * size])
     return g.reshape_like(g.Slice(dx, [0], [op["K"]], [1]) if op["K"] % size else dx, op.input)
 
 

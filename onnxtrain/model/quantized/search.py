@@ -13,6 +13,7 @@ from onnxtrain.graph.importer.domains.quantized.blockwise import (
     MATMUL_BNB4,
     MATMUL_NBITS,
 )
+from onnxtrain.graph.importer.domains.quantized.codes import NIBBLES
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.schemas import make_kind
 from onnxtrain.model.quantized.weight import QuantizedWeight, unpacked
@@ -52,7 +53,7 @@ _CODES: dict[str, dict[int, _Settings]] = {
 }
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _MOVES = (*_RESHAPES, "Expand", "Gather", "Slice", "Transpose")
-_TRAINABLE = (np.int8, np.uint8, np.int16, np.uint16, np.int32)
+_TRAINABLE = (*NIBBLES, "int8", "uint8", "int16", "uint16", "int32")
 
 
 class _Reader(NamedTuple):
@@ -137,7 +138,7 @@ def _weight(stored: Array, readers: list[_Reader]) -> QuantizedWeight:
         raise _UntrainableError(f"{other.kind} reads its codes as something other than weights")
     if first.kind == MATMUL_BNB4:
         raise _UntrainableError("the codes of MatMulBnb4 are not evenly spaced")
-    if stored.dtype not in _TRAINABLE:
+    if stored.dtype.name not in _TRAINABLE or (first.bits and stored.dtype != np.uint8):
         raise _UntrainableError(f"it is stored as {stored.dtype}")
     if any(x.bits != first.bits or (x.bits and {*x.through} - {*_RESHAPES}) for x in readers):
         raise _UntrainableError("its bytes are rearranged, or read in several ways")
@@ -170,13 +171,17 @@ def _by_channel(stored: Array, reader: _Reader) -> QuantizedWeight:
     factors = [reader.constant(index) for index in settings.scales] or [_later_scale(reader.node)]
     scale = np.asarray(math.prod(x.astype(np.float32) for x in factors if x is not None))
     zero = np.zeros(()) if (given := reader.constant(settings.zero)) is None else given
-    scale, zero = np.broadcast_arrays(scale.squeeze(), zero.squeeze())
+    scale, zero = (x.ravel() for x in np.broadcast_arrays(scale.squeeze(), zero.squeeze()))
     if scale.size == 1:
-        return QuantizedWeight(stored, stored.shape, scale.ravel(), zero.ravel(), stored.size)
+        return QuantizedWeight(stored, stored.shape, scale, zero, stored.size)
     axis = (reader.attribute("axis", settings.axis) - reader.attribute("transB", 0)) % stored.ndim
-    if {*reader.through} - {"Identity"} or scale.shape != (stored.shape[axis],):
+    size, run = reader.attribute("block_size", 0), math.prod(stored.shape[axis + 1 :])
+    if {*reader.through} - {"Identity"} or not (size or scale.size == stored.shape[axis]):
         raise _UntrainableError("its scales are not those of one of its axes")
-    return QuantizedWeight(stored, stored.shape, scale, zero, math.prod(stored.shape[axis + 1 :]))
+    if size:  # Each code gets the settings of its block.
+        blocks, ahead = np.arange(stored.shape[axis]) // size, math.prod(stored.shape[:axis])
+        scale, zero = (x.reshape(ahead, -1, run)[:, blocks].ravel() for x in (scale, zero))
+    return QuantizedWeight(stored, stored.shape, scale, zero, 1 if size else run)
 
 
 def _later_scale(node: ir.Node) -> Array:

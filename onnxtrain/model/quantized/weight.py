@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxtrain.graph import Array, Builder, Value
-from onnxtrain.graph.importer.domains.quantized.codes import code_range, pack
+from onnxtrain.graph.importer.domains.quantized.codes import NIBBLES, code_range, pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,10 @@ class QuantizedWeight:
         codes = g.cast(g.Clip(rounded, *self._range), np.int32) + g.cast(carrier, np.int32)
         if self.bits:
             return pack(g, g.reshape(codes, [*self.stored.shape, 8 // self.bits]), self.bits)
-        return g.reshape(g.cast(codes, self.stored.dtype), self.stored.shape)
+        codes = g.reshape(codes, self.stored.shape)
+        if self.stored.dtype.name in NIBBLES:
+            return g.QuantizeLinear(g.cast(codes, np.float32), 1.0, np.zeros((), self.stored.dtype))
+        return g.cast(codes, self.stored.dtype)
 
     @property
     def _layout(self) -> tuple[int, ...]:
@@ -71,7 +74,7 @@ class QuantizedWeight:
         low, high = code_range(self.stored.dtype)
         ranges = [(-64, 64), (-127, 127)] if low else [(0, 127)]
         least, most = int(self.stored.min()), int(self.stored.max())
-        is_kernel = self.stored.ndim > 1 and self.stored.itemsize == 1
+        is_kernel = self.stored.ndim > 1 and high - low == 255
         return next(
             ((a, b) for a, b in ranges if is_kernel and a <= least <= most <= b), (low, high)
         )

@@ -9,6 +9,9 @@ from onnxtrain.graph.importer.domains.unhandled import UnhandledError, unhandled
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import ABSENT, DType, Value, is_float, look_past
 
+#: The types of 4 bits, for which older builds of onnxruntime have no Cast.
+NIBBLES = ("int4", "uint4")
+
 
 def code_range(dtype: DType) -> tuple[int, int]:
     """The lowest and the highest code. NumPy does not know those of fewer than 8 bits."""
@@ -19,7 +22,7 @@ def code_range(dtype: DType) -> tuple[int, int]:
 
 
 def as_floats(g: Builder, codes: Value, dtype: DType | type = np.float32) -> Value:
-    if codes.dtype.name in ("int4", "uint4"):  # Older builds have no Cast for these.
+    if codes.dtype.name in NIBBLES:
         codes = g.DequantizeLinear(codes, 1.0)
     return g.cast(codes, dtype)
 
