@@ -133,6 +133,7 @@ def test_a_range_that_clips_stops_the_gradient_as_in_pytorch():
     ids=["QOperator", "QDQ"],
 )
 def test_a_product_has_no_gradient_at_the_ends_of_its_range(product):
+    run_kernels(CASES["QLinearMatMul"].model, CASES["QLinearMatMul"].x)  # Both forms run on it.
     nodes = f"q = QuantizeLinear(x, s, z) {product} y = DequantizeLinear(r, t, u)"
     w, narrow = weights(6, 4), {"t": np.float32(0.004), "u": np.uint8(0)}
     model = model_of(nodes, (20, 6), w=w, k=np.float32(0.01), n=np.int8(0), **RANGES | narrow)
