@@ -6,6 +6,8 @@ from functools import partial
 
 import numpy as np
 
+from onnxtrain.backward.recomputation import recompute
+from onnxtrain.data.batches import input_key
 from onnxtrain.data.tables import BatchShape, Dataset, slices
 from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.garbage import collected_afterwards
@@ -114,4 +116,7 @@ def _compile_step(
     with collected_afterwards():
         step = build_step(recipe, shape)
         fragile[:] = fragile_nodes(step)
+        if backend.device.is_cpu and not backend.jit:
+            rows = [x for name, x in step.batch.items() if name.startswith(input_key(""))]
+            recompute(step.g, step.loss, [*step.updated.values()], rows, step.batch["share"])
         return backend.compile_step(step)

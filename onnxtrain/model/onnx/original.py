@@ -55,7 +55,8 @@ class Original:
         for name, shape in model.pasts.items():
             feeds[name] = np.zeros(past_sizes(shape, n_rows), model.dtypes[name])
         feeds |= {**model.constants, **model.skeleton.weights}
-        return np.asarray(self._session.run(feeds, [self._tensor])[0])
+        # A copy, since the result itself would keep all the session's memory.
+        return np.array(self._session.run(feeds, [self._tensor])[0])
 
     def observe(self, sample: Arrays) -> Observed:
         """Run on all rows at once if the file can, and else on as many as it takes."""
