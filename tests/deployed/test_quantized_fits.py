@@ -124,3 +124,11 @@ def test_quantized_minilm_takes_the_step_of_the_float_one():
         steps.append(trainer.fit(tokens, normal(8, 12, 384)).trained_coef_[name] - before)
     # Quantization itself changes it by a quarter.
     assert np.linalg.norm(steps[1] - steps[0]) < 0.5 * np.linalg.norm(steps[0])
+
+
+@forms(["QDQ", "QOperator"], quick=["QOperator"])
+def test_rounded_probabilities_are_not_taken_for_scores(form):
+    scores, probabilities = (fit(quantized(form, ending=x)) for x in ("Identity", "Softmax"))
+    np.testing.assert_allclose(probabilities.loss_curve_, scores.loss_curve_, rtol=1e-3)
+    (expected,) = run(probabilities.get_trained_onnx(), X)
+    np.testing.assert_allclose(probabilities.predict_proba(X), expected, atol=0.01)

@@ -60,7 +60,7 @@ class _Writer:
         wanted: dict[Value, str] = {}
         for output, value in outputs:
             wanted.setdefault(_source(value, names), output)
-        for op in ops:
+        for op in _weights_first(ops):
             if op.kind != "Identity":
                 self.write_node(graph, op, names, wanted)
         for output, value in outputs:
@@ -137,6 +137,22 @@ class _Writer:
         """
         is_free = origin and origin not in self.node_names
         return _take(origin if is_free else f"{origin or 'onnxtrain'}/{op_type}", self.node_names)
+
+
+def _weights_first(ops: Sequence[Op]) -> list[Op]:
+    """Put first what dequantizes stored weights, and rearranges them.
+
+    Of a node's inputs, onnxruntime first computes the one that is written last. If that is the
+    weight, it has every layer's floats in memory before it runs the first layer.
+    """
+    weights: set[Value] = set()
+    for op in ops:
+        begins = op.kind.endswith("DequantizeLinear") or not weights.isdisjoint(op.operands)
+        if begins and all(
+            x in weights or x is ABSENT or x.constant is not None for x in op.operands
+        ):
+            weights.update(op.outputs)
+    return sorted(ops, key=lambda op: weights.isdisjoint(op.outputs))
 
 
 def _take(hint: str, taken: set[str]) -> str:

@@ -1,9 +1,10 @@
 """Find which axis of a tensor holds the features or classes, and which hold positions."""
 
 from onnxtrain.graph import Op, Value, ops_behind
+from onnxtrain.graph.importer.domains.quantized.layers import float_kind, kernel_of
 from onnxtrain.graph.rows.axes import AXIS_RULES
 
-_CONVOLUTIONS = ("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "com.microsoft::FusedConv")
+_CONVOLUTIONS = ("Conv", "ConvTranspose", "com.microsoft::FusedConv")
 _CHANNELS_FIRST = (
     "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization",
     "InstanceNormalization", "GroupNormalization",
@@ -47,10 +48,12 @@ def _shown_axes(value: Value) -> set[int]:
 
 
 def _layers_axis(op: Op) -> int | None:
-    if op.kind in _CONVOLUTIONS:
-        return 1
+    if float_kind(op) in _CONVOLUTIONS:
+        return op.output.rank - 1 if op.get("channels_last") else 1
     # A matrix on the left of a batch may mix its positions as well as its channels.
-    dense = op.kind in ("MatMul", "MatMulInteger") and len(op.inputs[1].shape or ()) == 2
+    dense = float_kind(op) == "MatMul" and (
+        "K" in op.attributes or len(kernel_of(op).shape or ()) == 2
+    )
     table = op.kind == "Gather" and op.input.op is None and len(op.input.shape or ()) == 2
     return op.output.rank - 1 if dense or (table and not op["axis"]) else None
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxtrain.data.targets import Link
 from onnxtrain.graph import Builder, Op, Value
+from onnxtrain.graph.importer.domains.quantized import unrounded_probabilities
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import is_float, look_past
 from onnxtrain.model.onnx.endings.formulas import EXTRACT
@@ -55,6 +56,7 @@ def holds_probabilities(value: Value) -> bool:
 def _bounds(value: Value) -> _Bounds:
     @functools.cache
     def of(x: Value, depth: int) -> _Bounds:
+        x = unrounded_probabilities(x)
         if x.constant is not None and x.constant.size and x.dtype.kind in "biuf":
             return float(x.constant.min()), float(x.constant.max())
         if x.dtype.kind == "b":
@@ -174,7 +176,7 @@ def _back_to(value: Value, ends: Callable[[Op], bool]) -> list[Op]:
     """List the operators whose values reach `value`, as far back as those that end the search."""
     found, stack, seen = [], [value], {value}
     while stack:
-        if (op := (result := stack.pop()).op) is not None:
+        if (op := (result := unrounded_probabilities(stack.pop())).op) is not None:
             found.append(op)
             inputs = () if ends(op) else _branches(result) if op.kind == "If" else op.inputs
             earlier = [
@@ -207,7 +209,7 @@ def scores_of(g: Builder, probabilities: Value, link: Link) -> Value:
 
     Where the graph shows the scores, they are taken from it, since a probability of 1 has none.
     """
-    op = probabilities.op
+    op = unrounded_probabilities(probabilities).op
     if op and op.kind == "Sigmoid" and link == "logistic":
         return op.input
     if op and op.kind == "Softmax" and link == "softmax":
