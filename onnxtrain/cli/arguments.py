@@ -124,29 +124,27 @@ def _add_model(parser: ArgumentParser) -> Any:
     return model
 
 
-def _add_adaptation(group: Any) -> list[Action]:
+def _add_adaptation(group: Any) -> None:
     add = group.add_argument
-    return [
-        add(
-            "--adapter",
-            type=Component.parse,
-            default=None,
-            help="train low-rank updates only: lora, or for example lora:rank=4,alpha=8",
-        ),
-        add(
-            "--adapter-targets",
-            metavar="LAYERS",
-            action="append",
-            default=None,
-            help="a name or glob pattern, repeated for more (default: every linear layer)",
-        ),
-        add(
-            "--train-quantized",
-            action="store_true",
-            default=False,
-            help="train quantized weights too, and save them as integers again",
-        ),
-    ]
+    add(
+        "--adapter",
+        type=Component.parse,
+        default=None,
+        help="train low-rank updates only: lora, or for example lora:rank=4,alpha=8",
+    )
+    add(
+        "--adapter-targets",
+        metavar="LAYERS",
+        action="append",
+        default=None,
+        help="a name or glob pattern, repeated for more (default: every linear layer)",
+    )
+    add(
+        "--train-quantized",
+        action="store_true",
+        default=False,
+        help="train quantized weights too, and save them as integers again",
+    )
 
 
 def _add_components(group: Any, rules: str) -> None:
@@ -204,8 +202,7 @@ def _export_step(parser: ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="where to save it")
     _add_overwrite(parser)
     _add_data(parser)
-    for action in _add_adaptation(_add_model(parser)):
-        action.help = SUPPRESS  # The command knows them only to say why it refuses them.
+    _add_model(parser)
     step = parser.add_argument_group("step", argument_default=SUPPRESS)
     _add_components(step, "adam (default)")
     add = step.add_argument

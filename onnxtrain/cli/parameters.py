@@ -25,7 +25,7 @@ def estimator_parameters(arguments: Namespace) -> dict[str, Any]:
     given: dict[str, Any] = {"verbose": sys.stderr.isatty()} | vars(arguments)
     parameters = {name: given[name] for name in _SAME_NAME if name in given}
     parameters["weights_to_train"] = selection(arguments.weights_to_train)
-    parameters["adapter"] = adapter(arguments)
+    parameters["adapter"] = adapter(arguments) if "adapter" in given else None
     for name in _COMPONENTS:
         if (chosen := component(arguments, name)) is not None:
             parameters[name] = chosen

@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxtrain.graph import Array, Arrays, Op, Tensors, Value
 from onnxtrain.graph.control import feedback
+from onnxtrain.graph.importer.domains import refusal
 from onnxtrain.graph.importer.domains.quantized import FORMULAS
 from onnxtrain.graph.importer.domains.quantized.layers import (
     DEQUANTIZE,
@@ -263,7 +264,8 @@ class _Graph(Flow):
         if domain:  # The scales and biases of a new layer are all ones or all zeros.
             if _is_mask(array, "bias") or _is_mask(array, "scale"):
                 return Role("fixed", "it is a mask", op)
-            return Role("fixed", f"onnxtrain does not know {op.kind}", op, missed=True)
+            reason = refusal(op) or f"onnxtrain does not know {op.kind}"
+            return Role("fixed", reason, op, missed=True)
         if not _looks_learned(array):
             return setting
         return Role("fixed", f"onnxtrain cannot tell what it is to {op.kind}", op, missed=True)

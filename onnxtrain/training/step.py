@@ -14,6 +14,7 @@ from onnxtrain.data.tables import BatchShape
 from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Builder, Tensors, Value, ops_behind
 from onnxtrain.graph.finite import fragile_ops
+from onnxtrain.graph.importer.domains import quantized
 from onnxtrain.graph.values import values_after
 from onnxtrain.learning.base import LearningComponent
 from onnxtrain.learning.groups import Groups
@@ -111,7 +112,7 @@ def fragile_nodes(step: StepGraph) -> list[str]:
     varying = values_after(step.state.values(), ops)
     # What divides by the data alone, as a masked mean does, is as finite as it was before.
     moved = (op for op in ops if op.kind != "Div" or op.inputs[1] in varying)
-    return [repr(op) for op in fragile_ops(moved)]
+    return [repr(op) for op in fragile_ops(moved) if op.kind not in quantized.FORMULAS]
 
 
 def _gradients(

@@ -71,9 +71,9 @@ def test_what_the_caller_does_in_between_leaves_the_gradient_alone():
 def test_the_forward_pass_is_not_repeated(monkeypatch):
     graphs, compile_ = [], module.Session.compile
 
-    def record(g, inputs, outputs, *rest):
+    def record(g, inputs, outputs, *rest, **options):
         graphs.append([node.op_type for node in to_model(g, inputs, outputs).graph.node])
-        return compile_(g, inputs, outputs, *rest)
+        return compile_(g, inputs, outputs, *rest, **options)
 
     monkeypatch.setattr(module.Session, "compile", record)
     network = OrtGradientForwardBackward(mlp())

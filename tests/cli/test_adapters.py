@@ -114,8 +114,6 @@ def test_the_outputs_of_a_large_model_are_checked_first(succeed, fail, large):
         (f"{FIT} --adapter lora --save-adapter model.onnx", "the model that is being read"),
         (f"{FIT} --adapter lora --save-adapter no/a.onnx_adapter", "does not exist"),
         ("fit data.npz --target y -o out.onnx --adapter lora", "--adapter needs a MODEL"),
-        ("export-step model.onnx data.npz -o out.onnx --adapter lora", "not take --adapter."),
-        ("export-step model.onnx data.npz -o out.onnx --train-quantized", "--train-quantized"),
     ],
 )
 def test_flags_are_refused_by_name(fail, line, message):

@@ -13,6 +13,8 @@ from onnxtrain import (
     inspect_model,
 )
 from onnxtrain.data.tables import BatchShape, RowType
+from onnxtrain.graph import Builder
+from onnxtrain.graph.rows import track_rows
 from onnxtrain.learning.losses import NAMES
 from onnxtrain.model.network import SCORES, Network
 from onnxtrain.training.objective import Objective, Term
@@ -262,7 +264,7 @@ def test_a_loss_that_couples_rows_is_exact():
     np.testing.assert_allclose(trainer.losses(X, y), whole, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", sorted(NAMES.keys() - {"contrastive", "ctc"}))
+@pytest.mark.parametrize("name", sorted(NAMES.keys() - {"contrastive", "ctc", "next_token"}))
 def test_none_of_our_losses_couples_rows(name):
     """Training takes that for granted. It traces a user's loss, and the contrastive one."""
     ours = BaseLearningLoss.select(name)
@@ -275,6 +277,18 @@ def test_none_of_our_losses_couples_rows(name):
     objective = Objective((Term(SCORES, "target", Copy(), False),), None)
     network = Network(lambda g, inputs, *_: inputs, row.dtype)
     assert objective.mixing(network, BatchShape(4, {SCORES: row}, {"target": row})) is None
+
+
+def test_nor_does_that_of_the_next_token():
+    def trace(n_rows):
+        g = Builder()
+        scores, labels = g.input("scores", "f", [n_rows, 5, 7]), g.input("y", "i4", [n_rows, 5])
+        return {scores: 0, labels: 0}, [
+            BaseLearningLoss.select("next_token").loss(g, scores, labels)
+        ]
+
+    rows = track_rows(trace)
+    assert rows.mixing(*rows.outputs) is None
 
 
 def test_dask_refuses_rows_that_mix():

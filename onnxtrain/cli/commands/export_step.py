@@ -14,9 +14,6 @@ from onnxtrain.estimator.sources import FitData
 
 
 def run(arguments: Namespace) -> None:
-    for name in ("adapter", "adapter_targets", "train_quantized"):
-        if getattr(arguments, name):
-            raise ValueError(f"export-step does not take --{name}. Use fit.")
     files.check_outputs(arguments)
     files.check_model_name(arguments.output)
     parameters = estimator_parameters(arguments)
