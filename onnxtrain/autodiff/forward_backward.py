@@ -15,6 +15,7 @@ from onnxtrain.graph.rewrite import rewrite
 from onnxtrain.graph.values import UNKNOWN, is_float
 from onnxtrain.model.onnx.endings.outputs import unzipped
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.model.roles import Role
 from onnxtrain.model.selection import Selection, select_weights
 from onnxtrain.runtime import Backend, Device, DeviceValue, Session
@@ -216,7 +217,7 @@ def _roles(model: PreparedModel, outputs: Sequence[str]) -> dict[str, Role]:
     """A tensor is a weight if it is one for any of the outputs."""
     roles: dict[str, Role] = {}
     for output in outputs:
-        for name, role in model.roles(output).items():
+        for name, role in roles_of(model, output).items():
             if name not in roles or roles[name].reason:
                 roles[name] = role
     return roles

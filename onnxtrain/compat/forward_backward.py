@@ -21,6 +21,7 @@ from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.learning import BaseLearningLoss, BaseLearningPenalty, BaseLearningRate
 from onnxtrain.learning.base import check_choice
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.model.selection import Selection, select_weights
 from onnxtrain.runtime import DeviceValue
 from onnxtrain.training.step import memory_key
@@ -222,6 +223,6 @@ class OrtGradientForwardBackwardOptimizer(BaseOptimizer):
         """Read the model's own values of the weights that a fit would train."""
         model, loss = PreparedModel.open(self.model_onnx), self._settings(self.model_onnx).loss
         ending = model.ending(None, classifies=getattr(loss, "task", None) == "classification")
-        roles = model.roles(model.name_of(ending.scores, last=True))
+        roles = roles_of(model, model.name_of(ending.scores, last=True))
         names = self._in_order(select_weights(roles, self.weights_to_train))
         return {name: model.arrays[name].astype(model.dtype) for name in names}

@@ -26,6 +26,7 @@ from onnxtrain.learning import BaseLearningLoss, BaseLearningRate, NoLearningPen
 from onnxtrain.model.network import SCORES, Network, Parameter, TrainMode
 from onnxtrain.model.onnx.inputs.layouts import Layout
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.model.selection import select_weights
 from onnxtrain.runtime import Backend, Device
 from onnxtrain.training.objective import Objective, Term
@@ -201,7 +202,7 @@ def _network(model: PreparedModel, loss: str, weights_to_train: Any) -> Network:
             f"loss_output_name={loss!r} is no float tensor of the graph, whose outputs are "
             f"{listed(model.outputs)}. add_loss_output adds a loss."
         )
-    roles = model.roles(loss)
+    roles = roles_of(model, loss)
     # What the loss and a penalty read blurs the roles that None or a pattern would go by.
     names = list(weights_to_train) if isinstance(weights_to_train, Iterable) else []
     if not names or not roles.keys() >= set(names):

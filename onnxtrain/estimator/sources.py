@@ -58,13 +58,14 @@ from onnxtrain.model.metadata import check_feature_order
 from onnxtrain.model.onnx.edits.extend import extend
 from onnxtrain.model.onnx.edits.head import attach
 from onnxtrain.model.onnx.edits.site import Site
+from onnxtrain.model.onnx.inputs.readings import read_rows
 from onnxtrain.model.onnx.original import sample_for
-from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, refuse_weightless
-from onnxtrain.model.onnx.readings import read_rows
+from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.recorded import Recorded, followed
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.onnx.train_mode import MODAL
 from onnxtrain.model.onnx.vocabulary import find_vocabularies
+from onnxtrain.model.onnx.weights import lacks_weights, refuse_weightless
 from onnxtrain.model.sklearn import objectives
 from onnxtrain.model.sklearn.searches import SEARCHES, run_search
 from onnxtrain.model.sklearn.source import SklearnSource, is_fitted, outputs_of

@@ -20,8 +20,9 @@ from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.exporters.shared_weights import untied_weights
 from onnxtrain.model.onnx.language.ties import find_ties
-from onnxtrain.model.onnx.prepared import PreparedModel, lacks_weights, weightless_nodes
+from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.rehearsal import USUAL_LENGTH, WHOLE_MODEL, rehearse
+from onnxtrain.model.onnx.weights import lacks_weights, roles_of, weightless_nodes
 from onnxtrain.model.selection import Selection, shared_weights
 
 _MOST_NAMES = 6
@@ -180,7 +181,7 @@ def _report(
         ending = prepared.ending(output, classifies=True)
         if not (classifies := ending.classifies or ending.link != "identity"):
             ending = prepared.ending(output, classifies=False)
-        roles = prepared.roles(prepared.name_of(ending.scores))
+        roles = roles_of(prepared, prepared.name_of(ending.scores))
     except (UnsupportedModelError, ValueError):
         if output is None and len(losses) == 1:
             return _report(prepared, weights_to_train, losses[0], options)

@@ -192,7 +192,23 @@ class _Graph(Flow):
             for op, index in self.readers[value]
         )
 
+    def is_angle(self, product: Op, index: int) -> bool:
+        """Tell whether whole numbers are multiplied here, only to take their sines and cosines."""
+        if len(product.inputs) != 2 or is_float(
+            look_past(product.inputs[1 - index], *RESHAPES).dtype
+        ):
+            return False
+        values, kinds = [product.output], set()
+        for op, _ in (reader for value in values for reader in self.readers[value]):
+            if op.kind in (*RESHAPES, "Concat", "Transpose"):
+                values.append(op.output)
+            else:
+                kinds.add(op.kind)
+        return kinds == {"Cos", "Sin"}
+
     def role_at(self, op: Op, index: int, array: Array) -> Role:
+        if op.kind in ("MatMul", "Einsum") and self.is_angle(op, index):
+            return Role("fixed", "it holds the frequencies of a rotary embedding", op)
         if kind := _BY_POSITION.get(op.kind, {}).get(index):
             if kind == "statistic":
                 return Role(kind, "it is a running statistic", op)

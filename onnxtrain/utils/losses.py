@@ -22,7 +22,7 @@ from onnxtrain.learning import BaseLearningLoss, ElasticLearningPenalty, NegLogL
 from onnxtrain.learning.losses import weighted_losses
 from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.endings.probabilities import scores_of
-from onnxtrain.model.onnx.prepared import refuse_weightless
+from onnxtrain.model.onnx.weights import refuse_weightless
 from onnxtrain.utils.opsets import export_at, maskable
 
 Penalties: TypeAlias = Mapping[str, float | Mapping[str, float]]

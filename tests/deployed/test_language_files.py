@@ -189,3 +189,12 @@ def test_distilgpt2_follows_transformers(tmp_path):
         optimizer.step()
         expected.append(loss.item())
     assert_allclose(model.train_losses_, expected, atol=1e-3)
+
+
+def test_rotary_frequencies_that_an_optimizer_has_stored_do_not_train():
+    text = """g (float[N, 3, 4] x, int64[N, 3, 1] positions) => (float[N, 3, 4] y) {
+        places = Cast<to=1>(positions) half = MatMul(places, frequencies)
+        angles = Concat<axis=2>(half, half) c = Cos(angles) s = Sin(angles)
+        h = MatMul(x, w) a = Mul(h, c) b = Mul(x, s) y = Add(a, b) }"""
+    report = inspect_model(parse(text, frequencies=np.float32([[1, 0.01]]), w=normal(4, 4)))
+    assert (list(report.trained), report.notes) == (["w"], ())

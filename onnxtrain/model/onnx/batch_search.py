@@ -14,6 +14,7 @@ from onnxtrain.graph.schemas import RANDOM
 from onnxtrain.model.onnx.batching import Batching, Method, row_shapes
 from onnxtrain.model.onnx.original import Observed, Original, count_rows
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.runtime import Session
 
 
@@ -79,7 +80,7 @@ def _shows_mixing(batching: Batching, sample: Arrays) -> bool:
     The operators can prove that rows stay apart, but they suspect some graphs wrongly.
     """
     model, rng = batching.model, np.random.default_rng(0)
-    trained = (name for name, role in model.roles(batching.scores).items() if not role.reason)
+    trained = (name for name, role in roles_of(model, batching.scores).items() if not role.reason)
     params = {name: model.arrays[name].astype(model.dtype) for name in trained}
     for w in params.values():
         w += (w.std() or 1) * rng.uniform(-0.5, 0.5, w.shape)

@@ -15,30 +15,24 @@ from onnxtrain.data.tables import RowType
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph import Arrays, Builder, DType, Tensors, Value
 from onnxtrain.graph.garbage import count_model
-from onnxtrain.graph.importer.domains import SETTINGS
-from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.importer.trace import Hook, declared_inputs
 from onnxtrain.graph.io.load import ModelLike, load_skeleton
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.graph.limits import MAX_DECLARED_ROWS
-from onnxtrain.graph.schemas import ELEMENTWISE, make_kind, read_type, to_dtype
-from onnxtrain.graph.values import UNKNOWN, is_float
+from onnxtrain.graph.schemas import read_type, to_dtype
+from onnxtrain.graph.values import UNKNOWN
 from onnxtrain.model.network import TrainMode
 from onnxtrain.model.onnx.endings.links import Ending
 from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
-from onnxtrain.model.onnx.exporters import paddle
-from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.inputs.constants import read_constants
 from onnxtrain.model.onnx.inputs.layouts import Layout, find_layouts
 from onnxtrain.model.onnx.inputs.pasts import USE_CACHE, find_pasts, past_sizes
 from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
-from onnxtrain.model.quantized import QuantizedWeight, quantized_weights, untrainable_weights
+from onnxtrain.model.quantized import QuantizedWeight, quantized_weights
 from onnxtrain.model.quantized.kernels import build_kernel
-from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
-from onnxtrain.model.unnamed import UnnamedTensors
 
 _HALVES = (to_dtype(onnx.TensorProto.FLOAT16), to_dtype(onnx.TensorProto.BFLOAT16))
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -46,7 +40,7 @@ _T = TypeVar("_T")
 
 
 class PreparedModel(ImportedModel):
-    """An imported model that takes rows, computes in one precision, and knows its tensors' roles.
+    """An imported model that takes rows and computes in one precision.
 
     Parameters
     ----------
@@ -310,91 +304,3 @@ class PreparedModel(ImportedModel):
         while value not in names and value.op is not None:
             value = value.op.input
         return names[value]
-
-    def roles(self, scores: str) -> dict[str, Role]:
-        """Find what each stored float tensor does for the tensor named `scores`."""
-        g = Builder()
-        stored = {
-            name: g.input(name, self.precision.get(array.dtype, array.dtype), array.shape)
-            for name, array in self.arrays.items()
-            if is_float(array.dtype) and name not in self.ties
-        }
-        unnamed = UnnamedTensors(g, self.model)
-        traced = self.trace_declared(g, stored, outputs=[scores], hook=unnamed)[scores]
-        roles = find_roles(traced, stored, self.arrays, self.declared_batch, unnamed.found)
-        kernels = {
-            name for name, role in roles.items() if role.kind == "kernel" and not role.reason
-        }
-        for name, reason in self._known_reasons().items():
-            if name in roles:
-                roles[name] = replace(roles[name], reason=reason)
-        provenance = Provenance(self.skeleton.proto)
-        for name, reason in self._exporters_constants(roles, kernels, provenance).items():
-            if (roles[name].missed or not roles[name].reason) and name not in self.slots:
-                roles[name] = replace(roles[name], reason=reason, missed=False)
-        tied = ((name, (copy,)) for copy, name in self.ties.items())
-        for name, aliases in (*provenance.parameter_names().items(), *tied):
-            if name in roles:
-                roles[name] = replace(roles[name], aliases=(*roles[name].aliases, *aliases))
-        if all(role.reason for role in roles.values()):
-            refuse_weightless(self)
-            if not kernels and self.model.producer_name != "skl2onnx":
-                # With no layer for them to prepare the data for, they are the model.
-                only = (n for n in roles if roles[n].reason in (PREPROCESSING, AFTER_FROZEN_LAYER))
-                roles |= {name: replace(roles[name], reason="", missed=False) for name in only}
-        return roles
-
-    def _known_reasons(self) -> dict[str, str]:
-        """Say why some tensors do not train, where the nodes tell more than their formulas."""
-        reasons = untrainable_weights(self) if self.quantized else {}
-        for node in self.model.graph.all_nodes():
-            for index in SETTINGS.get(make_kind(node.domain, node.op_type), ()):
-                if index < len(node.inputs) and (value := node.inputs[index]) and value.name:
-                    reasons[value.name] = f"it is a setting of {node.op_type}, not a weight"
-        return reasons
-
-    def _exporters_constants(
-        self, roles: Mapping[str, Role], kernels: set[str], provenance: Provenance
-    ) -> dict[str, str]:
-        """Find tensors that are read as weights are, but that their exporter shows to be none."""
-        if self.model.producer_name == "skl2onnx":
-            # Each of its predictors has a bias. PCA and the like do not.
-            biased = {role.op for role in roles.values() if role.kind == "bias" and not role.loose}
-            layers = {
-                r.op for r in roles.values() if r.missed and r.op and r.op.kind not in ELEMENTWISE
-            }
-            others = (n for n, r in roles.items() if r.loose or r.op not in biased | layers)
-            return dict.fromkeys(others, PREPROCESSING)
-        constants = provenance.non_parameters()
-        reasons = dict.fromkeys(constants & roles.keys(), "it was not a parameter in PyTorch")
-        made_up = paddle.non_parameters(self.skeleton.proto, roles)
-        reasons |= dict.fromkeys(made_up, "it was not a parameter in Paddle")
-        # Paddle keeps all its weights in Constant nodes, and PyTorch none.
-        if len(kernels & self.in_nodes) < len(kernels - self.in_nodes):
-            for name in self.in_nodes & roles.keys():
-                if roles[name].loose or provenance.from_pytorch:
-                    reasons[name] = "it is a constant of the model's formulas"
-        return reasons
-
-
-def weightless_nodes(model: ImportedModel) -> Iterator[tuple[ir.Node, str]]:
-    """Yield each node that predicts from something other than weights, with the reason."""
-    graph = model.model.graph
-    for node in graph:
-        if node.domain == ML and node.op_type.startswith("TreeEnsemble"):
-            yield node, "a tree's output is piecewise constant, so it has no gradient"
-        elif node.op_type in ("SVMClassifier", "SVMRegressor", "CDist"):
-            yield node, "a kernel model predicts from stored rows, not from weights"
-        elif node.op_type == "TopK" and any(other.op_type == "Scan" for other in graph):
-            yield node, "a nearest-neighbours model predicts from stored rows, and has no weights"
-
-
-def lacks_weights(model: PreparedModel) -> bool:
-    """Tell whether the model predicts from something else, in whole or in part."""
-    # TopK tells of a neighbours model only if there are no weights, which `roles` checks.
-    return any(node.op_type != "TopK" or not model.arrays for node, _ in weightless_nodes(model))
-
-
-def refuse_weightless(model: ImportedModel) -> None:
-    for node, why in weightless_nodes(model):
-        raise UnsupportedModelError(f"The model's {node.op_type} node cannot be trained: {why}.")

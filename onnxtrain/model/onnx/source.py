@@ -30,6 +30,7 @@ from onnxtrain.model.onnx.frozen import split_frozen
 from onnxtrain.model.onnx.inputs.layouts import Layout
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode
+from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.model.roles import Role
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
@@ -60,7 +61,7 @@ class OnnxSource(Source):
     def open(cls, model: PreparedModel, ending: Ending, sample: Arrays, classifies: bool) -> Self:
         """Check the prepared model against the file on `sample`, a few rows of each input."""
         scores = model.name_of(ending.scores, last=True)
-        roles = model.roles(scores)
+        roles = roles_of(model, scores)
         batching, values = find_batching(model, scores, sample)
         link, wrapped = ending.link, ending.wrapped
         axis = None if ending.class_axis is None else batching.axis_of(ending.class_axis)
@@ -127,7 +128,7 @@ class OnnxSource(Source):
 
     @cached_property
     def roles(self) -> Mapping[str, Role]:  # type: ignore[override]
-        return self._without_the_ending(self.model.roles(self.batching.scores))
+        return self._without_the_ending(roles_of(self.model, self.batching.scores))
 
     def _without_the_ending(self, roles: dict[str, Role]) -> dict[str, Role]:
         """Freeze what acts on probabilities: trained, it could take them beyond 0 and 1."""
