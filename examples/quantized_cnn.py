@@ -17,14 +17,14 @@ from onnxtrain import OrtClassifier
 class Calibration(quantization.CalibrationDataReader):
     """The images from which the quantizer takes the range of each activation."""
 
-    def __init__(self, images):
+    def __init__(self, images: np.ndarray) -> None:
         self.batches = iter(np.array_split(images, 10))
 
-    def get_next(self):
+    def get_next(self) -> dict[str, np.ndarray] | None:
         return next(({"images": batch} for batch in self.batches), None)
 
 
-def quantize(source, target, images):
+def quantize(source: str, target: str, images: np.ndarray) -> None:
     """onnxruntime's static quantization, with one scale for each tensor."""
     quantization.quantize_static(
         source,
@@ -36,13 +36,13 @@ def quantize(source, target, images):
     )
 
 
-def accuracy(path, images, labels):
+def accuracy(path: str, images: np.ndarray, labels: np.ndarray) -> float:
     """That of a saved file, on plain onnxruntime."""
     (probabilities,) = onnxruntime.InferenceSession(path).run(None, {"images": images})
-    return np.mean(probabilities.argmax(axis=1) == labels)
+    return float(np.mean(probabilities.argmax(axis=1) == labels))
 
 
-def main():
+def main() -> None:
     X_train, y_train, X_test, y_test = load()
     X_train, X_test = scaled(X_train), scaled(X_test)
     trainer = OrtClassifier(build_cnn(), batch_size=64, max_iter=3, random_state=0)

@@ -60,6 +60,13 @@ def test_lora_changes_its_targets_by_its_rank(succeed):
     assert ranks == {"u": 2, "v": 0, "k": 1}
 
 
+def test_an_onnxruntime_without_adapter_files_is_noticed_before_training(fail, monkeypatch):
+    monkeypatch.delattr(ort, "AdapterFormat", raising=False)
+    monkeypatch.delattr("onnxtrain.cli.commands.fit.fit_model")
+    assert "1.20 or later" in fail(f"{FIT} --adapter lora --save-adapter out.onnx_adapter")
+
+
+@pytest.mark.skipif(not hasattr(ort, "LoraAdapter"), reason="needs onnxruntime 1.20")
 def test_an_adapter_file_holds_all_that_was_learned(succeed):
     fitted = succeed(f"{FIT} --adapter lora --save-adapter out.onnx_adapter")
     assert "saved out.onnx and out.onnx_adapter." in fitted.out

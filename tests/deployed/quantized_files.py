@@ -90,7 +90,8 @@ def _nbits(tools, model, path):
 
 
 def _bnb4(tools, model, path):
-    module = pytest.importorskip("onnxruntime.quantization.matmul_bnb4_quantizer")
+    name = "onnxruntime.quantization.matmul_bnb4_quantizer"
+    module = pytest.importorskip(name, exc_type=ImportError)
     quantizer = module.MatMulBnb4Quantizer(_as_products(model), 1, 16)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))

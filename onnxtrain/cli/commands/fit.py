@@ -27,6 +27,7 @@ from onnxtrain.estimator.settings import Settings
 from onnxtrain.estimator.sources import FitData
 from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.saving import save_trained
+from onnxtrain.runtime.ort.adapter_file import require_adapter_files
 
 _FOR_A_FILE = (
     "head", "output_tensor", "constant_inputs", "weights_to_train", "train_mode", "adapter",
@@ -51,6 +52,8 @@ def run(arguments: Namespace) -> None:
     files.check_outputs(arguments)
     files.check_model_name(arguments.output)
     files.check_model_name(arguments.save_adapter or "", "an adapter", ".onnx_adapter")
+    if arguments.save_adapter:
+        require_adapter_files()
     if arguments.validation_sheet is not None and arguments.validation_data is None:
         arguments.validation_data = arguments.data
     figure = None if arguments.plot is None else _blank_figure(arguments.plot)

@@ -10,10 +10,14 @@ from onnxtrain.graph import Arrays
 from onnxtrain.runtime.devices import CPU
 
 
-def adapter_bytes(factors: Arrays) -> bytes:
-    """Serialize the values of a model's inputs, for LoraAdapter to load."""
+def require_adapter_files() -> None:
     if not hasattr(ort, "AdapterFormat"):
         raise UnsupportedModelError("An adapter file needs onnxruntime 1.20 or later.")
+
+
+def adapter_bytes(factors: Arrays) -> bytes:
+    """Serialize the values of a model's inputs, for LoraAdapter to load."""
+    require_adapter_files()
     adapter, values = ort.AdapterFormat(), {name: CPU.upload(x) for name, x in factors.items()}
     adapter.set_parameters(values)
     with tempfile.TemporaryDirectory() as folder:
