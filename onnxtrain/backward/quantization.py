@@ -8,6 +8,7 @@ import numpy as np
 from onnxtrain.backward.activity import like_the_first, may_be_float
 from onnxtrain.backward.registry import NoGradientError
 from onnxtrain.graph import ABSENT, Builder, Op, Value
+from onnxtrain.graph.control import after
 from onnxtrain.graph.importer.domains.quantized.codes import as_floats
 from onnxtrain.graph.importer.domains.quantized.layers import DEQUANTIZE
 from onnxtrain.graph.schemas import RESHAPES
@@ -34,16 +35,6 @@ def float_twin(g: Builder, op: Op, sources: Collection[int]) -> Op:
     )
     outputs = (stand_in(g, y) if y in like_the_first(op) else y for y in op.outputs)
     return replace(op, inputs=tuple(inputs), outputs=tuple(outputs))
-
-
-def after(g: Builder, x: Value, event: Value) -> Value:
-    """A copy of `x` that exists only once `event` does.
-
-    onnxruntime can neither fold what is computed from it, nor share that with the forward pass.
-    """
-    # It would fold the shape of `event`, but not an empty slice of its content.
-    no_axes = g.cast(g.Slice(g.reshape(event, [-1]), [0], [0]), np.int64)
-    return g.distinct(g.typed("Expand", [x, no_axes], {}, [x])[0])
 
 
 def dequantized_after(g: Builder, x: Value, event: Value) -> Value:

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
-from onnxtrain.backward.quantization import after
 from onnxtrain.graph import Builder, Op, Value, ops_behind
+from onnxtrain.graph.control import after
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import values_after
 from onnxtrain.runtime.cost import size_of

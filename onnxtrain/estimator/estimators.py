@@ -419,7 +419,8 @@ class OrtGradientForwardBackwardOptimizer(Protocols):
         Parameters
         ----------
         path : path
-            A model over 2 GB gets its weights in a second file, ``<path>.data``.
+            A model over 2 GB gets its weights in a second file: ``<path>.data``, or
+            ``<path>.<random>.data`` if that is taken.
         adapter : path, optional
             Keeps what LoRA has learned out of the model, and writes it to this ``.onnx_adapter``
             file for onnxruntime's LoraAdapter.

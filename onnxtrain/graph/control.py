@@ -154,3 +154,13 @@ def _widen(carried: Sequence[Value], body: Body, changing: set[Dim]) -> bool:
 def stacked(g: Builder, value: Value, length: Dim) -> Value:
     """A value of the type of `length` values like `value`, stacked along a new first axis."""
     return g.input("", value.dtype, None if value.shape is None else (length, *value.shape))
+
+
+def after(g: Builder, x: Value, event: Value) -> Value:
+    """A copy of `x` that exists only once `event` does.
+
+    onnxruntime can neither fold what is computed from it, nor share that with the forward pass.
+    """
+    # It would fold the shape of `event`, but not an empty slice of its content.
+    no_axes = g.cast(g.Slice(g.reshape(event, [-1]), [0], [0]), np.int64)
+    return g.distinct(g.typed("Expand", [x, no_axes], {}, [x])[0])

@@ -14,7 +14,9 @@ from onnxtrain.backward.sweep import by_operator
 from onnxtrain.errors import UnsupportedModelError
 from onnxtrain.graph.io.load import ModelLike
 from onnxtrain.graph.io.skeleton import Skeleton
+from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.lora import LoRA, check_adapter
+from onnxtrain.model.metadata import read_entry
 from onnxtrain.model.onnx.edits.embedding import added_embedding
 from onnxtrain.model.onnx.edits.options import Options
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
@@ -156,7 +158,8 @@ def inspect_model(
     check_adapter(adapter)
     options = Options(adapter, train_quantized)
     output = output or added_embedding(prepared)
-    if prepared.pasts:
+    recorded = (read_entry(prepared.skeleton.proto) or {}).get("learning_loss") or [None]
+    if prepared.pasts or recorded[0] == NEXT_TOKEN:
         prepared.ties = find_ties(prepared)
     report = _report(prepared, weights_to_train, output, options)
     # Where the file leaves its axis of rows in doubt, `fit` lets the data choose.

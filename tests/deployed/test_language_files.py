@@ -1,10 +1,11 @@
 """Language models as they are exported: the inputs that are filled in, and tied weights."""
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from onnxtrain import LearningRateAdam, UnsupportedModelError, inspect_model
+from onnxtrain import LearningRateAdam, LoRA, UnsupportedModelError, inspect_model
 from tests.deployed import language_models as lm
 from tests.deployed.test_language import IDS, TEXTS, part, tuner
 from tests.support import normal, parse
@@ -198,3 +199,47 @@ def test_rotary_frequencies_that_an_optimizer_has_stored_do_not_train():
         h = MatMul(x, w) a = Mul(h, c) b = Mul(x, s) y = Add(a, b) }"""
     report = inspect_model(parse(text, frequencies=np.float32([[1, 0.01]]), w=normal(4, 4)))
     assert (list(report.trained), report.notes) == (["w"], ())
+
+
+def dynamic(model, folder, kinds):
+    tools = pytest.importorskip("onnxruntime.quantization", exc_type=ImportError)
+    options = {"EnableSubgraph": True, "DefaultTensorType": 1}
+    given = {"weight_type": tools.QuantType.QUInt8, "extra_options": options}
+    tools.quantize_dynamic(model, folder / "q.onnx", op_types_to_quantize=kinds, **given)
+    return folder / "q.onnx"
+
+
+def gap_between_graphs(model):
+    return np.abs(lm.logits_of(model, IDS) - lm.logits_of(model, IDS, use_cache=True)).max()
+
+
+def test_both_graphs_of_a_merged_decoder_follow_under_another_loss():
+    X = {"input_ids": IDS, "attention_mask": 0 * IDS + 1, "position_ids": 0 * IDS}
+    trainer = tuner(lm.merged(inside=True), learning_loss="log_loss").fit(X, IDS)
+    assert gap_between_graphs(trainer.get_trained_onnx()) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_quantized_merged_decoder_follows_or_warns(tmp_path):
+    path = dynamic(lm.merged(inside=True), tmp_path, ["MatMul"])
+    trainer = tuner(path, train_quantized=True, learning_rate=LearningRateAdam(0.03)).fit(IDS)
+    assert gap_between_graphs(trainer.get_trained_onnx()) < 1e-4
+    with pytest.warns(UserWarning, match="would generate without their training"):
+        tuner(path, adapter=LoRA()).fit(IDS)
+
+
+@pytest.mark.slow
+def test_a_quantized_table_that_is_stored_twice_stays_tied(tmp_path):
+    path = dynamic(lm.optimum(), tmp_path, ["MatMul", "Gather"])
+    trainer = tuner(path, train_quantized=True, learning_rate=LearningRateAdam(0.03)).fit(IDS)
+    before, after = lm.stored(onnx.load(path)), lm.stored(saved := trainer.get_trained_onnx())
+    assert (before["E_quantized"] != after["E_quantized"]).any()
+    assert_array_equal(after["E_quantized"], after["head_quantized"].T)
+    assert_allclose(trainer.losses(IDS).mean(), lm.mean_loss(saved, IDS), 1e-4)
+
+
+def test_the_past_values_of_a_time_series_are_no_cache():
+    text = """g (float[N, T, 4] past_values, int64[N, T] store) => (float[N, T, 4] y) {
+        e = Gather(table, store) y = Add(e, past_values) }"""
+    report = inspect_model(parse(text, table=normal(3, 4)))
+    assert (list(report.inputs), report.trainable) == (["past_values", "store"], True)

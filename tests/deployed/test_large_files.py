@@ -103,18 +103,26 @@ def test_a_save_that_fails_leaves_the_earlier_model(path, enlarge, monkeypatch):
     assert len(list(path.parent.iterdir())) == 2
 
 
-def test_a_mapped_file_may_be_deleted_but_not_written_to(path, enlarge):
+@pytest.mark.parametrize(
+    "spoil", [lambda file: file.write(b"other"), lambda file: file.truncate(0)]
+)
+def test_a_mapped_file_may_be_touched_or_deleted_but_not_written_to(path, enlarge, spoil):
     enlarge()
     fitted, data = fit(path, weights_to_train="u"), path.with_name("m.onnx.data")
     expected = fitted.predict(X)
-    with data.open("ab") as file:
+    with data.open("r+b") as file:
+        os.utime(data, (0, 0))
         data.unlink()
         np.testing.assert_array_equal(fitted.predict(X), expected)
-        file.write(b"more")
-    for use in (
-        fitted.predict,
-        lambda _: fitted.save_trained_onnx(path),
-        lambda _: pickle.dumps(fitted),
-    ):
+        spoil(file)
+    uses = fitted.predict, lambda _: fitted.save_trained_onnx(path), lambda _: pickle.dumps(fitted)
+    for use in uses:
         with pytest.raises(ValueError, match="has been written to since"):
             use(X)
+
+
+def test_a_large_model_is_not_saved_through_a_link(path, enlarge):
+    enlarge()
+    (link := path.with_name("link.onnx")).symlink_to(path)
+    with pytest.raises(ValueError, match="is a link"):
+        fit(path).save_trained_onnx(link)

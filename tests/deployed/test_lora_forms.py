@@ -51,6 +51,8 @@ def test_a_file_with_side_branches_is_adapted_again_from_where_it_stands():
     second = fit(first.get_trained_onnx(), batch_size=len(X), max_iter=1)
     assert len(second.trained_coef_) == len(first.trained_coef_)
     assert second.loss_curve_[0] == pytest.approx(first.losses(X, Y).mean(), rel=1e-3)
+    saved = run(second.get_trained_onnx(), X)[0]
+    np.testing.assert_allclose(second.decision_function(X), saved, atol=1e-4)
 
 
 def test_a_decoder_is_adapted_but_for_its_tied_output_layer():
@@ -99,5 +101,6 @@ def test_a_new_head_is_the_one_last_layer_of_a_quantized_body():
     model, head = quantized("dynamic"), {"head.weight", "head.bias"}
     adapted = fit(model, head="append", max_iter=1).trained_coef_
     assert {name for name in adapted if "lora" not in name} == head
-    plain = OrtClassifier(model, 1, head="append", learning_rate=0.1, max_iter=1).fit(X, Y)
-    assert set(plain.trained_coef_) == head
+    for selection in (1, "*"):
+        plain = OrtClassifier(model, selection, head="append", learning_rate=0.1, max_iter=1)
+        assert set(plain.fit(X, Y).trained_coef_) == head

@@ -492,7 +492,7 @@ def test_a_float_head_on_a_quantized_body(head):
         codes=np.int8(W * 30), steps=np.float32([1, 1.1, 0.9]) / 30,
     )  # fmt: skip
     trainer = OrtClassifier(model, head=head, random_state=0).fit(X, CODES)
-    assert list(trainer.trained_coef_) == [*["b"] * (head == "append"), "head.weight", "head.bias"]
+    assert list(trainer.trained_coef_) == ["head.weight", "head.bias"]
     assert trainer.score(X, CODES) > 0.6
     np.testing.assert_array_equal(run(trainer.get_trained_onnx(), X32)[0], trainer.predict(X))
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxtrain.backward.quantization import after, stand_in
+from onnxtrain.backward.quantization import stand_in
 from onnxtrain.backward.registry import ZERO, Gradient, Gradients, NoGradientError, rule
 from onnxtrain.backward.sweep import gradients
 from onnxtrain.graph import ABSENT, Builder, Op, Value
+from onnxtrain.graph.control import after
 from onnxtrain.graph.importer.domains.quantized import FORMULAS, build_formula
 from onnxtrain.graph.importer.domains.quantized.blockwise import MATMUL_NBITS, block_settings
 from onnxtrain.graph.importer.domains.quantized.codes import (

@@ -7,14 +7,14 @@ import numpy as np
 from onnxtrain.data.sequences.next_tokens import TokenCoding
 from onnxtrain.data.sequences.tokens import Tokens, check_vocabulary, ids_input, read_tokens
 from onnxtrain.data.targets import Coding
-from onnxtrain.errors import UnsupportedModelError, listed, warn
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.estimator.settings import Settings
 from onnxtrain.graph import Arrays
 from onnxtrain.learning.losses import scheme_of
 from onnxtrain.learning.next_token import NEXT_TOKEN
 from onnxtrain.model.onnx.endings.outputs import loss_outputs
 from onnxtrain.model.onnx.language.source import LanguageSource, short_sample
-from onnxtrain.model.onnx.language.ties import find_ties, left_behind
+from onnxtrain.model.onnx.language.ties import find_ties
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.recorded import Recorded
 from onnxtrain.model.onnx.source import OnnxSource
@@ -66,9 +66,4 @@ def open_tokens(
         check_vocabulary("X", rows.ids, size)  # Or else the sample would fail first.
     source = LanguageSource.open(model, ending, sample, classifies=True)
     source.check_tokens(rows)
-    if stale := left_behind(model, (n for n, role in source.roles.items() if not role.reason)):
-        warn(
-            f"The merged decoder's graph with a past has no tensors equal to {listed(stale)}, so "
-            "it will not follow their training. Export the model as one graph."
-        )
     return source, TokenCoding(np.arange(source.vocabulary), 2)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import weakref
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -65,19 +66,23 @@ class MappedFile:
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self.content = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        self._opened = self._state()
+        self._seen, self._checksum = self._state(), zlib.crc32(self.content)
 
     def _state(self) -> tuple[int, int]:
         state = os.fstat(self._descriptor)
         return state.st_size, state.st_mtime_ns
 
     def check(self) -> None:
-        if self._state() != self._opened:
+        """Raise ValueError if the mapped bytes have changed. A new date alone does no harm."""
+        if (state := self._state()) == self._seen:
+            return
+        if state[0] < len(self.content) or zlib.crc32(self.content) != self._checksum:
             raise ValueError(
                 f"{str(self._path)!r} has been written to since the model was opened, and its "
-                "frozen weights are read from there. Fit again, and save to another file or with "
-                "save_trained_onnx."
+                "weights are read from there. Restore its content. trained_coef_ still has what "
+                "was trained."
             )
+        self._seen = state
 
 
 def as_array(tensor: onnx.TensorProto, content: bytes | mmap.mmap, offset: int = 0) -> Array:

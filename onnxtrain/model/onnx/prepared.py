@@ -222,6 +222,7 @@ class PreparedModel(ImportedModel):
             return results or build_in_mode(g, node, inputs, attributes, mode)
 
         # A weight trains in one precision, but is read in whichever its part of the model uses.
+        given = self._tied(given, lambda x: g.Transpose(x, perm=[1, 0])) | dict(given)
         stored = {name: self.arrays[name].dtype for name in given if name in self.arrays}
         cast = {name: g.cast(given[name], self.precision.get(d, d)) for name, d in stored.items()}
         for name in (name for name in self.quantized if name in cast):
@@ -231,7 +232,6 @@ class PreparedModel(ImportedModel):
             )
         fixed = {n: g.constant(x, self.precision.get(x.dtype)) for n, x in self.constants.items()}
         given = {**fixed, **given, **cast}
-        given = self._tied(given, lambda x: g.Transpose(x, perm=[1, 0])) | given
         given = self._empty_pasts(g, given) | given
         return super().trace(g, given, hook=build, precision=self.precision, **options)
 
@@ -264,10 +264,9 @@ class PreparedModel(ImportedModel):
         }
 
     def with_tensors(self, arrays: Arrays) -> Skeleton:
-        codes = {
-            name: x.encode(arrays[name]) for name, x in self.quantized.items() if name in arrays
-        }
-        return super().with_tensors({**self._tied(arrays, np.transpose), **arrays, **codes})
+        arrays = {**self._tied(arrays, np.transpose), **arrays}
+        codes = {n: x.encode(arrays[n]) for n, x in self.quantized.items() if n in arrays}
+        return super().with_tensors(arrays | codes)
 
     def trace_declared(self, g: Builder, given: Tensors, **options: Any) -> dict[str, Value]:
         inputs = self.layout.declare(g, self.declared_batch or "rows")

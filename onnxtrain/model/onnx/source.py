@@ -12,7 +12,7 @@ import onnx
 from onnxtrain.data.inputs import Columns, InputSchema, Steps
 from onnxtrain.data.tables import Rows
 from onnxtrain.data.targets import Coding, Link
-from onnxtrain.errors import UnsupportedModelError
+from onnxtrain.errors import UnsupportedModelError, listed
 from onnxtrain.graph import Array, Arrays, Builder, Tensors, Value
 from onnxtrain.graph.io.skeleton import Skeleton
 from onnxtrain.model.network import SCORES, FrozenPart, Network, TrainMode
@@ -28,10 +28,12 @@ from onnxtrain.model.onnx.endings.probabilities import past_the_bounds, scores_o
 from onnxtrain.model.onnx.endings.values import distribution_in
 from onnxtrain.model.onnx.frozen import split_frozen
 from onnxtrain.model.onnx.inputs.layouts import Layout
+from onnxtrain.model.onnx.language.ties import left_behind
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.onnx.train_mode import leave_training_mode
 from onnxtrain.model.onnx.weights import roles_of
 from onnxtrain.model.roles import Role
+from onnxtrain.model.selection import Selection
 from onnxtrain.model.source import Source
 from onnxtrain.runtime import Backend
 
@@ -211,6 +213,27 @@ class OnnxSource(Source):
         base, factors = separated(self.model, self.adaptation, self.changed(params))
         leave_training_mode(base.proto, self.model.constants)
         return base, factors
+
+    def selection_notes(self, selection: Selection) -> list[str]:
+        notes, layers = (
+            super().selection_notes(selection),
+            self.adaptation.layers if self.adaptation else [],
+        )
+        factors = {name for layer in layers for name in (layer.down, layer.up)}
+        moved = [
+            *(n for n in self.select(selection) if n not in factors),
+            *(x.kernel for x in layers),
+        ]
+        if stale := left_behind(self.model, moved):
+            notes.append(
+                f"The merged decoder's graph with a past has no tensors equal to {listed(stale)}, "
+                "so it would generate without their training. Export the model as one graph."
+            )
+        return notes
+
+    def changed(self, params: Arrays, copy: bool = True) -> dict[str, Array]:
+        self.model.skeleton.check_files()  # To read a map beyond its file's end kills the process.
+        return super().changed(params, copy)
 
     def read_features(self, schema: InputSchema, X: Any) -> Rows:
         self.model.skeleton.check_files()  # Sessions read mapped weights at each run.

@@ -1,5 +1,6 @@
 """Tell a file's weights from its other tensors, by their readers and by its exporter's habits."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -12,12 +13,15 @@ from onnxtrain.graph.importer.domains.ml import ML
 from onnxtrain.graph.importer.model import ImportedModel
 from onnxtrain.graph.schemas import ELEMENTWISE, make_kind
 from onnxtrain.graph.values import is_float
+from onnxtrain.model.onnx.edits.lora.record import Adaptation
 from onnxtrain.model.onnx.exporters import paddle
 from onnxtrain.model.onnx.exporters.pytorch import Provenance
 from onnxtrain.model.onnx.prepared import PreparedModel
 from onnxtrain.model.quantized import untrainable_weights
 from onnxtrain.model.roles import AFTER_FROZEN_LAYER, PREPROCESSING, Role, find_roles
-from onnxtrain.model.unnamed import UnnamedTensors
+from onnxtrain.model.unnamed import QUANTIZED, UnnamedTensors
+
+AMONG_QUANTIZED = "it belongs to a quantized body, which float layers follow"
 
 
 def roles_of(model: PreparedModel, scores: str) -> dict[str, Role]:
@@ -39,6 +43,8 @@ def roles_of(model: PreparedModel, scores: str) -> dict[str, Role]:
     for name, reason in _exporters_constants(model, roles, kernels, provenance).items():
         if (roles[name].missed or not roles[name].reason) and name not in model.slots:
             roles[name] = replace(roles[name], reason=reason, missed=False)
+    for name in _among_quantized(model, roles):
+        roles[name] = replace(roles[name], reason=AMONG_QUANTIZED, missed=True)
     tied = ((name, (copy,)) for copy, name in model.ties.items())
     for name, aliases in (*provenance.parameter_names().items(), *tied):
         if name in roles:
@@ -50,6 +56,20 @@ def roles_of(model: PreparedModel, scores: str) -> dict[str, Role]:
             only = (n for n in roles if roles[n].reason in (PREPROCESSING, AFTER_FROZEN_LAYER))
             roles |= {name: replace(roles[name], reason="", missed=False) for name in only}
     return roles
+
+
+def _among_quantized(model: PreparedModel, roles: Mapping[str, Role]) -> list[str]:
+    """List the floats of a quantized body that float layers follow, such as a new head.
+
+    Left frozen, that body runs once for all epochs. Either option for it asks for more than that.
+    """
+    if not model.rounds_activations or model.quantized or Adaptation.find(model.skeleton.proto):
+        return []
+    weights = {name: role for name, role in roles.items() if not role.reason}
+    last = max((r.layer for r in roles.values() if r.reason == QUANTIZED), default=math.inf)
+    heads = (r.layer for r in weights.values() if r.kind == "kernel" and r.layer > last)
+    first = min(heads, default=-1)
+    return [name for name, role in weights.items() if role.layer < first]
 
 
 def _known_reasons(model: PreparedModel) -> dict[str, str]:

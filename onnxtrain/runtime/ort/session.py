@@ -83,6 +83,7 @@ class Session:
         return self._native
 
     def disown(self) -> object:
+        """Give up onnxruntime's session and its memory. The next run opens another."""
         inherited, self._native = self._native, None
         return inherited
 

@@ -8,6 +8,9 @@ from onnxtrain.errors import listed
 from onnxtrain.model.lora import LoRA, patterns_of
 from onnxtrain.model.onnx.edits.lora.attach import attach
 from onnxtrain.model.onnx.edits.lora.targets import TIED, choose, linear_layers
+from onnxtrain.model.onnx.inputs.pasts import USE_CACHE
+from onnxtrain.model.onnx.language.source import LanguageSource
+from onnxtrain.model.onnx.language.ties import find_ties
 from onnxtrain.model.onnx.source import OnnxSource
 from onnxtrain.model.quantized import untrainable_weights
 
@@ -26,8 +29,7 @@ class Options:
         notes = []
         if lora := self.adapter:
             head = source.select(1) if new_head else []
-            outputs = [batching.scores for batching in source.batchings]
-            layers, refused = linear_layers(source.model, source.roles, outputs)
+            layers, refused = linear_layers(source.model, source.roles)
             targets = choose(
                 [x for x in layers if x.kernel not in head], refused, patterns_of(lora)
             )
@@ -46,4 +48,9 @@ class Options:
                 reasons = (f"of {n!r}, {why}" for n, why in untrainable_weights(model).items())
                 reason = next(reasons, "the file has no quantized weights")
                 notes.append(f"train_quantized=True changes nothing: {reason}.")
+        language = isinstance(source, LanguageSource)  # Its float tensors are tied already.
+        if source.model.quantized if language else USE_CACHE in source.model.constants:
+            model = source.model.edited(source.model.skeleton)
+            model.ties = find_ties(model, embeddings=language) | model.ties
+            source = source.on(model)
         return source, notes

@@ -30,6 +30,7 @@ def find_pasts(
         name: shape
         for name, x in declared.items()
         if _PAST.match(name) and name not in given and x.dtype.kind == "f"
+        if "key" in name or len(x.shape or ()) > 3  # A time series has `past_values` too.
         if (USE_CACHE in declared or not _CROSS.search(name)) and (shape := _emptied(x.shape or ()))
     }
     if not all(isinstance(n, int) for shape in shapes.values() for n in shape):

@@ -14,9 +14,11 @@ _ROWS_AT_ONCE = 256
 _PASSED_ON = ("Transpose", "Identity", "Cast")
 
 
-def find_ties(model: PreparedModel) -> dict[str, str]:
-    """Give the name of the original for that of each copy."""
+def find_ties(model: PreparedModel, embeddings: bool = True) -> dict[str, str]:
+    """Give the name of the original for that of each copy: in the other graph, or of a table."""
     ties = dict(_branch_copies(model))
+    if not embeddings:
+        return ties
     lookups = (node for node in model.model.graph.all_nodes() if node.op_type == "Gather")
     matrices = {name: x for name, x in model.arrays.items() if x.ndim == 2 and name not in ties}
     for table in dict.fromkeys(_stored_name(node.inputs[0]) for node in lookups):
@@ -41,8 +43,8 @@ def left_behind(model: PreparedModel, weights: Iterable[str]) -> list[str]:
 def _branch_copies(model: PreparedModel) -> Iterator[tuple[str, str]]:
     """Pair a merged decoder's two copies of each weight. Equal ones come in the same order."""
     for taken, other in _branches(model):
-        spare = [name for name in taken if name not in other]
-        for copy in (name for name in other if name not in taken):
+        spare = [name for name in taken if name not in other and name in model.arrays]
+        for copy in (name for name in other if name not in taken and name in model.arrays):
             equal = (name for name in spare if _equal(model.arrays[name], model.arrays[copy]))
             if (name := next(equal, None)) is not None:
                 spare.remove(name)
@@ -53,8 +55,9 @@ def _branches(model: PreparedModel) -> Iterator[tuple[list[str], list[str]]]:
     """List the tensors that each graph of a merged decoder reads: first the one that runs."""
 
     def reads(graph: ir.Graph) -> list[str]:
-        names = (x.name or "" for node in graph.all_nodes() for x in node.inputs if x is not None)
-        return [n for n in dict.fromkeys(names) if n in model.arrays and model.arrays[n].size > 1]
+        read = (x for node in graph.all_nodes() for x in node.inputs if x is not None)
+        stored = ((x.name or "", model.arrays.get(x.name or "", x.const_value)) for x in read)
+        return [*dict.fromkeys(name for name, x in stored if x is not None and x.size > 1)]
 
     for node in model.model.graph if USE_CACHE in model.constants else ():
         if node.op_type == "If" and _stored_name(node.inputs[0]) == USE_CACHE:

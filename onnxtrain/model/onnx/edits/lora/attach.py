@@ -11,7 +11,7 @@ from onnxtrain.graph.io.protos import all_graphs, copy_model, subgraphs
 from onnxtrain.graph.schemas import to_element_type
 from onnxtrain.model.lora import LoRA
 from onnxtrain.model.onnx.edits.lora.products import Product
-from onnxtrain.model.onnx.edits.lora.record import Adaptation, Layer
+from onnxtrain.model.onnx.edits.lora.record import Adaptation, AdaptedLayer
 from onnxtrain.model.onnx.edits.lora.targets import Target
 from onnxtrain.model.onnx.prepared import PreparedModel
 
@@ -25,7 +25,9 @@ def attach(
 ) -> onnx.ModelProto:
     """Give each target the factors ``<kernel>.lora_A`` and ``<kernel>.lora_B``."""
     proto = copy_model(model.skeleton.proto)
-    edit, graphs = Editor(proto), all_graphs(proto.graph)
+    graphs = all_graphs(proto.graph)
+    # The nodes of an earlier adapter are not all named for their outputs.
+    edit = Editor(proto, reserved=[node.name for graph in graphs for node in graph.node])
     writers = [_Writer(edit, target, lora, model, rng) for target in targets]
     branches = [(product, writer) for writer in writers for product in writer.target.products]
     # From the end, so that the places of the others stay as they were found.
@@ -56,7 +58,9 @@ class _Writer:
         down = edit.constant(drawn.astype(self.dtype), "lora_A")
         up = edit.constant(np.zeros((rank, n_out), self.dtype), "lora_B")
         scale, turned = float(lora.alpha / rank), target.transposed
-        self.layer = Layer(target.kernel, down, up, scale, turned, target.is_float, [down, up], {})
+        self.layer = AdaptedLayer(
+            target.kernel, down, up, scale, turned, target.is_float, [down, up], {}
+        )
 
     def add_branch(self, product: Product) -> None:
         """Add ``x·A·B`` to the result of the node just ahead of the editor's position."""

@@ -10,7 +10,7 @@ from onnxtrain.graph import Array, Arrays
 from onnxtrain.graph.io.editor import rename, set_tensor
 from onnxtrain.graph.io.protos import all_graphs
 from onnxtrain.graph.io.skeleton import Skeleton
-from onnxtrain.model.onnx.edits.lora.record import Adaptation, Layer
+from onnxtrain.model.onnx.edits.lora.record import Adaptation, AdaptedLayer
 from onnxtrain.model.onnx.prepared import PreparedModel
 
 
@@ -56,7 +56,7 @@ def separated(
     return skeleton.edited(proto), factors
 
 
-def adapted_kernel(layer: Layer, arrays: Arrays) -> Array:
+def adapted_kernel(layer: AdaptedLayer, arrays: Arrays) -> Array:
     """Compute ``W + scale·A·B``, in the precision of the factors."""
     down, up = arrays[layer.down] * layer.scale, arrays[layer.up]
     return np.asarray(arrays[layer.kernel] + (up.T @ down.T if layer.transposed else down @ up))
@@ -66,7 +66,7 @@ def adapted_kernel(layer: Layer, arrays: Arrays) -> Array:
 class _Sum:
     """An adapted kernel that is computed when it is read, so that a save holds one at a time."""
 
-    layer: Layer
+    layer: AdaptedLayer
     arrays: Arrays
 
     @property

@@ -13,7 +13,7 @@ _KEY = "onnxtrain.lora"
 
 
 @dataclass(frozen=True)
-class Layer:
+class AdaptedLayer:
     """``kernel`` gains ``scale·down·up``, or the transpose of that."""
 
     kernel: str
@@ -31,7 +31,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Adaptation:
-    layers: list[Layer]
+    layers: list[AdaptedLayer]
     #: The weights of a new head, which train in full.
     head: list[str]
 
@@ -43,7 +43,7 @@ class Adaptation:
     def find(cls, model: onnx.ModelProto) -> Self | None:
         for entry in (entry for entry in model.metadata_props if entry.key == _KEY):
             items = json.loads(entry.value)
-            return cls([Layer(**layer) for layer in items["layers"]], items["head"])
+            return cls([AdaptedLayer(**layer) for layer in items["layers"]], items["head"])
         return None
 
     def write(self, model: onnx.ModelProto) -> None:

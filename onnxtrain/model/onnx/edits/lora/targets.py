@@ -2,21 +2,21 @@
 
 import difflib
 import fnmatch
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
-
 from onnxtrain.errors import UnsupportedModelError, listed
-from onnxtrain.graph.io.protos import all_graphs, subgraphs
-from onnxtrain.graph.schemas import to_dtype
-from onnxtrain.graph.values import is_float
+from onnxtrain.graph.importer.domains.quantized.layers import float_kind
 from onnxtrain.model.onnx.edits.lora.products import Product, Products
 from onnxtrain.model.onnx.prepared import PreparedModel
+from onnxtrain.model.onnx.weights import AMONG_QUANTIZED
 from onnxtrain.model.roles import Role
+from onnxtrain.model.unnamed import QUANTIZED
 
 TIED = "it is tied to an embedding"
-_FACTORS = (".lora_A", ".lora_B")
+_FACTOR = re.compile(r"\.lora_[AB](_\d+)?$")
+_PRODUCTS = ("MatMul", "Gemm", "Einsum", "com.microsoft::QAttention")
 
 
 @dataclass(frozen=True)
@@ -35,33 +35,31 @@ class Target:
 
 
 def linear_layers(
-    model: PreparedModel, roles: Mapping[str, Role], outputs: Collection[str]
+    model: PreparedModel, roles: Mapping[str, Role]
 ) -> tuple[list[Target], dict[str, str]]:
-    """List the layers ahead of `outputs` that can be adapted, and why any others cannot."""
+    """List the layers that can be adapted, in order, and why any others cannot."""
     index, found, refused = Products(model.skeleton.proto), [], {}
-    needed = _needed(model.skeleton.proto.graph, outputs)
-    for name, tensor in index.stored.items():
-        floats, role = is_float(to_dtype(tensor.data_type)), roles.get(name)
-        if name not in needed or not tensor.dims or any(mark in name for mark in _FACTORS):
+    for name, role in roles.items():
+        is_weight = role.kind == "kernel" and role.reason in ("", QUANTIZED, AMONG_QUANTIZED)
+        kinds = {float_kind(op) for op in role.readers}
+        if not is_weight or kinds.isdisjoint(_PRODUCTS) or _FACTOR.search(name):
             continue
-        if floats and (role is None or role.kind != "kernel" or role.reason):
-            continue
-        names = [name, *(n.name for n in index.readers[name]), *(role.aliases if role else ())]
-        readers = " ".join(op.kind for op in (role.readers if role else ()))
-        multiplies = any(kind in readers for kind in ("MatMul", "Gemm", "Einsum", "Attention"))
-        if multiplies and "Gather" in readers:
+        names = [name, *(node.name for node in index.readers[name]), *role.aliases]
+        floats = name in model.arrays
+        if "Gather" in kinds:
             refused[name] = TIED
+        elif name not in index.stored or name in model.slots:
+            refused[name] = "it is not stored as a tensor of its own"
         elif products := index.of(name):
             first = products[0]
             found.append(Target(name, names, first.shape, first.transposed, floats, products))
-        elif multiplies and floats and len(tensor.dims) == 2 and name not in model.slots:
-            turned = bool(role and role.op and role.op.get("transB"))
-            n_in, n_out = tensor.dims[:: -1 if turned else 1]
+        elif floats and model.arrays[name].ndim == 2:
+            turned = bool(role.op and role.op.get("transB"))
+            n_in, n_out = model.arrays[name].shape[:: -1 if turned else 1]
             found.append(Target(name, names, (n_in, n_out), turned, True, ()))
-        elif multiplies:
+        elif not floats:
             refused[name] = "its layer cannot take a side branch"
-    order = {name: place for place, name in enumerate(needed)}
-    return sorted(found, key=lambda target: -order[target.kernel]), refused
+    return found, refused
 
 
 def choose(
@@ -88,13 +86,3 @@ def _why(layers: Sequence[Target], refused: Mapping[str, str], pattern: str) -> 
     kernels = [layer.kernel for layer in layers]
     close = difflib.get_close_matches(pattern, kernels, 5) or kernels
     return f"which matches no linear layer. The model's {len(layers)} include {listed(close)}"
-
-
-def _needed(graph: onnx.GraphProto, outputs: Collection[str]) -> dict[str, None]:
-    """List the tensors that `outputs` are computed from, the last ones first."""
-    names = dict.fromkeys(outputs)
-    for node in reversed(graph.node):
-        if any(name in names for name in node.output):
-            inner = [n for body in subgraphs(node) for each in all_graphs(body) for n in each.node]
-            names |= {name: None for each in (*inner[::-1], node) for name in each.input}
-    return names
