@@ -5,7 +5,7 @@ that the backward pass reads. For a gated MLP that is its two products, and not 
 that they lead to.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,10 +14,12 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from onnxtrain.graph import Builder, Op, Value, ops_behind
 from onnxtrain.graph.control import after
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
-from onnxtrain.graph.values import values_after
+from onnxtrain.graph.values import typical, values_after
 from onnxtrain.runtime.cost import size_of
 
-_CHEAP = ELEMENTWISE | {*RESHAPES, "LayerNormalization", "Gelu"}
+_CHEAP = ELEMENTWISE | {*RESHAPES, "Gelu", "LayerNormalization", "Softmax", "Transpose"}
+# A product of two activations is cheap up to this inner size, as that of queries and keys is.
+_NARROW = 128
 # Below this saving, the time is worth more than the memory.
 _LEAST_SAVED_BYTES = 2**27
 _UNCUTTABLE = np.iinfo(np.int32).max
@@ -59,7 +61,7 @@ def _beyond_the_cut(values: Sequence[Value], read: set[Value], forward: set[Op])
     source, sink = 2 * len(values), 2 * len(values) + 1
     edges = {(vertex[x] + 1, sink): _UNCUTTABLE for x in read if x in vertex}
     for y, start in vertex.items():
-        cheap = y.op if y.op and y.op.kind in _CHEAP else None
+        cheap = y.op if y.op and _is_cheap(y.op, vertex) else None
         # What only the backward pass reads is computed there in any case.
         is_lazy = cheap and cheap not in forward
         edges[start, start + 1] = _UNCUTTABLE if is_lazy else 1 + _bytes([y]) // 2**12
@@ -70,6 +72,12 @@ def _beyond_the_cut(values: Sequence[Value], read: set[Value], forward: set[Op])
     room = capacity - maximum_flow(capacity, source, sink).flow
     beyond = set(breadth_first_order((room > 0).T, sink, return_predecessors=False).tolist())
     return {value for value, start in vertex.items() if start in beyond}
+
+
+def _is_cheap(op: Op, activations: Container[Value]) -> bool:
+    if op.kind != "MatMul" or not op.input.shape:
+        return op.kind in _CHEAP
+    return all(x in activations for x in op.inputs) and typical(op.input.shape[-1]) <= _NARROW
 
 
 def _bytes(values: Collection[Value]) -> int:

@@ -28,6 +28,7 @@ def save_trained(
         raise ValueError("The adapter needs another file than the model.")
     model, factors = source.to_base_and_adapter(params)
     record(model)
-    with atomic_write(adapter) as file:  # It appears only if the model does.
-        file.write(adapter_bytes(factors))
-        save_model(model, path)
+    content = adapter_bytes(factors)
+    save_model(model, path)
+    with atomic_write(adapter) as file:
+        file.write(content)

@@ -17,15 +17,16 @@ from onnxtrain.model.unnamed import QUANTIZED
 
 Selection: TypeAlias = str | Iterable[str] | int | None
 
-_ADVICE = "For the quantized ones, pass adapter=LoRA() or train_quantized=True."
-
 
 def select_weights(roles: Mapping[str, Role], selection: Selection) -> list[str]:
     """List the names that ``weights_to_train=selection`` stands for, in the order of the layers."""
     trainable = [name for name, role in roles.items() if not role.reason]
     if selection is None or isinstance(selection, numbers.Integral):
         if not trainable and any(role.reason == QUANTIZED for role in roles.values()):
-            raise UnsupportedModelError(f"The model has no float weights to train. {_ADVICE}")
+            raise UnsupportedModelError(
+                "The model has no float weights to train. Quantized ones need "
+                "train_quantized=True, or adapter=LoRA() with weights_to_train=None."
+            )
         if not trainable:
             likely_first = sorted(roles.items(), key=lambda item: not item[1].missed)
             found = _by_reason({name: role for name, role in likely_first if role.named})
@@ -98,7 +99,7 @@ def _last_layers(roles: Mapping[str, Role], trainable: list[str], count: int) ->
         raise ValueError(f"weights_to_train={count}, but the model has {len(layers)} layers.")
     first = -math.inf if count == len(layers) else layers[-count]
     if not (chosen := [name for name in trainable if roles[name].layer >= first]):
-        raise UnsupportedModelError(f"The last layers have no float weights to train. {_ADVICE}")
+        raise UnsupportedModelError("The last layers are quantized, and need train_quantized=True.")
     return chosen
 
 

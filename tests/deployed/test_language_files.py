@@ -243,3 +243,16 @@ def test_the_past_values_of_a_time_series_are_no_cache():
         e = Gather(table, store) y = Add(e, past_values) }"""
     report = inspect_model(parse(text, table=normal(3, 4)))
     assert (list(report.inputs), report.trainable) == (["past_values", "store"], True)
+
+
+def test_padding_does_not_count_under_given_labels(fused):
+    X = lm.padded(IDS)
+    assert_array_equal(fused.losses(X, X["input_ids"]), fused.losses(X))
+
+
+def test_a_windowed_cache_is_refused_with_the_way_to_export():
+    model = lm.genai()
+    node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    node.attribute.append(onnx.helper.make_attribute("sliding_window_cache", 1))
+    with pytest.raises(UnsupportedModelError, match="windowed_kv_cache=false"):
+        tuner(model).fit(IDS)

@@ -23,7 +23,7 @@ FIRST_LAYERS = {
     "fused": ('h = com.microsoft.FusedGemm<activation="Tanh", alpha=2.0, transB=1>(x, w, b)', W.T),
     "branch": (
         """s = If<then_branch=a () => (float[N, 5] p) { p = Gemm<alpha=2.0>(x, w, b) },
-                  else_branch=c () => (float[N, 5] q) { q = MatMul(x, w) }>(go) h = Tanh(s)""",
+                  else_branch=c () => (float[N, 5] p) { p = MatMul(x, w) }>(go) h = Tanh(s)""",
         W,
     ),
 }

@@ -38,7 +38,7 @@ class TokenCoding(Coding):
         return read_padded(y, name, IGNORED)[0]
 
     def read_for(self, rows: Rows, y: Any, name: str = "y") -> Array:
-        """Give the labels, without those that would be predicted from padding."""
+        """Give the labels, without padding and what would be predicted from it."""
         assert isinstance(rows, Tokens)
         if y is not None and rows.labels is not None:
             raise ValueError(f"X has {LABELS!r}, and {name} is given too. Leave out one of them.")
@@ -55,8 +55,7 @@ class TokenCoding(Coding):
             return labels
         labels = labels.astype(np.int32)
         labels[:, 1:][~rows.mask[:, :-1]] = IGNORED
-        if y is None:
-            labels[~rows.mask] = IGNORED
+        labels[~rows.mask] = IGNORED
         return labels
 
     def encode(self, y: Array, dtype: DType) -> Table:

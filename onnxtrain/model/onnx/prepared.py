@@ -28,7 +28,12 @@ from onnxtrain.model.onnx.endings.outputs import class_scores, regression_output
 from onnxtrain.model.onnx.exporters.shared_weights import untie
 from onnxtrain.model.onnx.inputs.constants import read_constants
 from onnxtrain.model.onnx.inputs.layouts import Layout, find_layouts
-from onnxtrain.model.onnx.inputs.pasts import USE_CACHE, find_pasts, past_sizes
+from onnxtrain.model.onnx.inputs.pasts import (
+    USE_CACHE,
+    find_pasts,
+    past_sizes,
+    refuse_windowed_cache,
+)
 from onnxtrain.model.onnx.inputs.trials import judge, likely_lengths
 from onnxtrain.model.onnx.train_mode import build_in_mode
 from onnxtrain.model.quantized import QuantizedWeight, quantized_weights
@@ -116,6 +121,7 @@ class PreparedModel(ImportedModel):
         """Take these out of the inputs, ahead of any use of the model."""
         if not pasts:
             return
+        refuse_windowed_cache(self.model.graph)
         self.pasts, declared = dict(pasts), self.declared
         if USE_CACHE in declared:
             self.constants[USE_CACHE] = np.zeros([1] * len(declared[USE_CACHE].shape or ()), bool)

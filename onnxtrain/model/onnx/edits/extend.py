@@ -32,7 +32,7 @@ def extend(
     ending = model.ending(output, classifies=True)
     dense = None if ending.wrapped else Dense.behind(model, model.name_of(ending.scores, last=True))
     if dense is None or ending.class_axis not in (None, -1, ending.scores.rank - 1):
-        raise _refusal("its scores do not come straight from a dense layer")
+        raise _refusal("its scores do not come straight from a dense layer of floats")
     kernel, bias = dense.weights(model.arrays)
     link, normalizes = ending.link, bool(ending.normalizes)
     if kernel.shape[1] == 1:

@@ -26,7 +26,15 @@ class Options:
         self, source: OnnxSource, new_head: bool, rng: np.random.Generator
     ) -> tuple[OnnxSource, list[str]]:
         """Give a source that computes the same, and any warnings. A `new_head` is not adapted."""
-        notes = []
+        notes, asked = [], self.adapter or self.train_quantized
+        if (
+            asked
+            and source.dtype != np.float32
+            and "DynamicQuantizeLinear" in source.model.op_types
+        ):
+            raise ValueError(
+                "A dynamically quantized model trains in float32. Leave dtype at None."
+            )
         if lora := self.adapter:
             head = source.select(1) if new_head else []
             layers, refused = linear_layers(source.model, source.roles)

@@ -17,6 +17,8 @@ from onnxtrain.graph import ABSENT, Builder, Dim, Tensors, Value
 #: The input by which a merged decoder chooses between its graphs with a past and without.
 USE_CACHE = "use_cache_branch"
 _PAST = re.compile(r"past($|[_.])")
+# With three axes the name must tell: a time series has `past_values` too.
+_SURELY_PAST = re.compile(r"past[_.\d]*|.*key.*")
 # An empty past would leave such attention with nothing to read, but in a merged decoder.
 _CROSS = re.compile(r"encoder|cross")
 _LENGTH = re.compile(r"seq|len|past", re.IGNORECASE)
@@ -30,7 +32,7 @@ def find_pasts(
         name: shape
         for name, x in declared.items()
         if _PAST.match(name) and name not in given and x.dtype.kind == "f"
-        if "key" in name or len(x.shape or ()) > 3  # A time series has `past_values` too.
+        if len(x.shape or ()) > 3 or _SURELY_PAST.fullmatch(name)
         if (USE_CACHE in declared or not _CROSS.search(name)) and (shape := _emptied(x.shape or ()))
     }
     if not all(isinstance(n, int) for shape in shapes.values() for n in shape):
@@ -42,6 +44,16 @@ def find_pasts(
                 f"{unknown[0]!r}. Declare that size as a number in the file."
             )
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+
+
+def refuse_windowed_cache(graph: ir.Graph) -> None:
+    for node in graph.all_nodes():
+        if node.attributes.get_int("sliding_window_cache", 0):
+            raise UnsupportedModelError(
+                f"{node.op_type} node {node.name!r} has sliding_window_cache=1, and so takes no "
+                "empty past. Export the model with onnxruntime-genai's extra option "
+                "windowed_kv_cache=false."
+            )
 
 
 def past_sizes(shape: tuple[int, ...], rows: Any) -> list[Any]:

@@ -44,7 +44,7 @@ def linear_layers(
         kinds = {float_kind(op) for op in role.readers}
         if not is_weight or kinds.isdisjoint(_PRODUCTS) or _FACTOR.search(name):
             continue
-        names = [name, *(node.name for node in index.readers[name]), *role.aliases]
+        names = [name, *(node.name for node, _ in index.readers[name]), *role.aliases]
         floats = name in model.arrays
         if "Gather" in kinds:
             refused[name] = TIED
@@ -58,7 +58,9 @@ def linear_layers(
             n_in, n_out = model.arrays[name].shape[:: -1 if turned else 1]
             found.append(Target(name, names, (n_in, n_out), turned, True, ()))
         elif not floats:
-            refused[name] = "its layer cannot take a side branch"
+            refused[name] = (
+                "it is quantized, and is read otherwise than as the W of plain products x·W"
+            )
     return found, refused
 
 
