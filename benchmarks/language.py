@@ -20,7 +20,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 GPT2 = "distilbert/distilgpt2"
-BATCH, RANK, STEP_SIZE = 4, 8, 1e-4
+RANK, STEP_SIZE = 8, 1e-4
+#: Each job, with the rows of 128 tokens in its batches.
+JOBS = {"lora": [4], "full": [4], "large": [2, 4]}
 #: With random weights, this architecture takes 2.5 GB.
 LARGE = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12}
 LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 4}
@@ -33,11 +35,11 @@ _T = TypeVar("_T")
 class Timed:
     """A loader that notes when each batch is asked for."""
 
-    rows: np.ndarray
+    batches: np.ndarray
     asked: list[float] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for batch in self.rows.reshape(-1, BATCH, self.rows.shape[1]):
+        for batch in self.batches:
             self.asked.append(time.perf_counter())
             yield batch, batch
         self.asked.append(time.perf_counter())
@@ -131,12 +133,12 @@ def alone(function: Callable[[], _T]) -> _T:
         return pool.submit(function).result()
 
 
-def fits_for(job: str, folder: Path, n_batches: int) -> dict[str, Callable[[], Figures]]:
+def fits_for(job: str, folder: Path, n_batches: int, size: int) -> dict[str, Callable[[], Figures]]:
     """Export a job's models, and name its fits. The last is the one to compare with."""
     from smollm_lora import REPOSITORY, download, export, rows_of_tokens
 
     source = download(GPT2 if job == "full" else REPOSITORY)
-    rows = rows_of_tokens(source)[: n_batches * BATCH]
+    rows = rows_of_tokens(source)[: n_batches * size].reshape(n_batches, size, -1)
     if job == "full":
         if not (path := folder / "distilgpt2.onnx").exists():
             alone(partial(export_with_torch, source, path))
@@ -163,7 +165,7 @@ def fits_for(job: str, folder: Path, n_batches: int) -> dict[str, Callable[[], F
     return ours | {f"{title}, LoRA: PEFT, fp32": partial(with_torch, source, True, rows)}
 
 
-def table_rows(fits: dict[str, Callable[[], Figures]], rounds: int) -> Iterator[str]:
+def table_rows(fits: dict[str, Callable[[], Figures]], size: int, rounds: int) -> Iterator[str]:
     runs = [[alone(fit) for fit in fits.values()] for _ in range(rounds)]
     found = [
         {key: float(np.median([run[key] for run in own])) for key in own[0]}
@@ -172,24 +174,26 @@ def table_rows(fits: dict[str, Callable[[], Figures]], rounds: int) -> Iterator[
     for name, own in zip(fits, found, strict=True):
         step, whole, peak = (f"{own[x] / found[-1][x]:.2f}×" for x in ("step", "whole", "peak"))
         yield (
-            f"| {name} | {own['step']:.2f} s | {step} | {own['whole']:.0f} s | {whole} "
+            f"| {name} | {size} | {own['step']:.2f} s | {step} | {own['whole']:.0f} s | {whole} "
             f"| {own['peak']:,.0f} MiB | {peak} | {own['loss']:.3f} |"
         )
 
 
 def main() -> None:
-    jobs, parser = ["lora", "full", "large"], argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=jobs, help=f"among {jobs}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=[*JOBS], help=f"among {[*JOBS]}")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "language"))
-    parser.add_argument("--batches", type=int, default=5, help=f"of {BATCH} rows of 128 tokens")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--batches", type=int, default=5, help="in each of two epochs")
+    parser.add_argument("--rounds", type=int, default=3, help="but one for the large model")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    print("| fit | step | ratio | load, fit and save | ratio | peak memory | ratio | loss |")
-    print("| --- | --: | --: | --: | --: | --: | --: | --: |")
+    print("| fit | rows | step | ratio | load, fit and save | ratio | peak memory | ratio | loss |")
+    print("| --- | --: | --: | --: | --: | --: | --: | --: | --: |")
     for job in arguments.jobs:
-        fits = fits_for(job, arguments.folder, arguments.batches)
-        print(*table_rows(fits, arguments.rounds), sep="\n", flush=True)
+        for size in JOBS[job]:
+            fits = fits_for(job, arguments.folder, arguments.batches, size)
+            rounds = 1 if job == "large" else arguments.rounds
+            print(*table_rows(fits, size, rounds), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

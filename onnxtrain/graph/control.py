@@ -161,6 +161,7 @@ def after(g: Builder, x: Value, event: Value) -> Value:
 
     onnxruntime can neither fold what is computed from it, nor share that with the forward pass.
     """
-    # It would fold the shape of `event`, but not an empty slice of its content.
+    # It would fold the shape of `event`, but not an empty slice of its content. It would also drop
+    # a Reshape, which needs no copy, as doing nothing.
     no_axes = g.cast(g.Slice(g.reshape(event, [-1]), [0], [0]), np.int64)
     return g.distinct(g.typed("Expand", [x, no_axes], {}, [x])[0])

@@ -33,7 +33,7 @@ def enlarge(monkeypatch):
     def lower_the_limits():
         monkeypatch.setattr("onnxtrain.graph.limits.MAX_MODEL_BYTES", 60_000)
         monkeypatch.setattr("onnxtrain.graph.io.load._LEAST_TO_MAP", 0)
-        monkeypatch.setattr("onnxtrain.runtime.ort.constants._TOO_MANY_BYTES", 0)
+        monkeypatch.setattr("onnxtrain.runtime.ort.constants.TOO_MANY_BYTES", 0)
 
     return lower_the_limits
 

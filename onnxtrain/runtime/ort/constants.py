@@ -12,7 +12,7 @@ from onnxtrain.graph.values import is_float
 
 # Matrices are fed from the first total size on. Other weights, whose kernels are much faster with
 # a copy of their own, are fed from the second.
-_MANY_BYTES, _TOO_MANY_BYTES = 2**27, 2**30
+_MANY_BYTES, TOO_MANY_BYTES = 2**27, 2**30
 _PLAIN_READERS = ("Add", "Cast", "Gather", "Gemm", "MatMul", "Transpose")
 
 
@@ -28,7 +28,7 @@ def constants_to_feed(ops: Sequence[Op], optimized: bool, as_file: bool) -> dict
         if x.constant is not None and is_large(x.dtype, x.constant.shape)
     }
     total = sum(array.nbytes for array in large.values())
-    if not optimized or (total >= _TOO_MANY_BYTES and not as_file):
+    if not optimized or (total >= TOO_MANY_BYTES and not as_file):
         return large
     packed = {x for op in ops if op.kind not in _PLAIN_READERS for x in op.inputs}
     matrices = (x for x in large if is_float(x.dtype) and x.rank == 2 and x not in packed)

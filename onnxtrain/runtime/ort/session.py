@@ -15,7 +15,7 @@ from onnxtrain.runtime.devices import CPU, Device, DeviceValue
 from onnxtrain.runtime.forks import holders, opening
 from onnxtrain.runtime.messages import cause_of
 from onnxtrain.runtime.ort.bounds import Check, guard_lookups
-from onnxtrain.runtime.ort.constants import constants_to_feed
+from onnxtrain.runtime.ort.constants import TOO_MANY_BYTES, constants_to_feed
 from onnxtrain.runtime.ort.cuda import for_cuda
 from onnxtrain.runtime.ort.python_ops import link, raise_held_error
 from onnxtrain.runtime.ort.substitutes import SUBSTITUTES
@@ -66,6 +66,7 @@ class Session:
         self.device = device
         self._model, self._external, self._checks = model, external or {}, checks or {}
         self._threads, self._optimize, self._plan_memory = threads, optimize, plan_memory
+        self._fed_bytes = sum(array.nbytes for array in (fed or {}).values())
         self._fed = {name: CPU.upload(array) for name, array in (fed or {}).items()}
         self._native: ort.InferenceSession | None = None
         names = (output.name for output in self.native.get_outputs())
@@ -94,6 +95,8 @@ class Session:
         # Idle threads that go on spinning slow down whatever runs between two calls.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = self._plan_memory
+        # From its second run on, the arena holds up to half as much again as a run needs.
+        options.enable_cpu_mem_arena = self._fed_bytes < TOO_MANY_BYTES
         if not self._optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._uploaded = [CPU.upload(array) for array in self._external.values()]
