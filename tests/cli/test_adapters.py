@@ -32,7 +32,7 @@ def _files(_in_empty_folder):
 def large(monkeypatch):
     monkeypatch.setattr("onnxtrain.graph.limits.MAX_MODEL_BYTES", 60_000)
     monkeypatch.setattr("onnxtrain.graph.io.load._LEAST_TO_MAP", 0)
-    monkeypatch.setattr("onnxtrain.runtime.ort.constants._TOO_MANY_BYTES", 0)
+    monkeypatch.setattr("onnxtrain.runtime.ort.constants.TOO_MANY_BYTES", 0)
 
 
 def predictions(path, options=None):
