@@ -74,6 +74,7 @@ def test_the_exported_file_is_as_good_as_the_estimator(percentages, name):
     assert trained == exported > 94
 
 
+@pytest.mark.slow
 def test_updating_a_deployed_model(percentages):
     before, after = percentages("update_deployed_model.py")
     assert before < 60 < 85 < after

@@ -20,6 +20,7 @@ def assert_matches_autograd(path, module, loss_fn, x, labels, **fed):
         assert_close(actual, expected.detach().numpy())
 
 
+@pytest.mark.slow
 def test_gradients_match_autograd(tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.ReLU(), nn.Linear(6, 3))

@@ -62,6 +62,7 @@ def test_200_fits_do_not_grow_memory():
 
 
 @pytest.mark.parametrize("way", ["fit", "fit again", "unpickle", "inspect"])
+@pytest.mark.slow
 def test_dropped_models_are_freed_as_their_weights_add_up(way, monkeypatch):
     X, y, model = normal(8, 64), normal(8), two_layers(2048)
     monkeypatch.setattr("onnxtrain.graph.garbage._MOST_BYTES", 2**20)  # Two such models.

@@ -469,6 +469,7 @@ def test_an_appended_head_pools_over_the_unmasked_positions(name, kept):
     ("head", "per_pixel"),
     [("append", False), ("append", True), ("replace", False), ("replace", True)],
 )
+@pytest.mark.slow
 def test_heads_on_images(head, per_pixel):
     model = parse(
         """g (float[N, 1, 2, 2] x) => (float[N, 7, 2, 2] y) {

@@ -81,6 +81,7 @@ def test_follows_the_mlp_of_scikit_learn(rule, kind, activation, target, batch_s
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_adam_follows_pytorch(options):
     torch = pytest.importorskip("torch")
     rule = LearningRateAdam(0.01, **options)

@@ -45,6 +45,7 @@ def test_estimator_checks_at_the_defaults(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_grid_search_over_nested_parameters_in_two_processes():
     trainer = Trainer(
         MLPClassifier((3,)), learning_rate=LearningRateAdam(), max_iter=30, random_state=0

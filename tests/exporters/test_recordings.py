@@ -33,6 +33,7 @@ def test_training_follows_the_framework(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_replaced_head_runs_on_plain_onnxruntime(name):
     recording = Recording.load(name)
     model = onnx.load_from_string(recording.model)

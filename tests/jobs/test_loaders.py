@@ -87,6 +87,7 @@ def test_a_dataloader_that_shuffles_and_augments_follows_pytorch():
 
 
 @pytest.mark.parametrize("n_batches", [4, 20, 60])
+@pytest.mark.slow
 def test_the_defaults_learn_from_batches_of_many_shapes(n_batches):
     trainer = OrtClassifier(tagger(), reinitialize=True, max_iter=15, random_state=0)
     trainer.fit_batches((RAGGED * 3)[:n_batches])
