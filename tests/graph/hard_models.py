@@ -245,7 +245,10 @@ CASES |= {
     "missing external data": (lambda folder: external(folder, "gone.bin"), "no file 'gone.bin'"),
     "truncated external data": (lambda folder: external(folder, offset=4), "is truncated"),
     "external data of another length": (lambda folder: external(folder, length=8), "needs 12"),
-    "external data of 3 GB": (lambda folder: external(folder, dims=[3, 2**28]), "limit of 2 GB"),
+    "3 GB of external data that is not there": (
+        lambda folder: external(folder, dims=[3, 2**28]),
+        "lacks 3,221,225,472 bytes",
+    ),
     "external data without a folder": (lambda folder: external(folder).read_bytes(), "the path"),
 }
 
