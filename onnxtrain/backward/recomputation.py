@@ -15,7 +15,7 @@ from onnxtrain.graph import Builder, Op, Value, ops_behind
 from onnxtrain.graph.control import after
 from onnxtrain.graph.schemas import ELEMENTWISE, RESHAPES
 from onnxtrain.graph.values import typical, values_after
-from onnxtrain.runtime.cost import size_of
+from onnxtrain.runtime.cost import bytes_of
 
 _CHEAP = ELEMENTWISE | {*RESHAPES, "Gelu", "LayerNormalization", "Softmax", "Transpose"}
 # A product of two activations is cheap up to this inner size, as that of queries and keys is.
@@ -34,11 +34,11 @@ def recompute(
     early = values_after(rows, ops) - late
     readers = [op for op in ops if op.output in late and op not in forward and not op.bodies]
     read = {x for op in readers for x in op.inputs if x in early}
-    if _bytes(read) < _LEAST_SAVED_BYTES:
+    if bytes_of(read) < _LEAST_SAVED_BYTES:
         return
     redone = _beyond_the_cut([y for op in ops for y in op.outputs if y in early], read, forward)
     leaves = {x for y in redone if y.op for x in y.op.inputs if x in early} - redone
-    if _bytes(read) - _bytes(read - redone | leaves) < _LEAST_SAVED_BYTES:
+    if bytes_of(read) - bytes_of(read - redone | leaves) < _LEAST_SAVED_BYTES:
         return
     copies: dict[Value, Value] = {}
     at_hand = {x for op in ops for x in op.inputs} - redone
@@ -64,7 +64,7 @@ def _beyond_the_cut(values: Sequence[Value], read: set[Value], forward: set[Op])
         cheap = y.op if y.op and _is_cheap(y.op, vertex) else None
         # What only the backward pass reads is computed there in any case.
         is_lazy = cheap and cheap not in forward
-        edges[start, start + 1] = _UNCUTTABLE if is_lazy else 1 + _bytes([y]) // 2**12
+        edges[start, start + 1] = _UNCUTTABLE if is_lazy else 1 + bytes_of([y]) // 2**12
         before = [vertex[x] + 1 for x in cheap.inputs if x in vertex] if cheap else []
         edges |= {(origin, start): _UNCUTTABLE for origin in before or [source]}
     size, ends = (sink + 1, sink + 1), tuple(np.array([*edges], np.int32).T)
@@ -78,7 +78,3 @@ def _is_cheap(op: Op, activations: Container[Value]) -> bool:
     if op.kind != "MatMul" or not op.input.shape:
         return op.kind in _CHEAP
     return all(x in activations for x in op.inputs) and typical(op.input.shape[-1]) <= _NARROW
-
-
-def _bytes(values: Collection[Value]) -> int:
-    return sum(size_of(x) * x.dtype.itemsize for x in values)

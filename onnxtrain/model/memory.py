@@ -1,15 +1,15 @@
 """Estimate the memory that training takes, from the shapes in its graph."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 from onnxtrain.backward import gradients
 from onnxtrain.data.tables import BatchShape, RowType
-from onnxtrain.graph import Builder, Value, ops_behind
+from onnxtrain.graph import Builder, ops_behind
 from onnxtrain.graph.schemas import RESHAPES
 from onnxtrain.graph.values import look_past, values_after
 from onnxtrain.model.network import SCORES, Network
-from onnxtrain.runtime.cost import size_of
+from onnxtrain.runtime.cost import bytes_of, size_of
 
 # Beside the model's own tensor: the weight that trains, its gradient, and Adam's two moments.
 _COPIES_OF_A_WEIGHT = 4
@@ -34,11 +34,7 @@ def estimate(network: Network, types: Mapping[str, RowType], n_rows: int, stored
     kept = {look_past(x, *views) for x in read if x.op in forward and x not in backward}
     by_row = kept & values_after(inputs.values(), ops_behind([scores]))
     weights = [params[name] for name in network.params]
-    fixed = stored + _COPIES_OF_A_WEIGHT * _bytes(weights)
-    fixed += _bytes(kept & values_after(weights, ops) - by_row - {*weights})
-    per_row = (_bytes(by_row) + _COPIES_OF_THE_SCORES * _bytes([scores])) // n_rows
+    fixed = stored + _COPIES_OF_A_WEIGHT * bytes_of(weights)
+    fixed += bytes_of(kept & values_after(weights, ops) - by_row - {*weights})
+    per_row = (bytes_of(by_row) + _COPIES_OF_THE_SCORES * bytes_of([scores])) // n_rows
     return sum(map(size_of, weights)), fixed, per_row
-
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(size_of(x) * x.dtype.itemsize for x in values)

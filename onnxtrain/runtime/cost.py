@@ -26,6 +26,10 @@ def size_of(value: Value) -> int:
     return math.prod(map(typical, value.shape or ()))
 
 
+def bytes_of(values: Iterable[Value]) -> int:
+    return sum(size_of(x) * x.dtype.itemsize for x in values)
+
+
 def _seconds(op: Op) -> float:
     if op.kind in _FREE:
         return _PER_NODE

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from onnxtrain.graph import Value
 from onnxtrain.graph.rewrite import rewrite
-from onnxtrain.runtime.cost import estimate_seconds, size_of
+from onnxtrain.runtime.cost import bytes_of, estimate_seconds, size_of
 from onnxtrain.runtime.devices import CPU, Device
 from onnxtrain.runtime.ort.fusion import cheapen_steps, fuse_products
 from onnxtrain.runtime.ort.packing import Pack, pack_state
@@ -91,7 +91,7 @@ def _steps_per_call(step: StepGraph, seconds: float) -> int:
     outputs = step.outputs.values()
     if seconds >= _LONGEST_IN_SCAN or any(y.static_shape is None for y in outputs):
         return 0
-    moved = sum(size_of(x) * x.dtype.itemsize for x in (*step.batch.values(), *outputs))
+    moved = bytes_of([*step.batch.values(), *outputs])
     return max(1, min(_CALL_STEPS, int(_CALL_SECONDS / seconds), _CALL_BYTES // moved))
 
 
