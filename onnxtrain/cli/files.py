@@ -10,6 +10,7 @@ from onnxtrain.atomic import is_stream
 from onnxtrain.cli.tables.formats import Format
 from onnxtrain.graph.io.external import external_tensors
 from onnxtrain.graph.io.load import load_model
+from onnxtrain.graph.io.save import check_place_for_data
 
 
 def check_outputs(arguments: Namespace) -> None:
@@ -53,8 +54,7 @@ def check_model_name(path: str, content: str = "a model", ending: str = ".onnx")
 
 def check_data_file(arguments: Namespace) -> None:
     """Do as `check_outputs` does, for the file in which a model over 2 GB gets its weights."""
-    if is_stream(output := arguments.output):
-        raise ValueError(f"A model over 2 GB needs a file beside it, but {output} is no file.")
+    check_place_for_data(Path(output := arguments.output))
     first, adapter = Path(f"{output}.data"), arguments.save_adapter
     if adapter is not None and Path(adapter).resolve() == first.resolve():
         raise ValueError(f"{adapter} is where {output} will keep its weights. Choose another name.")

@@ -97,6 +97,13 @@ def test_a_large_model(succeed, large):
     assert "has changed" not in succeed("inspect out.onnx").err
 
 
+def test_a_link_is_refused_before_a_large_model_trains(fail, large, monkeypatch):
+    monkeypatch.delattr("onnxtrain.cli.commands.fit._train")
+    Path("target.onnx").touch()
+    Path("out.onnx").symlink_to("target.onnx")
+    assert "is a link" in fail(FIT)
+
+
 @pytest.mark.slow
 def test_the_outputs_of_a_large_model_are_checked_first(succeed, fail, large):
     assert "keeps its weights" in fail(f"{FIT} -o model.onnx.data")

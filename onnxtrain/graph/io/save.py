@@ -34,12 +34,16 @@ def save_model(model: onnx.ModelProto | Skeleton, path: str | os.PathLike[str]) 
             onnx.save(skeleton.whole(), file, encoding)
 
 
-def _save_with_external_data(model: Skeleton, path: Path) -> None:
-    """The data goes under a name that is free, so replacing the model's own file commits both."""
+def check_place_for_data(path: Path) -> None:
     if is_stream(path) or path.is_symlink():
         raise ValueError(
             f"A model over 2 GB needs its data beside it, but {str(path)!r} is a link or a stream."
         )
+
+
+def _save_with_external_data(model: Skeleton, path: Path) -> None:
+    """The data goes under a name that is free, so replacing the model's own file commits both."""
+    check_place_for_data(path)
     data, outdated = path.with_name(f"{path.name}.data"), _earlier_data(path)
     if os.path.lexists(data):
         data = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
